@@ -1,0 +1,1 @@
+"""What comes next: index order, mixing, seeds, position. No processes, no I/O."""

@@ -1,0 +1,1 @@
+"""Moving a batch: the layout of nested samples, shared slots, pinning, the device."""
