@@ -1,0 +1,118 @@
+"""How much memory this process holds, at a cost that allows asking after every batch."""
+
+import ctypes
+import mmap
+import os
+import re
+import sys
+import time
+
+if sys.platform != "win32":
+    import resource
+
+MB = 1_000_000
+
+_LINUX = sys.platform == "linux" and os.path.exists("/proc/self/statm")
+_FORKED_WITHOUT_EXEC = 0x40
+_PRIVATE_MAPPING = re.compile(rb" [-r][-w][-x]p .*?\nPrivate_Dirty: +(\d+)", re.DOTALL)
+
+
+def footprint() -> tuple[int, int, int]:
+    """Return this process's mapped, resident and resident anonymous bytes."""
+    if not _LINUX:
+        import psutil
+
+        info = psutil.Process().memory_info()
+        return info.vms, info.rss, getattr(info, "private", info.rss)
+    try:
+        descriptor = os.open("/proc/self/statm", os.O_RDONLY)
+    except OSError:  # Out of descriptors, which is no reason for a guard to end the job.
+        return 0, 0, 0
+    mapped, resident, shared = map(int, os.read(descriptor, 128).split()[:3])
+    os.close(descriptor)
+    return mapped * mmap.PAGESIZE, resident * mmap.PAGESIZE, (resident - shared) * mmap.PAGESIZE
+
+
+def anonymous_bytes() -> int:
+    """Return resident memory that no file or shared segment backs. Inherited pages count."""
+    return footprint()[2]
+
+
+def private_bytes(pid: int | str = "self") -> int | None:
+    """Return the memory that only this process holds, shared segments aside. Takes milliseconds."""
+    try:
+        with open(f"/proc/{pid}/smaps_rollup", "rb") as file:
+            totals = dict(re.findall(rb"(\w+): +(\d+) kB", file.read()))
+        if int(totals.get(b"Pss_Shmem", 1 << 30)) < 4096:
+            return int(totals[b"Private_Dirty"]) * 1024
+        # The totals count a shared segment as private while nobody else has touched it.
+        with open(f"/proc/{pid}/smaps", "rb") as file:
+            return sum(map(int, _PRIVATE_MAPPING.findall(file.read()))) * 1024
+    except (OSError, KeyError):
+        return None
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("_", ctypes.c_size_t))
+
+
+def free_heap_bytes() -> int:
+    """Return what glibc's allocator keeps for reuse, or 0 with another allocator."""
+    query = getattr(ctypes.CDLL(None), "mallinfo2", None) if _LINUX else None
+    if query is None:
+        return 0
+    query.restype = _MallocInfo
+    return query().free
+
+
+class PrivateGrowth:
+    """Growth of this process's private memory since construction, copy-on-write included.
+
+    New memory shows in a cheap counter. A copied page does not, and finding those means walking
+    the page tables, so that is done only when page faults suggest it, in under 1% of the time.
+    """
+
+    _TICK = 0.01
+    _WORTH_A_LOOK = 16 * MB
+
+    def __init__(self) -> None:
+        _, resident, self._anonymous = footprint()
+        self._growth = self._copied = 0
+        self._next_tick = 0.0
+        self._next_look = time.monotonic() + 0.5
+        self._forked = _was_forked()
+        if self._forked:
+            self._unexplained = _faulted_bytes() - resident
+            # Just after a fork next to nothing is private, and the walk would cost too much.
+            fresh = time.process_time() < 0.05
+            self._private = _faulted_bytes() if fresh else private_bytes() or 0
+
+    def bytes(self) -> int:
+        now = time.monotonic()
+        if now < self._next_tick:
+            return self._growth
+        self._next_tick = now + self._TICK
+        _, resident, anonymous = footprint()
+        allocated = anonymous - self._anonymous
+        if self._forked and now >= self._next_look:
+            unexplained = _faulted_bytes() - resident
+            if unexplained - self._unexplained >= self._WORTH_A_LOOK:
+                self._unexplained = unexplained
+                started = time.thread_time()
+                if (private := private_bytes()) is not None:
+                    self._copied = max(0, private - self._private - allocated)
+                self._next_look = now + 150 * (time.thread_time() - started)
+        self._growth = max(0, allocated + self._copied)
+        return self._growth
+
+
+def _was_forked() -> bool:
+    try:
+        with open("/proc/self/stat", "rb", buffering=0) as file:
+            return bool(int(file.read(1024).rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+    except OSError:
+        return False
+
+
+def _faulted_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt * mmap.PAGESIZE
