@@ -112,9 +112,12 @@ def walk(
     are yielded only with `atoms`. `others` are roots for what `roots` do not lead to.
     """
     walker = _Walker(atoms, keys)
-    yield from walker.run(roots, budget, share)
-    if others:
-        yield from walker.run(others, len(walker.seen) + budget, share)
+    try:
+        yield from walker.run(roots, budget, share)
+        if others:
+            yield from walker.run(others, len(walker.seen) + budget, share)
+    finally:
+        walker.readers.clear()  # Its bound methods are a cycle, which would keep a batch alive.
 
 
 class _Walker:
