@@ -1,0 +1,72 @@
+"""Splits a thread's time into computing, waiting for a core, and waiting for something else."""
+
+import os
+import sys
+import threading
+import time
+from typing import NamedTuple
+
+
+class Reading(NamedTuple):
+    wall: float
+    cpu: float
+    queued: float  # Ready to run, with no core free.
+    helpers: float  # The CPU time of other threads, and of commands that have finished.
+    read_bytes: int
+    disk_bytes: int
+    files: int
+
+    def since(self, earlier: "Reading") -> "Reading":
+        return Reading(*(now - then for now, then in zip(self, earlier, strict=True)))  # type: ignore[arg-type]
+
+
+class _Counts(threading.local):
+    files = 0
+    own_bytes = 0
+
+
+_counts = _Counts()
+_counting_files = False
+
+
+def count_files() -> None:
+    """Count the files that Python opens, from now on. An audit hook cannot be removed again."""
+    global _counting_files
+    if not _counting_files:
+        _counting_files = True
+        sys.addaudithook(_on_audit)
+
+
+def _on_audit(event: str, arguments: tuple[object, ...]) -> None:
+    if event == "open" and type(path := arguments[0]) is not int:
+        _counts.files += not (type(path) is str and path.startswith("/proc/"))
+
+
+def _proc(name: str) -> list[bytes]:
+    try:
+        descriptor = os.open(f"/proc/thread-self/{name}", os.O_RDONLY)
+    except OSError:
+        return []
+    try:
+        text = os.read(descriptor, 512)
+    except OSError:
+        text = b""
+    os.close(descriptor)
+    _counts.own_bytes += len(text)
+    return text.split()
+
+
+def read(with_io: bool = True) -> Reading:
+    own = _counts.own_bytes
+    io = _proc("io") if with_io else []
+    schedule, times = _proc("schedstat"), os.times()
+    cpu = time.thread_time()
+    return Reading(
+        time.monotonic(),
+        cpu,
+        int(schedule[1]) / 1e9 if schedule else 0.0,
+        time.process_time() - cpu + times.children_user + times.children_system,
+        int(io[1]) - own if io else 0,
+        int(io[9]) if io else 0,
+        _counts.files if _counting_files else -1,
+    )

@@ -1,0 +1,164 @@
+"""Follows the memory of a process that loads samples: what grows, who holds it, what is copied."""
+
+import bisect
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stoker._doctor.agent.lines import StoreTracer, last_name, use
+from stoker._doctor.agent.places import Place
+from stoker._doctor.agent.state import careful
+from stoker._probes.census import Owner, payload
+from stoker._probes.leaks import Holdings, Snapshot, in_use
+from stoker._probes.memory import MB, PrivateGrowth, anonymous_bytes
+from stoker._probes.walk import ANY, Path, walk
+
+_TICK = 0.02
+_FIRST_LOOK = 4 * MB
+_NOTABLE_COPIES = 40 * MB
+_MOST_POINTS = 256
+_PAGE = 4096
+
+
+class Growth:
+    def __init__(self, roots: Mapping[str, Any], in_worker: bool) -> None:
+        self._roots, self._in_worker = roots, in_worker
+        self._holdings = Holdings(roots, in_worker)
+        self._private = PrivateGrowth() if in_worker else None
+        self._at_start = anonymous_bytes()
+        self._next_tick = 0.0
+        self._points: list[tuple[int, int, float]] = []  # Samples loaded, bytes, time.
+        self._stride = self._batches = 0
+        self._next_look = _FIRST_LOOK
+        self._first: Snapshot | None = None
+        self._last: Snapshot | None = None
+        self._suspect: dict[str, Any] | None = None
+        self._places: dict[Path | None, Place | None] = {}
+        self._traced: Path | None = None
+        self._objects: tuple[str, int] | None = None
+        self.tracer: StoreTracer | None = None
+        self.grown_in_fetch = self.loads_in_fetch = 0
+
+    def before_batch(self, now: float, loads: int, keys: Sequence[Any]) -> None:
+        """Look while no batch is being built. `keys` are those of the batch before."""
+        self._batches += 1
+        if now >= self._next_tick and self._batches > 2:
+            self._next_tick = now + _TICK
+            self._tick(now, loads, keys)
+
+    @careful
+    def after_traced_batch(self) -> None:
+        tracer, self.tracer = self.tracer, None
+        if tracer:
+            self._places[self._traced] = tracer.finish(self._roots)
+
+    @careful
+    def _tick(self, now: float, loads: int, keys: Sequence[Any]) -> None:
+        held, points = anonymous_bytes(), self._points
+        if len(points) > 1 and points[-1][0] - points[-2][0] < self._stride:
+            points.pop()
+        points.append((loads, held, now))
+        if len(points) > _MOST_POINTS:
+            self._stride = 2 * loads // _MOST_POINTS
+            points[1:-1] = points[2:-1:2]
+        grown = held - points[0][1]
+        if grown >= self._next_look and (self._first is None or self._is_growing()):
+            self._next_look = grown + max(8 * MB, grown // 2)
+            self._look(loads, keys)
+
+    def _look(self, loads: int, keys: Sequence[Any]) -> None:
+        first, last, now = self._first, self._last, self._holdings.snapshot(loads)
+        self._first, self._last, self._suspect = first or now, now, None
+        if first is None or last is None or loads == first.loads:
+            return
+        grown = now.anonymous - first.anonymous
+        owner = self._holdings.owner(first, now, keys)
+        recent = self._holdings.owner(last, now, keys)
+        rate = grown / (loads - first.loads)
+        if owner and recent and recent.grown > (now.anonymous - last.anonymous) / 8:
+            share = min(1.0, owner.grown / max(1, grown))
+            self._suspect = {"path": owner.path, "share": 1.0 if share > 0.7 else share}
+            self._suspect["bound"] = self._bound(owner)
+        elif in_use(first, now) and in_use(last, now) and self._is_loading_to_blame(rate):
+            self._suspect = {"path": None, "share": 1.0, "bound": None}
+        else:
+            return
+        self._traced = self._suspect["path"]
+        if self._places.get(self._traced) is None and len(self._places) < 8:
+            self.tracer = StoreTracer(self._roots, self._traced)
+            self.tracer.start()
+
+    def _is_loading_to_blame(self, rate: float) -> bool:
+        """In the training process the model and the loop allocate too."""
+        return self._in_worker or self.grown_in_fetch > 0.6 * rate * self.loads_in_fetch > 0
+
+    def _bound(self, owner: Owner) -> float | None:
+        """Return the size at which a cache with a limit of its own will stop growing."""
+        assert self._last
+        held = sum(
+            size
+            for path, size in self._last.census.bytes.items()
+            if path[: len(owner.path)] == owner.path
+        )
+        for path, value, _ in walk(self._roots, budget=1000, share=3):
+            if path == owner.path and type(value) is collections.deque and value.maxlen:
+                return held * value.maxlen / max(1, len(value))
+            if (*path, ".<cache>") == owner.path and (info := value.cache_info()).maxsize:
+                return held * info.maxsize / max(1, info.currsize)
+        return None
+
+    def _held_at(self, loads: float) -> float:
+        at = max(1, min(bisect.bisect_left(self._points, (loads,)), len(self._points) - 1))
+        (before, low, _), (after, high, _) = self._points[at - 1 : at + 1]
+        return low + (high - low) * (loads - before) / max(1, after - before)
+
+    def _is_growing(self) -> bool:
+        """A leak keeps pace with the samples to the end. A cache or a warm-up falls behind."""
+        if len(self._points) < 4:
+            return False
+        (start, low, _), (end, high, _) = self._points[0], self._points[-1]
+
+        def pace(since: float, until: float) -> float:
+            first, last = (self._held_at(start + part * (end - start)) for part in (since, until))
+            return (last - first) / (until - since) / max(1, high - low)
+
+        return high > low and min(pace(0.5, 0.75), pace(0.75, 1), pace(0.87, 1)) > 0.3
+
+    def report(self) -> dict[str, Any]:
+        allocated = max(0, anonymous_bytes() - self._at_start)
+        private = self._private.bytes() if self._private else allocated
+        result: dict[str, Any] = {"memory": private, "leak": None}
+        if self._suspect and self._is_growing():
+            (start, low, since), (end, high, until) = self._points[0], self._points[-1]
+            grown = (high - low) * self._suspect["share"]
+            result["leak"] = self._suspect | {
+                "grown": grown,
+                "per_sample": grown / max(1, end - start),
+                "per_second": grown / (until - since),
+                "place": self._places.get(self._suspect["path"]),
+            }
+        if private - allocated > _NOTABLE_COPIES:
+            self._objects = self._objects or _object_pages(self._roots)
+            path, size = self._objects
+            result["copies"] = {"copied": private - allocated, "path": path, "objects": size}
+            result["copies"]["place"] = self._places.get((path,))
+            if (path,) not in self._places:
+                self._places[path,] = result["copies"]["place"] = use(
+                    self._roots, last_name([path])
+                )
+        return result
+
+
+def _object_pages(roots: Mapping[str, Any]) -> tuple[str, int]:
+    """Return the container with the most bytes that reading writes to, and those of all.
+
+    Reading an object writes its reference count. The buffer of an array is not written.
+    """
+    sizes: collections.Counter[str] = collections.Counter()
+    for path, value, weight in walk(roots, budget=5000, share=64, atoms=True):
+        if ANY in path and weight > 1:
+            plain = type(value).__module__ == "builtins"
+            sizes["".join(path[: path.index(ANY)])] += int(
+                weight * min(payload(value)[1], _PAGE if plain else 500)
+            )
+    return max(sizes, key=sizes.__getitem__, default="dataset"), sum(sizes.values())

@@ -1,0 +1,145 @@
+"""Finds the user's line that stores, assigns or uses the object at a path."""
+
+import dis
+import re
+import sys
+import time
+import types
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from stoker._doctor.agent.places import Place, definition, is_own
+from stoker._probes.census import user_globals
+from stoker._probes.memory import anonymous_bytes
+from stoker._probes.walk import ANY, Path, walk
+
+_STORING_METHODS = {"append", "appendleft", "extend", "add", "insert", "setdefault", "update"}
+_CONTAINERS = (list, dict, set, bytearray)
+
+
+def last_name(path: Sequence[str]) -> str:
+    """Return the attribute, key or global in which a path ends."""
+    for step in reversed(path):
+        if step.startswith('["'):
+            return step[2:-2]
+        if re.fullmatch(r"\w+", name := step.rpartition(".")[2]) and not name.isdigit():
+            return name
+    return ""
+
+
+def _mentions(codes: Iterable[types.CodeType], name: str) -> Iterator[tuple[Place, bool]]:
+    """Yield the lines whose instructions refer to `name`, and whether each stores something."""
+    for code in codes:
+        lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
+        by_line = defaultdict(list)
+        for instruction in dis.get_instructions(code):
+            by_line[lines.get(instruction.offset)].append(instruction)
+        for line, instructions in by_line.items():
+            words = {one.argval for one in instructions if type(one.argval) is str}
+            if line and name in words:
+                operations = {one.opname for one in instructions}
+                stores = operations & {"STORE_SUBSCR", "STORE_ATTR", "STORE_GLOBAL"}
+                yield (code.co_filename, line), bool(stores or words & _STORING_METHODS)
+
+
+def _own_code(values: Iterable[Any]) -> list[types.CodeType]:
+    codes = [value.__code__ for value in values if type(value) is types.FunctionType]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if type(inner) is types.CodeType]
+    return [code for code in codes if is_own(code.co_filename)]
+
+
+def assignment(holders: list[Any], path: Path) -> Place | None:
+    """Return the line on which one of the objects along a path was given its attribute."""
+    for depth in range(len(path), 1, -1):
+        members = [
+            member
+            for holder in reversed(holders)
+            for base in type(holder).__mro__
+            for member in vars(base).values()
+        ]
+        for place, stores in _mentions(_own_code(members), last_name(path[:depth])):
+            if stores:
+                return place
+    return None
+
+
+def use(roots: Mapping[str, Any], name: str) -> Place | None:
+    """Return a line that uses `name` while loading."""
+    codes = _own_code(node.value for node in walk(roots, budget=1000, share=3))
+    return next((place for place, _ in _mentions(codes, name)), None)
+
+
+class StoreTracer:
+    """Steps through a little of the user's code, to see which line makes a path or the heap grow."""
+
+    _SECONDS = 0.15
+
+    def __init__(self, roots: Mapping[str, Any], path: Path | None) -> None:
+        self._path = path
+        nodes = walk(roots, budget=30_000, share=256, others=user_globals()) if path else ()
+        wanted = _general(path or ())
+        found = [node for node in nodes if _general(node.path) in (wanted, wanted[:-1])]
+        self._containers = [
+            (base, node.value)
+            for node in found
+            for base in _CONTAINERS
+            if issubclass(type(node.value), base) and _general(node.path) == wanted
+        ][:64]
+        cached = path and path[-1] == ".<cache>" and found
+        self._cached = definition(found[0].value.__wrapped__) if cached else None
+        self._gains: Counter[Place] = Counter()
+        self._ran: set[Place] = set()
+        self._codes: dict[types.CodeType, None] = {}
+        self._place: Place | None = None
+        self._size = 0
+        self._end = 0.0
+
+    def start(self) -> None:
+        if sys.gettrace() is None:  # A debugger or a coverage tool comes first.
+            self._end, self._size = time.thread_time() + self._SECONDS, self._measure()
+            sys.settrace(self._on_call)
+
+    def finish(self, roots: Mapping[str, Any]) -> Place | None:
+        if self._end:
+            sys.settrace(None)
+        grew = [place for place, gain in self._gains.most_common(1) if gain > 0]
+        if self._cached or grew or not self._path:
+            return self._cached or next(iter(grew), None)
+        codes = [*self._codes, *_own_code(node.value for node in walk(roots, budget=1000, share=3))]
+        for depth in range(len(self._path), 0, -1):
+            lines = list(_mentions(codes, last_name(self._path[:depth])))
+            if lines:
+                return max(lines, key=lambda line: (line[0] in self._ran, line[1]))[0]
+        return None
+
+    def _measure(self) -> int:
+        if self._path is None:
+            return anonymous_bytes()
+        return sum(base.__len__(container) for base, container in self._containers)
+
+    def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        if time.thread_time() > self._end:
+            sys.settrace(None)
+        elif is_own(frame.f_code.co_filename):
+            self._codes[frame.f_code] = None
+            return self._on_line
+        return None
+
+    def _on_line(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        size = self._measure()
+        if self._place:
+            self._gains[self._place] += size - self._size
+        running = frame.f_back if event == "return" else frame
+        self._size, self._place = size, None
+        if running and is_own(running.f_code.co_filename):
+            self._place = running.f_code.co_filename, running.f_lineno
+            self._ran.add(self._place)
+        if time.thread_time() > self._end:
+            sys.settrace(None)
+        return self._on_line
+
+
+def _general(path: Path) -> Path:
+    return tuple(ANY if step[1:-1].isdigit() else step for step in path)

@@ -1,0 +1,147 @@
+"""Gives each loader a name that holds across epochs and ranks, and describes it."""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import sys
+import weakref
+import zlib
+from collections import Counter
+from typing import Any
+
+from stoker._doctor.agent import places
+from stoker._doctor.agent.state import State, careful
+from stoker._probes.host import usable_cores
+from stoker._probes.leaks import KeptBatches
+from stoker._probes.repeats import SetEpochWatch, distributed_sampler
+from stoker._probes.walk import is_a, package_of
+
+_MOST_TWINS = 128
+
+_made_at: dict[int, places.Place] = {}
+
+
+class Watched:
+    """One loader, as the process that iterates it sees it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.loader: Any = lambda: None
+        self.workers = 0
+        self.stock = True
+        self.totals: Counter[str] = Counter()
+        self.batches = 0
+        self.began = 0.0
+        self.loop_place: places.Place | None = None
+        self.weighed = False
+        self.meter: Any = None
+        self.set_epoch = SetEpochWatch()
+        self.kept = KeptBatches()
+        self.optimizer_hook: Any = None
+
+
+def note_creation(loader: Any) -> None:
+    if id(loader) not in _made_at:
+        _made_at[id(loader)] = places.caller()
+        weakref.finalize(loader, _made_at.pop, id(loader), None)
+
+
+def copy_creation(loader: Any, copy: Any) -> None:
+    note_creation(copy)
+    _made_at[id(copy)] = _made_at.get(id(loader), _made_at[id(copy)])
+
+
+def identify(loader: Any, known: dict[int, Watched]) -> Watched:
+    """A loader that is built anew each epoch, on one line, takes over from the last one."""
+    for watched in known.values():
+        if watched.loader() is loader:
+            return watched
+    note_creation(loader)
+    for twin in itertools.count():
+        name = f"{_made_at[id(loader)]} {type(loader.dataset).__name__} {twin}"
+        number = zlib.crc32(name.encode(errors="replace"))
+        watched = known.setdefault(number, Watched(number))
+        if watched.loader() is None or twin == _MOST_TWINS:
+            break
+    watched.loader, watched.meter, watched.loop_place = weakref.ref(loader), None, None
+    return watched
+
+
+def rank_and_world() -> tuple[int, int]:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(world)) if rank.isdecimal() and world.isdecimal() else (0, 1)
+
+
+@careful
+def describe(state: State, watched: Watched, loader: Any) -> None:
+    dataset, leaf = loader.dataset, places.leaf_dataset(loader.dataset)
+    stream = is_a(dataset, "torch.utils.data", "IterableDataset")
+    context = loader.multiprocessing_context
+    method = context.get_start_method() if context else multiprocessing.get_start_method(True)
+    length = None
+    with contextlib.suppress(Exception):
+        length = None if stream else len(dataset)  # A stream may count by reading itself.
+    name = type(dataset).__name__
+    state.send(
+        "loader",
+        loader=watched.number,
+        rank=state.loop.rank,
+        place=_made_at[id(loader)],
+        loop_place=watched.loop_place,
+        dataset=name if leaf is dataset else f"{name} of {type(leaf).__name__}",
+        length=length,
+        stream=stream,
+        engine="stock" if watched.stock else "stoker",
+        workers=watched.workers,
+        batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
+        start_method=method or multiprocessing.get_all_start_methods()[0],
+        persistent=bool(loader.persistent_workers),
+        cores=usable_cores(),
+        load_place=places.definition(leaf, "__getitems__", "__getitem__", "__iter__"),
+        collate_place=places.definition(loader.collate_fn, "__call__"),
+        sampler_place=places.definition(loader.batch_sampler, "__iter__")
+        or places.definition(loader.sampler, "__iter__"),
+    )
+    if length:
+        _describe_sharding(state, watched, loader, length)
+
+
+def is_stoker(loader: Any) -> bool:
+    return any(package_of(base) == "stoker" for base in type(loader).__mro__)
+
+
+def _describe_sharding(state: State, watched: Watched, loader: Any, length: int) -> None:
+    """Report how many samples this rank takes, if the pass looks like an evaluation."""
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    sampler = distributed_sampler(loader.batch_sampler or loader.sampler)
+    world = sampler.num_replicas if sampler else rank_and_world()[1]
+    if world < 2 or (torch.is_grad_enabled() and (sampler is None or sampler.shuffle)):
+        return
+    try:
+        taken = len(sampler or loader.sampler)
+    except (TypeError, NotImplementedError):
+        return
+    # torch's own sampler gives every rank as many. Of any other, each rank must be heard.
+    even = sampler and type(sampler).__len__ is torch.utils.data.DistributedSampler.__len__
+    state.send(
+        "share",
+        loader=watched.number,
+        rank=sampler.rank if sampler else state.loop.rank,
+        world=world,
+        taken=taken,
+        length=length,
+        even=bool(even),
+    )
+
+    def trains(*_: Any) -> None:
+        if state.loop.last is watched and watched.began and not watched.totals["trains"]:
+            watched.totals["trains"] = 1
+
+    if taken * world > length and torch.is_grad_enabled() and not watched.optimizer_hook:
+        watched.optimizer_hook = register_optimizer_step_post_hook(trains)

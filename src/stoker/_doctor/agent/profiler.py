@@ -1,0 +1,109 @@
+"""Samples the line that each loading thread is on, and whether it runs or waits there.
+
+Profilers that read another process's memory need ptrace, which most hosts keep for root, so this
+is a thread of the process itself. It holds no lock, and so is safe at a fork.
+"""
+
+import _thread
+import os
+import random
+import sys
+import time
+from types import FrameType
+from typing import Any
+
+from stoker._doctor.agent import places
+from stoker._doctor.agent.state import State, careful
+from stoker._doctor.trace import WORK_SINCE
+
+_INTERVAL = 0.025
+_LONGEST_INTERVAL = 0.25
+_BRIEF_SWITCH = 0.0002
+_STALL_SECONDS = 1.0
+_IDLE_SECONDS = 2.0
+
+
+class Profiler:
+    def __init__(self, agent: State, workers: int) -> None:
+        self.loading: dict[int, tuple[Any, int, FrameType]] = {}  # By thread: meter, id, base.
+        self._agent = agent
+        self._interval = _INTERVAL * max(1.0, workers / 4)
+        self._jitter = random.Random(os.getpid())
+        self._running = self._stopped = False
+        self._dumped = 0.0
+        self._switch_interval: float | None = None
+
+    def start(self) -> None:
+        if not self._running and not self._stopped:
+            self._running = True
+            _thread.start_new_thread(self._run, ())
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._restore_switching()
+
+    @careful
+    def _run(self) -> None:
+        active = time.monotonic()
+        numbers = self._agent.board.numbers
+        while not self._stopped and time.monotonic() - active < _IDLE_SECONDS:
+            time.sleep(self._interval * (0.5 + self._jitter.random()))
+            since = numbers[WORK_SINCE]
+            if since or self.loading:
+                active = time.monotonic()
+                self._sample()
+            if since and since != self._dumped and time.monotonic() - since > _STALL_SECONDS:
+                # A signal would do, but would also cut short a sleep in C code.
+                self._dumped = since
+                self._agent.dump_stacks()
+        self._running = False
+
+    def _sample(self) -> None:
+        # This thread got the GIL when some call gave it up, and would blame that call for the
+        # Python code before it. So let go, and take it back by force a random moment later.
+        if len(self.loading) == 1:
+            self._switch_interval = sys.getswitchinterval()
+            sys.setswitchinterval(_BRIEF_SWITCH)
+            time.sleep(0.004 * self._jitter.random())
+        frames = sys._current_frames()
+        seen = [
+            (meter, native, _line(frames.get(thread), base))
+            for thread, (meter, native, base) in list(self.loading.items())[:4]
+        ]
+        del frames
+        for meter, native, line in seen:
+            meter.lines[(*line, _state(native))] += self._interval
+        self._restore_switching()
+        self._interval = min(self._interval * 1.002, max(self._interval, _LONGEST_INTERVAL))
+
+    def _restore_switching(self) -> None:
+        usual, self._switch_interval = self._switch_interval, None
+        if usual and sys.getswitchinterval() < 2 * _BRIEF_SWITCH:
+            sys.setswitchinterval(usual + 1e-9)  # It is cut to whole microseconds.
+
+
+def _line(frame: FrameType | None, base: FrameType) -> tuple[str, int, str]:
+    """Return the user's innermost line, and the library function that it called."""
+    called = ""
+    while frame and frame is not base:
+        code = frame.f_code
+        if places.is_own(code.co_filename):
+            return code.co_filename, frame.f_lineno or code.co_firstlineno, called
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("stoker._doctor", "torch.utils.data._utils.fetch")):
+            called = f"{module}.{code.co_name}"
+        frame = frame.f_back
+    return "", 0, called
+
+
+def _state(thread: int) -> str:
+    """Reading the file gives up the GIL, so a thread that only waited for that shows as running."""
+    try:
+        with open(f"/proc/self/task/{thread}/stat", "rb", buffering=0) as file:
+            if file.read(256).rpartition(b")")[2][1:2] == b"R":
+                return "running"
+        with open(f"/proc/self/task/{thread}/wchan", "rb", buffering=0) as file:
+            reason = file.read(64)
+    except OSError:
+        return "unknown"
+    return "sleeping" if b"nanosleep" in reason or b"schedule_timeout" in reason else "waiting"

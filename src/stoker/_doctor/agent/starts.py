@@ -1,0 +1,201 @@
+"""Follows a stock worker from `Process.start` to its first batch, under any start method.
+
+A ticket on the process object tells the worker whose it is. Where that object is pickled, copies
+of the ticket before and after the arguments note when each part has arrived.
+"""
+
+import contextlib
+import importlib
+import io
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from stoker._doctor import trace
+from stoker._doctor.agent import IMPORTED_AT, places, state
+from stoker._doctor.agent.lines import assignment
+from stoker._doctor.agent.loaders import Watched
+from stoker._doctor.agent.state import State, careful
+from stoker._probes.census import Census
+from stoker._probes.walk import ANY, is_a, walk
+
+_SLOW_START = 0.2
+_arrivals: dict[str, float] = {}
+
+
+class _Ticket:
+    def __init__(self, stage: str, fields: dict[str, Any]) -> None:
+        self.stage, self.fields = stage, fields
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self.stage, self.fields)
+
+
+def _arrive(stage: str, fields: dict[str, Any]) -> _Ticket:
+    from stoker._doctor.agent import patches
+
+    if stage == "opened" and trace.is_ours(fields["folder"]):
+        patches.activate(fields["folder"])
+    if stage == "imported" and fields["module"] != "__main__":
+        with contextlib.suppress(Exception):  # Unpickling would import it next, and then say why.
+            importlib.import_module(fields["module"])
+    _arrivals[stage] = time.monotonic()
+    return _Ticket(stage, fields)
+
+
+def make_ticket(agent: State, watched: Watched) -> dict[str, Any]:
+    return {
+        "folder": agent.folder,
+        "loader": watched.number,
+        "rank": agent.loop.rank,
+        "parent": os.getpid(),
+        "workers": watched.workers,
+        "began": watched.began,
+        "asked": time.monotonic(),
+    }
+
+
+def start_worker(agent: State, watched: Watched, start: Callable[[Any], Any], process: Any) -> None:
+    loader, members = watched.loader(), vars(process)
+    fields = make_ticket(agent, watched)
+    fields["module"] = type(places.leaf_dataset(loader.dataset)).__module__
+    # Attributes are pickled in this order. Unpickling the target is what imports torch.
+    arranged = {"_stoker_opened": _Ticket("opened", fields), "_target": members.get("_target")}
+    arranged |= {"_stoker_imported": _Ticket("imported", fields), **members}
+    members.clear()
+    members.update(arranged, _stoker_ticket=_Ticket("received", fields))
+    try:
+        start(process)
+    finally:
+        for name in ("_stoker_opened", "_stoker_imported", "_stoker_ticket"):
+            del members[name]
+
+
+def pickle_worker(agent: State, watched: Watched, dump: Any, *arguments: Any) -> None:
+    """Stand in for the pickling of a worker's process object."""
+    started = time.monotonic()
+    try:
+        dump(*arguments)
+    except Exception as error:
+        _explain_unpicklable(agent, watched, error)
+        raise
+    watched.totals["pickling"] += time.monotonic() - started
+    if isinstance(arguments[1], io.BytesIO) and not isinstance(arguments[0], dict):
+        watched.totals["pickled_bytes"] += arguments[1].tell()
+        watched.totals["pickled"] += 1
+
+
+@careful
+def weigh_dataset(agent: State, watched: Watched) -> None:
+    """After a slow start, name the dataset's heaviest attributes, once."""
+    if watched.weighed or time.monotonic() - watched.began < _SLOW_START:
+        return
+    watched.weighed = True
+    sizes: Counter[str] = Counter()
+    for path, size in Census({"dataset": watched.loader().dataset}).bytes.items():
+        steps = [ANY if step[1:-1].isdigit() else step for step in path]
+        wrappers = (".dataset", ".datasets", ANY)
+        depth = next((at for at, step in enumerate(steps) if at and step not in wrappers), 0)
+        if path[0] == "dataset":
+            sizes["".join(steps[: depth + 1])] += int(size)
+    agent.send("heaviest", loader=watched.number, attributes=sizes.most_common(3))
+
+
+@careful
+def enter_worker(agent: State, process: Any) -> None:
+    """Run in every new multiprocessing child, before its target."""
+    ticket = vars(process).get("_stoker_ticket")
+    if ticket is None:
+        return
+    agent.ticket = dict(ticket.fields)
+    now = time.monotonic()
+    if agent.forked_at and "received" not in _arrivals:
+        phases = {"process": now - ticket.fields["asked"]}
+    else:
+        alive = agent.forked_at or IMPORTED_AT
+        alive = max(ticket.fields["asked"], min(alive, _born() or alive))
+        phases = {
+            "process": alive - ticket.fields["asked"],
+            "imports": _arrivals["imported"] - alive,
+            "sending": _arrivals["received"] - _arrivals["imported"],
+        }
+    _arrivals.clear()
+    announce_worker(agent, phases)
+
+
+def announce_worker(agent: State, phases: dict[str, float]) -> None:
+    assert agent.ticket
+    agent.board.describe("its start-up (worker_init_fn)")
+    agent.board.numbers[trace.WORK_LOADER] = agent.ticket["loader"]
+    agent.board.numbers[trace.WORK_SINCE] = time.monotonic()
+    known = {name: agent.ticket[name] for name in ("loader", "rank", "parent")}
+    agent.send("worker", phases=phases, **known)
+
+
+def _born() -> float | None:
+    """When this process began to run Python, if no hook was there to see it."""
+    if trace.FOLDER_VARIABLE in os.environ or sys.platform != "linux":
+        return None
+    with open("/proc/self/stat", "rb") as file:
+        ticks = int(file.read().rpartition(b")")[2].split()[19])
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.monotonic() - age
+
+
+@careful
+def report_crash(error: BaseException, traceback: Any) -> None:
+    """Report an uncaught error. One inside multiprocessing's start-up kept a worker from running."""
+    agent, starting, place = state.current, False, None
+    while traceback:
+        frame = traceback.tb_frame
+        starting |= frame.f_globals.get("__name__") == "multiprocessing.spawn"
+        if places.is_own(frame.f_code.co_filename) and frame.f_code.co_filename != "<string>":
+            place = frame.f_code.co_filename, traceback.tb_lineno
+        traceback = traceback.tb_next
+    if agent and agent.ticket is None and isinstance(error, Exception):
+        text = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        parent = sys.modules["multiprocessing"].current_process()
+        starting &= getattr(parent, "_inheriting", False) or "opened" in _arrivals
+        agent.send("crash", text=text, place=place, starting=starting, parent=os.getppid())
+
+
+class _Tracker(ForkingPickler):
+    """The last object that a failing pickler looked at is the one that it could not pickle."""
+
+    last: Any = None
+
+    def write(self, data: Any) -> None:
+        pass
+
+    def __init__(self) -> None:
+        super().__init__(self)
+
+    def reducer_override(self, value: Any) -> Any:
+        self.last = value
+        return NotImplemented
+
+
+@careful
+def _explain_unpicklable(agent: State, watched: Watched, error: Exception) -> None:
+    loader, path, place = watched.loader(), None, None
+    roots = {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+    tracker = _Tracker()
+    try:
+        tracker.dump(roots)
+    except Exception:
+        nodes = list(walk(roots, budget=20_000, share=256))
+        culprits = [
+            node for node in nodes if node.value is tracker.last or type(node.value) is tracker.last
+        ]
+        if culprits and culprits[0].path[0] in roots:
+            node = culprits[0]
+            path, place = node.name, places.definition(node.value, "__init__", "__getitem__")
+            holders = [one.value for one in nodes if one.path == node.path[: len(one.path)]]
+            if not is_a(node.value, "types", "FunctionType") and len(node.path) > 1:
+                place = assignment(holders, node.path) or place
+    text = f"{type(error).__name__}: {str(error)[:300]}"
+    agent.send("unpicklable", loader=watched.number, text=text, path=path, place=place)

@@ -1,0 +1,117 @@
+"""What the agent knows about the process that it is in. A fork starts it afresh."""
+
+import contextlib
+import faulthandler
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from stoker._doctor import trace
+
+FLUSH_SECONDS = 0.25
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class _Calling(threading.local):
+    """The innermost loader that this thread is inside."""
+
+    loader: Any = None
+    timing = False
+
+
+class State:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.calling = _Calling()
+        self.ticket: dict[str, Any] | None = None  # Set in a worker: whose it is.
+        self.loop: Any = None
+        self.profiler: Any = None
+        self.flushers: list[Callable[[], None]] = []
+        self.forked_at = 0.0
+        self.built_loader = False
+        self.sending_seconds = 0.0
+        self.stack_descriptor = -1
+        self._board: trace.Board | None = None
+
+    @property
+    def board(self) -> trace.Board:
+        if self._board is None:
+            self._board = trace.Board(self.folder)
+            with contextlib.suppress(OSError):
+                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+                self.stack_descriptor = os.open(trace.stack_file(self.folder, os.getpid()), flags)
+                if trace.DUMP_SIGNAL:
+                    faulthandler.register(trace.DUMP_SIGNAL, self.stack_descriptor)
+        return self._board
+
+    def send(self, kind: str, **fields: Any) -> None:
+        trace.send(self.folder, kind, fields)
+
+    def flush(self) -> None:
+        for flusher in self.flushers:
+            flusher()
+
+    def dump_stacks(self) -> None:
+        if self.stack_descriptor >= 0:
+            faulthandler.dump_traceback(self.stack_descriptor)
+
+    def close(self) -> None:
+        if self.profiler:
+            self.profiler.stop()
+        if self.stack_descriptor >= 0:
+            if trace.DUMP_SIGNAL:
+                faulthandler.unregister(trace.DUMP_SIGNAL)
+            os.close(self.stack_descriptor)
+            self.stack_descriptor = -1
+
+
+current: State | None = None
+
+
+def careful(function: _Function) -> _Function:
+    """Make a measurement's failure the doctor's problem, and not the watched program's."""
+
+    @functools.wraps(function)
+    def guarded(*arguments: Any, **options: Any) -> Any:
+        try:
+            return function(*arguments, **options)
+        except Exception as error:
+            if current:
+                current.send("trouble", text=f"{function.__qualname__}: {error!r}")
+            return None
+
+    return cast(_Function, guarded)
+
+
+class Spans:
+    """When something was busy, as [start, end, busy seconds], joined where they are close."""
+
+    def __init__(self) -> None:
+        self._spans: list[list[float]] = []
+
+    def add(self, start: float, end: float) -> None:
+        if self._spans and end - self._spans[-1][0] < 0.01:
+            self._spans[-1][1] = end
+            self._spans[-1][2] += end - start
+        else:
+            self._spans.append([start, end, end - start])
+
+    def take(self) -> list[list[float]]:
+        spans, self._spans = self._spans, []
+        return spans
+
+
+def _after_fork() -> None:
+    global current
+    if current:
+        inherited, current = current, State(current.folder)
+        inherited.close()
+        current.forked_at = time.monotonic()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,61 @@
+"""Notices steps that take a batch from each of several loaders."""
+
+import weakref
+from typing import Any
+
+from stoker._probes.census import payload
+from stoker._probes.walk import is_a, walk
+
+_MOST_KINDS = 16
+
+
+def batch_bytes(batch: Any) -> int:
+    total = 0.0
+    for _, value, weight in walk({"batch": batch}, budget=200, share=8, atoms=True):
+        if is_a(value, "torch", "Tensor"):
+            total += weight * value.numel() * value.element_size()
+        else:
+            total += weight * payload(value)[1]
+    return int(total)
+
+
+class Rounds:
+    """A round is the loaders that are asked before any of them is asked again."""
+
+    def __init__(self) -> None:
+        self._pauses: dict[int, float] = {}
+        self._batches: list[weakref.ref[Any]] = []
+        self._counts: dict[tuple[int, ...], list[int]] = {}
+
+    def ask(self, loader: int, pause: float) -> None:
+        """Note a request, which came `pause` seconds after the last batch."""
+        if loader in self._pauses:
+            if len(self._pauses) > 1:
+                self._close()
+            self._pauses, self._batches = {}, []
+        self._pauses[loader] = pause
+
+    def hold(self, batch: Any) -> None:
+        for _ in range(4):
+            if type(batch) in (list, tuple, dict) and batch:
+                batch = next(iter(batch.values() if type(batch) is dict else batch))
+        if type(batch).__weakrefoffset__:
+            self._batches.append(weakref.ref(batch))
+
+    def take(self) -> list[tuple[tuple[int, ...], int, int]]:
+        """Return each order of loaders, its rounds, and how many of those were one step."""
+        counts, self._counts = self._counts, {}
+        return [(order, rounds, together) for order, (rounds, together) in counts.items()]
+
+    def _close(self) -> None:
+        order, pauses = list(self._pauses), list(self._pauses.values())
+        step = max(pauses)
+        # Batches that were copied to a device at once are gone, but were asked for in a burst.
+        burst = step > 0.002 and step > 3 * (sum(pauses) - step)
+        held = sum(batch() is not None for batch in self._batches) >= 0.75 * len(order)
+        first = pauses.index(step) if burst else 0
+        key = tuple(order[first:] + order[:first])
+        if key in self._counts or len(self._counts) < _MOST_KINDS:
+            counts = self._counts.setdefault(key, [0, 0])
+            counts[0] += 1
+            counts[1] += burst or held

@@ -1,0 +1,151 @@
+"""`stoker.doctor(loader)`: the doctor for one loader, in this process."""
+
+import contextlib
+import copy
+import os
+import random
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from stoker import _torch_private
+from stoker._doctor import processes, trace
+from stoker._doctor.agent import loaders, patches
+from stoker._doctor.report import Report
+from stoker._doctor.run import Run
+from stoker._doctor.watch import TICK, Watch
+from stoker._launch.process import end_processes
+from stoker._probes.walk import attributes
+
+SECONDS = 6.0
+
+_LONGEST = 120.0
+_WAKE = getattr(signal, "SIGURG", None)
+
+
+class _Stop(BaseException):
+    """Raised in the reading thread, to get it out of a hang."""
+
+
+def doctor(loader: DataLoader[Any]) -> Report:
+    """Read `loader` for about six seconds, and report on its speed, leaks, stalls and repeats.
+
+    The loader's position and workers, and the global random generators, are left as they were.
+    """
+    if not isinstance(loader, DataLoader):
+        raise TypeError(
+            f"stoker.doctor takes a DataLoader, not a {type(loader).__name__}: pass "
+            "DataLoader(dataset, ...) with the settings that training uses"
+        )
+    run = Run("stoker.doctor(loader)", has_step=False)
+    with tempfile.TemporaryDirectory(prefix="stoker-doctor-", ignore_cleanup_errors=True) as folder:
+        trace.prepare(folder)
+        watcher = _Watcher(Watch(run, folder, os.getpid()))
+        with _same_draws_afterwards(loader), watcher.watching(), patches.activated(folder, loader):
+            try:
+                _read(loader, watcher)
+            except _Stop:
+                pass
+            except KeyboardInterrupt:
+                run.ending = "interrupted"
+            except Exception as error:
+                if run.ending == "finished":
+                    run.ending = "failed"
+                    run.crash = {"text": f"{type(error).__name__}: {str(error)[:300]}"}
+    for one in run.loaders.values():
+        one.notes.pop("same_order", None)  # It is the doctor that did not call set_epoch.
+    return Report(run)
+
+
+def _read(original: DataLoader[Any], watcher: "_Watcher") -> None:
+    loader = copy.copy(original)
+    _torch_private.take_persistent_iterator(loader)
+    loaders.copy_creation(original, loader)
+    deadline, batches = time.monotonic() + SECONDS, 0
+    try:
+        watcher.reading = True
+        while time.monotonic() < deadline:
+            before = batches
+            for _ in loader:
+                batches += 1
+                if batches == 1:  # A slow start must leave time to see the loading too.
+                    deadline = max(deadline, time.monotonic() + SECONDS / 2)
+                if time.monotonic() > deadline or watcher.watch.run.ending != "finished":
+                    return
+            if batches == before:
+                return
+    finally:
+        watcher.reading = False
+        _torch_private.take_persistent_iterator(loader)
+
+
+class _Watcher:
+    """Watches from a second thread, since the first may hang."""
+
+    def __init__(self, watch: Watch) -> None:
+        self.watch = watch
+        self.reading = False
+        self._done = threading.Event()
+        self._can_wake = bool(_WAKE) and threading.current_thread() is threading.main_thread()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._follow, name="stoker-doctor", daemon=True)
+        handler = signal.signal(_WAKE, self._wake) if _WAKE and self._can_wake else None
+        thread.start()
+        try:
+            yield
+        finally:
+            self._done.set()
+            thread.join()
+            if _WAKE and self._can_wake:
+                signal.signal(_WAKE, handler or signal.SIG_DFL)
+            self.watch.tick()
+
+    def _wake(self, number: int, frame: object) -> None:
+        if self.reading and self.watch.run.ending != "finished":
+            self.reading = False
+            raise _Stop
+
+    def _follow(self) -> None:
+        watch, run, began = self.watch, self.watch.run, time.monotonic()
+        spare = min(run.available_memory / 4, run.memory_limit / 10)
+        while run.ending == "finished":
+            if self._done.wait(TICK):
+                return
+            watch.tick()
+            if watch.cannot_start or watch.is_hung:
+                run.ending = "hung"
+            elif time.monotonic() - began > _LONGEST:
+                run.ending = "time"
+            elif run.available_memory < spare:
+                run.ending = "memory"
+        watch.conclude()
+        if _WAKE and self._can_wake:
+            signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
+        # torch gives each stuck worker five seconds, then ends it. Without a signal, only this helps.
+        if not self._done.wait(1 if not self._can_wake else 15):
+            workers = [one.handle for one in watch.traced.values() if one.parent]
+            end_processes(list(filter(processes.is_alive, workers)))
+
+
+@contextlib.contextmanager
+def _same_draws_afterwards(loader: DataLoader[Any]) -> Iterator[None]:
+    samplers = loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None)
+    found = [torch.default_generator, *(attributes(one).get("generator") for one in samplers)]
+    generators = [(one, one.get_state()) for one in found if isinstance(one, torch.Generator)]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in generators:
+            generator.set_state(state)

@@ -1,0 +1,63 @@
+"""One thing that is wrong, and the words that findings share."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stoker._doctor.run import Loader
+
+# A speed finding costs its share of the run. These rank the others around those.
+ENDS_THE_RUN = 10.0
+WILL_END_THE_RUN = 2.0
+COSTS_NO_TIME = 0.05
+
+Place = Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A measured fault, the line that causes it, and what to do about it."""
+
+    code: str
+    message: str
+    file: str | None
+    line: int | None
+    evidence: dict[str, Any]
+    fix: str
+    cost: float = field(default=0.0, repr=False)
+
+
+def finding(
+    code: str, place: Place, cost: float, message: str, fix: str, **evidence: Any
+) -> Finding:
+    return Finding(code, message, place[0], place[1], rounded(evidence), fix, cost)
+
+
+def rounded(value: Any) -> Any:
+    if isinstance(value, float):
+        return round(value) if abs(value) >= 1000 else float(f"{value:.3g}")
+    if isinstance(value, dict):
+        return {key: rounded(part) for key, part in value.items()}
+    return [rounded(part) for part in value] if isinstance(value, list | tuple) else value
+
+
+def load_place(loader: Loader) -> Place:
+    return loader.info["load_place"] or loader.info["place"]
+
+
+def short(place: Place) -> str:
+    return f"{os.path.basename(place[0])}:{place[1]}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    unit, number = ("s", seconds) if seconds >= 0.1 else ("ms", seconds * 1000)
+    return f"{number:.{0 if number >= 10 else 1 if number >= 0.1 else 2}f} {unit}"
+
+
+def counted(count: float, noun: str) -> str:
+    plural = "es" if noun.endswith(("ch", "s")) else "s"
+    return f"{count:,.0f} {noun}{'' if round(count) == 1 else plural}"

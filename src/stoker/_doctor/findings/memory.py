@@ -1,0 +1,128 @@
+"""Findings about memory that grows or is copied."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from stoker._doctor.findings.finding import (
+    WILL_END_THE_RUN,
+    Finding,
+    counted,
+    duration,
+    finding,
+    load_place,
+)
+from stoker._doctor.run import Loader, Message, Run
+from stoker._probes.host import format_bytes
+from stoker._probes.memory import MB
+
+_KEPT = 24 * MB
+_NATIVE = 40 * MB
+_FREED_EACH_EPOCH = 100 * MB  # Less than this, in workers that end with the epoch, harms nobody.
+_COPIED = 48 * MB
+_COPIED_BY_ANY_FORK = 10 * MB
+
+
+def memory_findings(run: Run) -> Iterator[Finding]:
+    causes: defaultdict[object, list[tuple[Loader, Message]]] = defaultdict(list)
+    for loader in run.loaders.values():
+        for leak in _leaks(run, loader):
+            place = leak["place"] or load_place(loader)
+            causes[leak["path"] is None, load_place(loader)[0]].append(
+                (loader, leak | {"at": place})
+            )
+        if note := loader.notes.get("kept_batches"):
+            message, _, fix = note["text"].partition(". ")
+            batch = max(
+                share.loop["bytes"] / max(1, share.loop["weighed"])
+                for share in loader.ranks.values()
+            )
+            rate = batch / (loader.info["batch_size"] or 1) / 1000
+            evidence = {"path": "the loop", "batch_bytes": batch, "mb_per_1000_samples": rate}
+            yield finding(
+                "kept-objects", note["place"], WILL_END_THE_RUN, f"{message}.", fix, **evidence
+            )
+        if copied := _copy_on_write(run, loader):
+            yield copied
+    for leaks in causes.values():
+        by_name: defaultdict[str, list[tuple[Loader, Message]]] = defaultdict(list)
+        for loader, leak in leaks:
+            by_name[(leak["path"] or [""])[-1]].append((loader, leak))
+        yield from (_leak(run, same) for same in by_name.values())
+
+
+def _ends_with_epoch(loader: Loader) -> bool:
+    completed = any(share.loop["completed"] for share in loader.ranks.values())
+    return bool(completed and loader.info["workers"] and not loader.info["persistent"])
+
+
+def _leaks(run: Run, loader: Loader) -> list[Message]:
+    worst = dict(loader.past_leaks)
+    for who, leak in loader.leaks.items():
+        worst[who] = max(leak, worst.get(who, leak), key=lambda one: one["grown"])
+    leaks = [
+        leak
+        for leak in worst.values()
+        # A cache that is still filling up to a limit of its own, which fits, is no leak.
+        if not leak["bound"] or leak["bound"] * len(worst) > run.memory_limit / 4
+        if leak["path"] or "kept_batches" not in loader.notes
+    ]
+    if not any(leak["grown"] >= (_KEPT if leak["path"] else _NATIVE) for leak in leaks):
+        return []
+    harmless = _ends_with_epoch(loader) and sum(one["grown"] for one in leaks) < _FREED_EACH_EPOCH
+    return [] if harmless else leaks
+
+
+def _leak(run: Run, leaks: list[tuple[Loader, Message]]) -> Finding:
+    loader, worst = max(leaks, key=lambda pair: (bool(pair[1]["place"]), pair[1]["grown"]))
+    grown = sum(leak["grown"] for _, leak in leaks)
+    left = run.available_memory / sum(leak["per_second"] for _, leak in leaks)
+    where = counted(len(leaks), "worker") if loader.info["workers"] else "the training process"
+    growth = (
+        f"{worst['per_sample'] / 1000:,.0f} MB per 1,000 samples, {format_bytes(grown)} so far in "
+        f"{where}. At this rate memory runs out in {duration(left)}"
+    )
+    growth += ", unless the epoch ends first." if _ends_with_epoch(loader) else "."
+    evidence = {
+        "mb_per_1000_samples": worst["per_sample"] / 1000,
+        "grown_bytes": grown,
+        "processes": len(leaks),
+        "seconds_until_out_of_memory": left,
+    }
+    cost = WILL_END_THE_RUN + 1 / (1 + left)
+    if worst["path"] is None:
+        message = f"Memory grows, and no Python object of the dataset holds it: {growth}"
+        fix = (
+            "Close or free what each sample opens in native code (a decoder, a reader, a buffer), "
+            'or update that library. Until then, stoker.DataLoader(memory="2GB") recycles workers.'
+        )
+        return finding("native-leak", worst["at"], cost, message, fix, **evidence)
+    path = "".join(worst["path"])
+    fix = (
+        "Keep what one sample needs in local variables (copy a row before adding to it), or give "
+        "the cache a limit. stoker.cached(dataset) keeps decoded samples once, for all workers."
+    )
+    message = f"Objects pile up in {path}: {growth}"
+    return finding("kept-objects", worst["at"], cost, message, fix, path=path, **evidence)
+
+
+def _copy_on_write(run: Run, loader: Loader) -> Finding | None:
+    copies = list(loader.copies.values())
+    worst = max(copies, key=lambda one: one["copied"], default=None)
+    if worst is None or min(worst["copied"] - _COPIED_BY_ANY_FORK, worst["objects"]) < _COPIED:
+        return None
+    total = sum(one["copied"] for one in copies)
+    return finding(
+        "copy-on-write",
+        worst["place"] or load_place(loader),
+        min(1.0, total / run.memory_limit),
+        f"Forked workers copy {worst['path']} by reading it, since that writes each object's "
+        f"reference count: {format_bytes(total)} so far in {counted(len(copies), 'worker')}. Its "
+        f"objects take about {format_bytes(worst['objects'])}, and each worker may copy them all.",
+        "Hold the rows in one buffer instead of as many Python objects: a numpy array (not of "
+        "dtype object), an Arrow table, or stoker.Records(rows).",
+        path=worst["path"],
+        copied_bytes=total,
+        copied_bytes_per_worker=worst["copied"],
+        object_bytes=worst["objects"],
+        workers=len(copies),
+    )

@@ -1,0 +1,101 @@
+"""The first thing a report says: how much of each step is spent waiting for data."""
+
+from typing import Any
+
+from stoker._doctor.findings.finding import counted, duration, rounded
+from stoker._doctor.run import Run
+
+ENOUGH_SECONDS = 4.75  # Five seconds of loading, less the step that follows the last batch.
+
+_ENDINGS = {
+    "interrupted": "The run was interrupted.",
+    "time": "The run was stopped at the time limit.",
+    "hung": "The run hung, and was stopped.",
+    "memory": "The run was stopped because memory was running out.",
+}
+
+
+def has_enough_evidence(run: Run) -> bool:
+    return any(rank.seconds >= ENOUGH_SECONDS for rank in run.ranks.values())
+
+
+def verdict(run: Run) -> dict[str, Any]:
+    ranks = {number: rank for number, rank in sorted(run.ranks.items()) if rank.seconds}
+    seconds = max((rank.seconds for rank in ranks.values()), default=0.0)
+    shares = [share for loader in run.loaders.values() for share in loader.ranks.values()]
+    batches = int(sum(share.loop["batches"] for share in shares))
+    waits = {number: rank.loop["wait"] / rank.seconds for number, rank in ranks.items()}
+    enough = has_enough_evidence(run) and batches > 0
+    wait_share = speedup = None
+    if not run.loaders:
+        text = _no_loader(run)
+    elif not batches:
+        text = "No batch was delivered."
+    elif not enough:
+        text = (
+            f"There is not enough evidence about speed: {duration(seconds)} of loading, and it "
+            "takes 5 s."
+        )
+    elif not run.has_step:
+        samples = sum(share.fetch["samples"] for share in shares)
+        text = (
+            f"With no training step the loader delivers {counted(samples / seconds, 'sample')} a "
+            f"second. A step shorter than {duration(seconds / batches)} will wait for it."
+        )
+    else:
+        # A rank that left early says little about the job.
+        worst = max(
+            (one for one in waits if ranks[one].seconds > seconds / 2), key=waits.__getitem__
+        )
+        wait_share = waits[worst]
+        speedup = 1 / max(1 - wait_share, 0.001)
+        who = f"Rank {worst}, which waits most," if len(ranks) > 1 else "The loop"
+        if ranks[worst].loop["background"] > ranks[worst].loop["wait"] / 2:
+            who, speedup = "A background thread reads the loader, and", None
+        text = f"{who} waits for data for {wait_share:.0%} of each step. {_gain(speedup)}"
+    return rounded(
+        {
+            "text": text,
+            "enough_evidence": enough,
+            "wait_share": wait_share,
+            "speedup": speedup,
+            "seconds": seconds,
+            "batches": batches,
+            "ranks": [{"rank": number, "wait_share": wait} for number, wait in waits.items()],
+            "ending": run.ending,
+            "exit_status": run.status,
+            "notes": _notes(run),
+        }
+    )
+
+
+def _gain(speedup: float | None) -> str:
+    if speedup is None:
+        return "The loop itself may wait less."
+    if speedup > 50:
+        return "It does little else: a perfect loader would make it over 50x faster."
+    return f"A perfect loader would make it {speedup:.{2 if speedup < 2 else 1}f}x as fast."
+
+
+def _no_loader(run: Run) -> str:
+    if run.built_loader:
+        return "A DataLoader was built but never iterated, so there is no loader to report on."
+    return (
+        "The script built no DataLoader, so there is no loader to report on. Only Python "
+        "processes on this host that keep PYTHONPATH (no -I, -E or -S) are followed."
+    )
+
+
+def _notes(run: Run) -> list[str]:
+    notes = [_ENDINGS[run.ending]] if run.ending in _ENDINGS else []
+    if run.ending == "failed":
+        raised = [
+            loader.notes["raised"] for loader in run.loaders.values() if "raised" in loader.notes
+        ]
+        cause = next((one["text"] for one in (*raised[-1:], run.crash) if one), None)
+        what = (
+            f"The script failed with exit status {run.status}" if run.status else "Loading failed"
+        )
+        killed = " (killed, perhaps for lack of memory)" if run.status == 137 else ""
+        notes.append(f"{what}{killed}{f': {cause}' if cause else '.'}")
+    return notes + [f"A measurement failed, and is left out: {text}" for text in run.troubles]

@@ -1,0 +1,194 @@
+"""Everything that is known about a run: the trace's messages, folded into bounded totals."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from stoker._doctor.timeline import Timeline
+from stoker._probes.generators import Draws, RepeatedRandomness
+from stoker._probes.repeats import RepeatedStream
+
+Message = dict[str, Any]
+Totals = defaultdict[str, float]
+
+_MOST_LINES = 2000
+_MOST_ROUNDS = 64
+
+
+def totals() -> Totals:
+    return defaultdict(float)
+
+
+def add(into: Totals, values: dict[str, float]) -> None:
+    for name, value in values.items():
+        into[name] += value
+
+
+@dataclass
+class Share:
+    """One loader on one rank: the loop's side, the loading side, and the lines that were seen."""
+
+    loop: Totals = field(default_factory=totals)
+    fetch: Totals = field(default_factory=totals)
+    lines: Counter[tuple[str, int, str, str]] = field(default_factory=Counter)
+
+    @property
+    def waited(self) -> float:
+        return self.loop["start"] + self.loop["wait"] + self.loop["close"]
+
+
+@dataclass
+class Loader:
+    number: int
+    info: Message
+    ranks: defaultdict[int, Share] = field(default_factory=lambda: defaultdict(Share))
+    phases: Totals = field(default_factory=totals)
+    crowding: Totals = field(default_factory=totals)
+    notes: dict[str, Message] = field(default_factory=dict)  # The first message of each kind.
+    taken: dict[int, Message] = field(default_factory=dict)
+    # By rank and worker: the latest state, and the worst that an earlier process ended in.
+    leaks: dict[tuple[int, int | None], Message] = field(default_factory=dict)
+    past_leaks: dict[tuple[int, int | None], Message] = field(default_factory=dict)
+    copies: dict[tuple[int, int | None], Message] = field(default_factory=dict)
+    randomness: defaultdict[int, RepeatedRandomness] = field(
+        default_factory=lambda: defaultdict(RepeatedRandomness)
+    )
+    streams: dict[int, tuple[float, RepeatedStream]] = field(default_factory=dict)
+
+
+@dataclass
+class Rank:
+    loop: Totals = field(default_factory=totals)
+    rounds: dict[tuple[int, ...], Totals] = field(default_factory=dict)
+    last_batch: float = 0.0
+    last_alive: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.loop["wait"] + self.loop["busy"]
+
+
+@dataclass
+class Stall:
+    loader: int
+    rank: int
+    pid: int  # Of the process that is stuck.
+    work: str
+    sample: int | None
+    seconds: float = 0.0
+    outcome: str = "stuck"  # Or "timed out", or "passed".
+    stacks: dict[str, str] = field(default_factory=dict)
+    stack: str = ""
+
+
+class Run:
+    def __init__(self, command: str, has_step: bool = True) -> None:
+        self.command = command
+        self.has_step = has_step
+        self.loaders: dict[int, Loader] = {}
+        self.ranks: defaultdict[int, Rank] = defaultdict(Rank)
+        self.timeline = Timeline()
+        self.stalls: list[Stall] = []
+        self.crash: Message | None = None
+        self.built_loader = False
+        self.troubles: dict[str, None] = {}
+        self.ending = "finished"  # Or "failed", "interrupted", "time", "hung" or "memory".
+        self.status: int | None = None
+        self.available_memory = 0
+        self.memory_limit = 0
+
+    def fold(self, message: Message) -> None:
+        kind = message["kind"]
+        if kind == "loader":
+            number = message["loader"]
+            self.loaders.setdefault(number, Loader(number, message)).info = message
+            self.timeline.origin = self.timeline.origin or message["time"]
+        elif kind == "built":
+            self.built_loader = True
+        elif kind == "crash" and not message["starting"]:
+            self.crash = self.crash or message
+        elif kind == "trouble" and len(self.troubles) < 5:
+            self.troubles[message["text"]] = None
+        elif kind == "loop":
+            self._fold_loop(message)
+        elif loader := self.loaders.get(message.get("loader", -1)):
+            _FOLDERS.get(kind, _fold_note)(loader, message)
+            if kind == "fetch" and message["worker"] is not None:
+                lane = message["rank"], loader.number, message["worker"]
+                self.timeline.add(lane, message["spans"], message["time"], message["memory"])
+
+    def _fold_loop(self, message: Message) -> None:
+        rank = self.ranks[message["rank"]]
+        add(rank.loop, message["totals"])
+        rank.last_batch = message["spans"][-1][1] if message["spans"] else rank.last_batch
+        for number, values in message["loaders"].items():
+            if int(number) in self.loaders:
+                add(self.loaders[int(number)].ranks[message["rank"]].loop, values)
+        for order, rounds, together in message["rounds"]:
+            if tuple(order) in rank.rounds or len(rank.rounds) < _MOST_ROUNDS:
+                counts = rank.rounds.setdefault(tuple(order), totals())
+                add(counts, {"rounds": rounds, "together": together})
+        lane = message["rank"], None, None
+        self.timeline.add(lane, message["spans"], message["time"], message["memory"])
+
+
+def _fold_note(loader: Loader, message: Message) -> None:
+    loader.notes.setdefault(message["kind"], message)
+
+
+def _fold_fetch(loader: Loader, message: Message) -> None:
+    share, who = loader.ranks[message["rank"]], (message["rank"], message["worker"])
+    add(share.fetch, message["totals"])
+    for file, line, called, state, weight in message["lines"]:
+        share.lines[file, line, called, state] += weight
+    if len(share.lines) > _MOST_LINES:
+        share.lines = Counter(dict(share.lines.most_common(_MOST_LINES // 2)))
+    earlier = loader.leaks.pop(who, None)
+    replaced = earlier and earlier["pid"] != message["pid"]
+    if (
+        earlier
+        and replaced
+        and earlier["grown"] > loader.past_leaks.get(who, {"grown": 0})["grown"]
+    ):
+        loader.past_leaks[who] = earlier
+    if message["leak"]:
+        loader.leaks[who] = message["leak"] | {"pid": message["pid"]}
+    if "copies" in message:
+        worst = loader.copies.get(who, message["copies"])
+        loader.copies[who] = max(worst, message["copies"], key=lambda one: one["copied"])
+
+
+def _fold_worker(loader: Loader, message: Message) -> None:
+    add(loader.phases, {"workers": 1, **message["phases"]})
+
+
+def _fold_share(loader: Loader, message: Message) -> None:
+    loader.taken[message["rank"]] = message
+
+
+def _fold_draws(loader: Loader, message: Message) -> None:
+    judge = loader.randomness[message["rank"]]
+    draws = [
+        Draws(path, start, tuple(later), same) for path, start, later, same in message["draws"]
+    ]
+    if text := judge.add(message["worker"], message["epoch"], draws):
+        note = {"text": text, "path": judge.path, "place": message["places"][judge.path]}
+        loader.notes.setdefault("same_draws", note)
+
+
+def _fold_digests(loader: Loader, message: Message) -> None:
+    epoch, judge = loader.streams.get(message["rank"], (None, RepeatedStream()))
+    if epoch != message["epoch"]:
+        judge = RepeatedStream()
+    loader.streams[message["rank"]] = message["epoch"], judge
+    if text := judge.add(message["worker"], message["digests"]):
+        loader.notes.setdefault("same_items", {"text": text, "items": len(message["digests"])})
+
+
+_FOLDERS = {
+    "fetch": _fold_fetch,
+    "worker": _fold_worker,
+    "share": _fold_share,
+    "draws": _fold_draws,
+    "digests": _fold_digests,
+}

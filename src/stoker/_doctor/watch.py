@@ -1,0 +1,153 @@
+"""Reads the trace while a run goes on, and looks at its processes from outside."""
+
+import time
+
+import psutil
+
+from stoker._doctor import processes, trace
+from stoker._doctor.processes import Traced
+from stoker._doctor.run import Message, Run, add
+from stoker._doctor.stalls import StallWatch
+from stoker._probes.host import available_memory, memory_limit
+
+TICK = 0.25
+
+_SURVEY_SECONDS = 2.0
+_COST_RATIO = 200  # Looking at every thread may take this small a part of one core.
+_AFTER_FAILED_START = 3.0
+
+
+class Watch:
+    def __init__(self, run: Run, folder: str, root: int) -> None:
+        self.run, self._folder = run, folder
+        self.traced: dict[int, Traced] = {}
+        self.tree: list[psutil.Process] = []
+        self._root = processes.find(root)
+        self._stalls: dict[int, StallWatch] = {}
+        self._next_survey = self._next_count = 0.0
+        self._failed_start: float | None = None
+        self._starting = 0
+        run.memory_limit, run.available_memory = memory_limit(), available_memory()
+
+    @property
+    def is_stuck(self) -> bool:
+        return any(watch.is_stuck for watch in self._stalls.values())
+
+    @property
+    def is_hung(self) -> bool:
+        return any(watch.is_hung for watch in self._stalls.values())
+
+    @property
+    def cannot_start(self) -> bool:
+        """Whether a loop still waits for a worker that died before it ran."""
+        failed = self._failed_start
+        return any(
+            failed and 0 < one.activity.wait_since < failed < time.monotonic() - _AFTER_FAILED_START
+            for one in self.traced.values()
+            if one.activity
+        )
+
+    def tick(self) -> None:
+        # Boards first: a wait that they show as over has sent its message by now.
+        alive = {pid for pid, one in self.traced.items() if processes.is_alive(one.handle)}
+        dead = self.traced.keys() - alive
+        for pid, one in self.traced.items():
+            one.activity = trace.read_board(self._folder, pid)
+        messages = list(trace.receive(self._folder))
+        for one in self.traced.values():
+            one.collect_stack(self._folder)
+        for message in messages:
+            self.run.fold(message)
+            self._follow(message)
+        for pid in dead:
+            self._retire(pid)
+        now = time.monotonic()
+        if now >= self._next_survey:
+            self._survey(now)
+        unborn = [one for one in self.tree if one.pid not in self.traced]
+        for pid, watch in self._stalls.items():
+            self.run.ranks[self.traced[pid].rank].last_alive = now
+            watch.look(now, [one for one in self.traced.values() if one.parent == pid], unborn)
+        if now >= self._next_count:
+            self._count_crowd(now, unborn)
+
+    def conclude(self) -> None:
+        """Take a last look, before any process is ended. A stall gets every process's stack."""
+        self.tick()
+        everyone = list(self.traced.values())
+        if self.is_stuck:
+            for one in everyone:
+                one.ask_for_stack()
+            time.sleep(0.3)
+            for one in everyone:
+                one.collect_stack(self._folder)
+        for pid in list(self._stalls):
+            self._stalls[pid].end(everyone)
+            self._add_open_wait(self.traced[pid])
+
+    def _follow(self, message: Message) -> None:
+        kind, pid = message["kind"], message["pid"]
+        if kind in ("loader", "worker") and pid not in self.traced:
+            handle = processes.find(pid)
+            if handle is None:
+                trace.forget(self._folder, pid)
+            elif kind == "worker":
+                self.traced[pid] = Traced(
+                    handle, message["rank"], message["loader"], message["parent"]
+                )
+            else:
+                self.traced[pid] = Traced(handle, message["rank"])
+                self._stalls[pid] = StallWatch(self.run, self.traced[pid])
+        if kind == "loader":
+            self._starting = message["loader"]
+        elif kind == "raised" and pid in self._stalls:
+            self._stalls[pid].raised(message)
+        elif kind == "crash" and message["starting"] and self.run.loaders:
+            self._failed_start = message["time"]
+            self.run.loaders[self._starting].notes.setdefault("died_starting", message)
+
+    def _retire(self, pid: int) -> None:
+        gone = self.traced.pop(pid)
+        if watch := self._stalls.pop(pid, None):
+            watch.end([])
+            self._add_open_wait(gone)
+        trace.forget(self._folder, pid)
+
+    def _add_open_wait(self, one: Traced) -> None:
+        """Count a wait that the process did not live to report."""
+        now, activity, rank = time.monotonic(), one.activity, self.run.ranks[one.rank]
+        if activity and activity.wait_since and activity.wait_loader in self.run.loaders:
+            if activity.wait_since < rank.last_batch:
+                return
+            seconds, share = now - activity.wait_since, self.run.loaders[activity.wait_loader]
+            share.ranks[one.rank].loop["start" if activity.wait_is_start else "wait"] += seconds
+            rank.loop["wait"] += seconds
+            span = [activity.wait_since, now, seconds]
+            self.run.timeline.add((one.rank, None, None), [span], now, None)
+
+    def _survey(self, now: float) -> None:
+        started = time.thread_time()
+        found = processes.descendants(self._root) if self._root else []
+        orphans = [one for one in self.tree if one not in found and processes.is_alive(one)]
+        self.tree = found + orphans
+        if self.traced:
+            self.run.available_memory = available_memory()
+        self._next_survey = now + max(_SURVEY_SECONDS, _COST_RATIO * (time.thread_time() - started))
+
+    def _count_crowd(self, now: float, others: list[psutil.Process]) -> None:
+        boards = [one.activity for one in self.traced.values() if one.activity]
+        waited_for = {one.wait_loader for one in boards if one.wait_since} & self.run.loaders.keys()
+        if not waited_for:
+            return
+        started = time.thread_time()
+        everyone = [*(one.handle for one in self.traced.values()), *others]
+        threads, busy, allowed = processes.crowd(everyone)
+        for number in waited_for:
+            loader = self.run.loaders[number]
+            # Ranks that are bound to cores of their own each report only those.
+            cores = loader.info["cores"]
+            cores = allowed if allowed == cores * len(self._stalls) else min(cores, allowed)
+            add(
+                loader.crowding, {"looks": 1, "threads": threads, "processes": busy, "cores": cores}
+            )
+        self._next_count = now + _COST_RATIO * (time.thread_time() - started)
