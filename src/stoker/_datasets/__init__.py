@@ -1,0 +1,1 @@
+"""Things to load from: `Records`, `Windows`, `cached` and packs."""

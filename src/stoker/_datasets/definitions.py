@@ -1,0 +1,134 @@
+"""The code and the objects that a dataset's samples come from."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import inspect
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+from torch.utils.data import Dataset, Subset
+
+_LIBRARIES = tuple(
+    os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib")
+)
+_INERT = (str, bytes, int, float, type(None), types.ModuleType, np.ndarray, os.PathLike)
+_DEPTH = 12
+_LONGEST_CONTAINER = 64  # A longer one holds the data, not the recipe.
+
+
+def reachable(dataset: Any) -> list[Any]:
+    """Attributes, methods and the globals they name, breadth first, to a bounded depth."""
+    found, level = {id(dataset): dataset}, [dataset]
+    for _ in range(_DEPTH):
+        parts = (part for value in level for part in _parts(value))
+        level = [
+            found.setdefault(id(part), part)
+            for part in parts
+            if id(part) not in found and not issubclass(type(part), _INERT)
+        ]
+    return list(found.values())
+
+
+def code_digest(dataset: Any) -> str:
+    """Changes with the dataset's own code, but not with its comments, lines or file."""
+    prints = {type(dataset).__qualname__}
+    for value in reachable(dataset):
+        if isinstance(value, types.FunctionType) and _is_own(value):
+            prints.add(repr(_describe(value.__code__)))
+        elif isinstance(value, Subset):
+            prints.add(_indices_digest(value.indices))
+        elif isinstance(value, Dataset):  # It may come from an installed package.
+            prints.add(repr(_describe(getattr(type(value).__getitem__, "__code__", None))))
+    return xxhash.xxh3_128_hexdigest("\0".join(sorted(prints)).encode(errors="replace"))
+
+
+def _indices_digest(indices: Any) -> str:
+    """Two folds of one dataset share most samples, so comparing a few would not do."""
+    array = np.ascontiguousarray(indices)
+    return xxhash.xxh3_128_hexdigest(array.tobytes()) if array.dtype.kind in "iu" else ""
+
+
+def _describe(constant: Any) -> Any:
+    if isinstance(constant, types.CodeType):
+        return constant.co_code, constant.co_names, _describe(constant.co_consts)
+    if isinstance(constant, tuple):
+        return [_describe(item) for item in constant]
+    return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
+
+
+def _is_own(definition: Any) -> bool:
+    """Whether a class or function is the user's, rather than part of an installed library."""
+    name = getattr(definition, "__module__", None) or ""
+    package = name.partition(".")[0]
+    if package in ("torch", "stoker") or package in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return not file.startswith(_LIBRARIES)
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    kind = type(value)
+    if kind is types.FunctionType:
+        yield from _function_parts(value)
+    elif kind in (types.MethodType, types.BuiltinMethodType):
+        yield from (value.__self__, getattr(value, "__func__", None))
+    elif kind in (staticmethod, classmethod):
+        yield value.__func__
+    elif kind is property:
+        yield value.fget
+    elif kind is functools.partial:
+        yield from (value.func, *value.args, *value.keywords.values())
+    elif issubclass(kind, type):
+        if _is_own(value):
+            yield from value.__bases__
+            yield from (item for name, item in vars(value).items() if _shapes_samples(name))
+    elif kind in (list, tuple, dict, collections.OrderedDict):
+        if len(value) <= _LONGEST_CONTAINER:
+            yield from list(value.values() if isinstance(value, dict) else value)
+        elif kind is list and isinstance(value[0], Dataset):
+            yield from value
+    elif _is_own(kind) or callable(value) or hasattr(kind, "__getitem__"):
+        yield kind
+        yield inspect.getattr_static(kind, "__call__", None)
+        try:
+            attributes = list(object.__getattribute__(value, "__dict__").values())
+        except AttributeError:
+            attributes = []
+        yield from attributes
+
+
+def _shapes_samples(name: str) -> bool:
+    """Other special names vary with how a class reached this process."""
+    return not name.startswith("__") or name in ("__init__", "__getitem__", "__call__", "__len__")
+
+
+def _function_parts(function: types.FunctionType) -> Iterator[Any]:
+    yield getattr(function, "__wrapped__", None)
+    if not _is_own(function):
+        return
+    names = sorted(_names(function.__code__))
+    for name in names:
+        value = function.__globals__.get(name)
+        yield value
+        if isinstance(value, types.ModuleType):  # helpers.load(...)
+            members = (vars(value).get(member) for member in names)
+            yield from (member for member in members if callable(member) and _is_own(member))
+    yield from function.__defaults__ or ()
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:
+            continue
+
+
+def _names(code: types.CodeType) -> set[str]:
+    inner = (_names(item) for item in code.co_consts if isinstance(item, types.CodeType))
+    return set(code.co_names).union(*inner)

@@ -1,0 +1,73 @@
+"""A digest that is the same for equal samples, in any process."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from stoker._datasets.arrays import is_dense, is_simple, raw_bytes
+
+_ATOMS = (type(None), bool, int, float, complex, str)
+
+
+def sample_digest(sample: Any) -> str:
+    """A pickle would not do: it varies with object identity and with the order of sets."""
+    return _digest(sample, ())
+
+
+def _digest(value: Any, within: tuple[int, ...]) -> str:
+    hasher = xxhash.xxh3_128()
+    for piece in _pieces(value, within):
+        hasher.update(piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece)
+    return hasher.hexdigest()
+
+
+def _pieces(value: Any, within: tuple[int, ...]) -> Iterator[Any]:
+    yield f"<{type(value).__name__}>"
+    if id(value) in within:
+        return
+    within = (*within, id(value))
+    if type(value) in _ATOMS:
+        yield repr(value)
+    elif isinstance(value, bytes | bytearray):
+        yield from (f"{len(value)}:", value)
+    elif isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+        yield value.__qualname__
+    elif _is_raw(value):
+        yield from (f"{value.dtype}{tuple(value.shape)}", raw_bytes(value))
+    elif isinstance(value, torch.Tensor) and value.is_sparse:
+        merged = value.coalesce()
+        yield from _pieces((merged.indices(), merged.values(), value.shape), within)
+    elif isinstance(value, torch.Tensor):
+        yield repr(value)
+    elif isinstance(value, Mapping):
+        yield from sorted(_digest(item, within) for item in value.items())
+    elif isinstance(value, set | frozenset):
+        yield from sorted(_digest(item, within) for item in value)
+    elif isinstance(value, list | tuple):
+        yield f"{len(value)}:"
+        for item in value:
+            yield from _pieces(item, within)
+    else:
+        yield from _pieces(_state(value), within)
+
+
+def _is_raw(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return is_dense(value)
+    return isinstance(value, np.ndarray | np.generic) and is_simple(value)
+
+
+def _state(value: Any) -> Any:
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:  # What cannot be pickled is never stored, so its type is enough.
+        return None
+    if isinstance(reduced, str):
+        return reduced
+    return [list(part) if isinstance(part, Iterator) else part for part in reduced[1:]]

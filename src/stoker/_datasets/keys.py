@@ -1,0 +1,26 @@
+"""Indices, checked the way a list checks them."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+
+def position(key: Any, length: int) -> int:
+    index = operator.index(key)
+    if not -length <= index < length:
+        raise IndexError(f"index {index} is out of range for {length:,} samples")
+    return index + length if index < 0 else index
+
+
+def positions(keys: Any, length: int) -> np.ndarray | None:
+    """A batch of keys as positions, or None if a key needs a closer look."""
+    try:
+        indices = np.fromiter(map(operator.index, keys), np.int64)
+    except (TypeError, OverflowError):
+        return None
+    if not len(indices) or indices.min() < 0 or indices.max() >= length:
+        return None
+    return indices

@@ -1,0 +1,199 @@
+"""`pack`: turn a dataset into a few large shards."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import xxhash
+from filelock import FileLock, Timeout
+from tqdm.auto import tqdm
+
+from stoker._datasets import manifest
+from stoker._datasets.columns import pyarrow
+from stoker._datasets.definitions import code_digest
+from stoker._datasets.digests import sample_digest
+from stoker._datasets.draft import PROGRESS, Draft, is_draft
+from stoker._datasets.object_store import ObjectStore, locate
+from stoker._datasets.pack_reading import frames, is_stream, stream_frames
+from stoker._datasets.packed import Packed
+from stoker._datasets.places import own_folder
+from stoker._datasets.plain import as_stored
+from stoker._datasets.probe import probe
+from stoker._errors import StokerError, warn
+
+
+def pack(
+    dataset: Any, path: str | os.PathLike[str], *, num_workers: int | str = "auto", threads: int = 1
+) -> Packed:
+    """Write every sample of `dataset` to the folder or URL `path`, and return the open pack.
+
+    An interrupted call resumes. The pack appears only when it is whole, and a call that
+    finds this dataset's pack there does nothing, so every rank and every run may make it.
+    """
+    pyarrow()
+    if is_stream(dataset) and not hasattr(dataset, "__iter__"):
+        raise StokerError(
+            f"pack needs a dataset with __getitem__ and __len__, or an iterable, "
+            f"and {type(dataset).__name__} is neither"
+        )
+    place, is_url = locate(path)
+    store = ObjectStore(place) if is_url else None
+    if _is_done(place, store):
+        return _existing(dataset, place)
+    with contextlib.ExitStack() as held:
+        with _writing(place):
+            if store is None:
+                os.makedirs(os.path.dirname(place), exist_ok=True)
+                folder = manifest.draft_folder(place)
+            else:
+                name = xxhash.xxh3_64_hexdigest(place.encode())
+                folder = os.path.join(own_folder("drafts"), name)
+            held.enter_context(_only_writer(folder, place))
+            if _is_done(place, store):
+                return _existing(dataset, place)
+            _check_free(place, folder, store)
+            draft = Draft(folder)
+            held.callback(draft.remove_if_empty)
+        _fill(draft, dataset, num_workers, threads, place)
+        with _writing(place):
+            _publish(folder, draft.finish(), place, store)
+    return Packed(place)
+
+
+@contextlib.contextmanager
+def _writing(place: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StokerError(f"cannot write the pack at {place}: {error}") from error
+
+
+def _is_done(place: str, store: ObjectStore | None) -> bool:
+    if store is None:
+        return os.path.exists(os.path.join(place, manifest.NAME))
+    return store.has(manifest.NAME)
+
+
+@contextlib.contextmanager
+def _only_writer(folder: str, place: str) -> Iterator[None]:
+    lock = FileLock(folder + ".lock")
+    try:
+        lock.acquire(timeout=10)
+    except Timeout:
+        print(f"pack: waiting for another process that is writing {place}", file=sys.stderr)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        if not os.path.exists(folder):
+            with contextlib.suppress(OSError):
+                os.unlink(lock.lock_file)
+        lock.release()
+
+
+def _check_free(place: str, folder: str, store: ObjectStore | None) -> None:
+    if os.path.lexists(folder) and not is_draft(folder):
+        raise StokerError(f"pack works in {folder}, which holds something else: move that away")
+    if store is None and os.path.lexists(place):
+        own = (".partial", "shard-") if os.path.isdir(folder) else (".partial",)
+        if not os.path.isdir(place) or not all(
+            name.startswith(own) or name == "lost+found" for name in os.listdir(place)
+        ):
+            raise StokerError(f"{place} exists and is not a pack: give a new or empty folder")
+
+
+def _existing(dataset: Any, place: str) -> Packed:
+    packed = Packed(place)
+    if not is_stream(dataset) and len(dataset) != len(packed):
+        difference = f"it has {len(packed):,} samples, not {len(dataset):,}"
+    elif packed._manifest.code != code_digest(dataset):
+        difference = "other code made it"
+    else:
+        difference = _difference(dataset, len(packed), packed.__getitem__)
+    if difference:
+        raise StokerError(
+            f"{place} holds the pack of another dataset ({difference}): "
+            "remove it or choose another path"
+        )
+    return packed
+
+
+def _difference(dataset: Any, count: int, stored: Callable[[int], Any]) -> str:
+    """How the first `count` samples differ from the stored ones, going by a few."""
+    if not is_stream(dataset):
+        digests = probe(dataset, count, as_stored).digests
+    else:
+        first = itertools.islice(dataset, min(count, 8))
+        digests = {index: sample_digest(as_stored(sample)) for index, sample in enumerate(first)}
+    changed = [index for index, digest in digests.items() if sample_digest(stored(index)) != digest]
+    return f"sample {changed[0]} differs" if changed else ""
+
+
+def _fill(draft: Draft, dataset: Any, num_workers: int | str, threads: int, place: str) -> None:
+    length = None if is_stream(dataset) else len(dataset)
+    about = {"length": length, "code": code_digest(dataset)}
+    with _writing(place):
+        if not _can_resume(draft, dataset, about):
+            draft.restart()
+        draft.describe(about)
+    if length is None:
+        source = stream_frames(dataset)
+    else:
+        source = frames(dataset, draft.samples, num_workers, threads)
+    bar = tqdm(desc="pack", total=length, initial=draft.samples, unit=" samples")
+    with bar, contextlib.closing(source):
+        for frame in source:
+            with _writing(place):
+                bar.update(draft.add(frame))
+
+
+def _can_resume(draft: Draft, dataset: Any, about: dict[str, Any]) -> bool:
+    if not draft.samples or about["length"] is None:  # A stream may not repeat its order.
+        return False
+    if draft.about["length"] != about["length"]:
+        difference = "its length differs"
+    else:
+        difference = _difference(dataset, draft.samples, draft.sample)
+    if difference:
+        warn(f"pack: {draft.folder} was left by another dataset ({difference}). Starting anew.")
+    elif draft.about["code"] != about["code"]:  # Often the fix for what stopped the last attempt.
+        warn(
+            f"pack: the dataset's code has changed, but the samples compared have not, so the "
+            f"first {draft.samples:,} are kept. To read them again, remove {draft.folder}."
+        )
+    return not difference
+
+
+def _publish(folder: str, done: manifest.Manifest, place: str, store: ObjectStore | None) -> None:
+    """Move the draft into place: at once, or else with the manifest last."""
+    if store is None and not os.path.exists(place):
+        os.rename(folder, place)
+        os.unlink(os.path.join(place, PROGRESS))
+        return
+    names = [shard.file for shard in done.shards]
+    if store is None:
+        for name in os.listdir(place):
+            if name.startswith("shard-"):  # left by an attempt that was stopped right here
+                os.unlink(os.path.join(place, name))
+    for name in tqdm([*names, manifest.NAME], desc="upload", unit=" files", disable=store is None):
+        source, target = os.path.join(folder, name), os.path.join(place, name)
+        if store is not None:
+            store.upload(source, name)
+        elif name == manifest.NAME:
+            os.replace(source, target)
+        else:
+            _link_or_copy(source, target)
+    shutil.rmtree(folder)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

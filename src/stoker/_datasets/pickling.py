@@ -1,0 +1,72 @@
+"""A pickler for many small values: compact tensors, and classes that have no importable name."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+import types
+from typing import Any
+
+import torch
+
+from stoker._datasets.arrays import array_type, dtype_name, is_dense, raw_bytes
+
+
+def is_plain_tensor(value: Any) -> bool:
+    return (
+        type(value) is torch.Tensor
+        and value.is_cpu
+        and not (value.requires_grad or value.__dict__)
+        and is_dense(value)
+    )
+
+
+def reduce_tensor(tensor: torch.Tensor) -> Any:
+    """torch's own pickle is slow, and holds the whole storage that a view looks into."""
+    return _tensor, (dtype_name(tensor.dtype), tuple(tensor.shape), bytes(raw_bytes(tensor)))
+
+
+def _tensor(dtype: str, shape: tuple[int, ...], data: bytes) -> torch.Tensor:
+    return array_type("tensor", dtype).read(data, 0, shape)
+
+
+def _has_importable_name(value: Any) -> bool:
+    module = getattr(value, "__module__", None) or "__main__"
+    found = None if module == "__main__" else sys.modules.get(module)
+    for part in value.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found is value or module == "builtins"
+
+
+def _numbered(number: int) -> Any:
+    raise pickle.UnpicklingError("this pickle needs its table of definitions")
+
+
+class Pickler(pickle.Pickler):
+    """Writes a notebook's classes and functions as numbers in `definitions`.
+
+    The table travels once with its owner, so that no value has to carry a class's code.
+    """
+
+    def __init__(self, file: io.BytesIO, definitions: dict[Any, int]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._definitions = definitions
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_plain_tensor(value):
+            return reduce_tensor(value)
+        if isinstance(value, type | types.FunctionType) and not _has_importable_name(value):
+            return _numbered, (self._definitions.setdefault(value, len(self._definitions)),)
+        return NotImplemented
+
+
+class Unpickler(pickle.Unpickler):
+    def __init__(self, data: memoryview, definitions: list[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._definitions = definitions
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _numbered.__name__):
+            return self._definitions.__getitem__
+        return super().find_class(module, name)

@@ -1,0 +1,88 @@
+"""Reading a few samples to learn which dataset this is, and whether it repeats itself."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from stoker._datasets.digests import sample_digest
+from stoker._datasets.draws import Generators, drawing, streams_kept
+
+# Both ends, and places between that follow no period which a dataset is likely to have.
+# The first is read twice, which makes eight reads.
+_PLACES = (0.0, 0.146, 0.329, 0.472, 0.618, 0.854, 1.0)
+_SMALL = 64
+
+
+@dataclasses.dataclass
+class Findings:
+    digests: dict[int, str] = dataclasses.field(default_factory=dict)
+    randomness: str = ""  # completes "the dataset ..."; empty if none was seen
+    # Generators that the dataset seeds itself before it draws, so that its samples repeat.
+    self_seeded: frozenset[str] = frozenset()
+
+
+def probe(dataset: Any, length: int, convert: Callable[[Any], Any]) -> Findings:
+    """Digest a few of the first `length` samples, after `convert`, except those that raise."""
+    indices = sorted({round(place * (length - 1)) for place in _PLACES}) if length else []
+    source = _stand_in(dataset, {})
+    generators, findings = Generators(source), Findings()
+
+    def read(index: int) -> tuple[str | None, frozenset[str]]:
+        before = generators.states()
+        try:
+            sample = source[index]
+            moved = generators.moved_since(before)
+            return sample_digest(convert(sample)), moved
+        except Exception:  # The loader reports it when its turn comes.
+            return None, frozenset()
+
+    with streams_kept():
+        repeated = False
+        for index in indices:
+            digest, moved = read(index)
+            if digest is None:
+                continue
+            again: str | None = digest
+            if not repeated:
+                again, moved_again = read(index)
+                repeated, findings.self_seeded = True, moved - moved_again
+            if moved - findings.self_seeded:
+                findings.randomness = drawing(moved - findings.self_seeded)
+            elif again not in (digest, None):
+                findings.randomness = varying(index)
+            if findings.randomness:
+                break
+            findings.digests[index] = digest
+    return findings
+
+
+def varying(index: int) -> str:
+    return f"gave two different values for sample {index}, so it is random or has changed"
+
+
+def _stand_in(value: Any, copies: dict[int, Any]) -> Any:
+    """A shallow copy, so that handles opened on first use do not stay and cross a fork."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if hasattr(type(value), "__del__"):  # A copy's end would close what the original uses.
+        return value
+    try:
+        twin = copies[id(value)] = copy.copy(value)
+        attributes = vars(twin)
+    except Exception:
+        return value
+    if attributes is getattr(value, "__dict__", None):
+        return value
+    for name, item in list(attributes.items()):
+        if isinstance(item, Dataset) or (name == "dataset" and hasattr(item, "__getitem__")):
+            attributes[name] = _stand_in(item, copies)
+        elif type(item) is list and item and isinstance(item[0], Dataset):
+            attributes[name] = [_stand_in(part, copies) for part in item]
+        elif type(item) in (list, dict, set) and len(item) <= _SMALL:
+            attributes[name] = item.copy()
+    return twin

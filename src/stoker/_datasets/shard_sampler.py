@@ -1,0 +1,71 @@
+"""A shuffle that reads a few shards at a time, for packs that outgrow the cache or the RAM."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch.distributed
+from torch.utils.data import DistributedSampler
+
+_WINDOW = 8
+_Run = tuple[int, int, int]  # shard, first index, index after the last
+
+
+class ShardSampler(DistributedSampler[int]):
+    """Frameworks leave a DistributedSampler in place, and call its `set_epoch`."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        seed: int = 0,
+        drop_last: bool = False,
+        window: int | None = None,
+    ) -> None:
+        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if not joined and num_replicas is None and rank is None:
+            num_replicas, rank = 1, 0
+        super().__init__(dataset, num_replicas, rank, True, seed, drop_last)
+        if window is None:
+            # One window is being read, the one before it finished, and the next one fetched.
+            room = dataset._shards().room()
+            window = _WINDOW if room is None else max(1, min(_WINDOW, room // 3))
+        if window < 1:
+            raise ValueError(f"window must be at least 1, not {window}")
+        self._window = window
+
+    def __iter__(self) -> Iterator[int]:
+        shards = self.dataset._shards()  # type: ignore[attr-defined]
+        runs, room = self._runs(shards.starts, self.rank), shards.room()
+        windows = [runs[at : at + self._window] for at in range(0, len(runs), self._window)]
+        reach = 2 if room is None or room >= 3 * self._window else 1
+        for number, window in enumerate(windows):
+            soon = itertools.chain(*windows[number : number + reach])
+            if room is None or room >= 2 * self._window:
+                shards.fetch_ahead([shard for shard, _, _ in soon])
+            indices = np.concatenate([np.arange(start, stop) for _, start, stop in window])
+            self._random(1 + self.rank, number).shuffle(indices)
+            for part in np.array_split(indices, 1 + len(indices) // 65536):
+                yield from part.tolist()
+
+    def _runs(self, starts: list[int], rank: int) -> list[_Run]:
+        """Lay the shuffled shards end to end, and cut out a rank's equal part."""
+        first, last = rank * self.num_samples, (rank + 1) * self.num_samples
+        runs, at = [], 0
+        for shard in itertools.cycle(self._random(0, 0).permutation(len(starts) - 1).tolist()):
+            if at >= last:
+                break
+            rows = starts[shard + 1] - starts[shard]
+            start, stop = max(first - at, 0), min(last - at, rows)
+            if start < stop:
+                runs.append((shard, starts[shard] + start, starts[shard] + stop))
+            at += rows
+        # Neighbours then meet their common shard at the same time, and share its download.
+        return runs[::-1] if rank % 2 else runs
+
+    def _random(self, *stream: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed % 2**64, self.epoch % 2**64, *stream])
