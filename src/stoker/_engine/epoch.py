@@ -1,0 +1,83 @@
+"""The books of one pass, kept alike with workers and without."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from stoker._engine import checkpoint
+from stoker._engine.ledger import Ledger
+from stoker._engine.messages import Skip
+from stoker._engine.settings import Settings
+from stoker._engine.skipping import Skipping
+from stoker._order.order import Ticket
+from stoker._order.passes import PassLog
+from stoker._order.position import Position
+
+END = object()  # In the place of a batch, once the epoch has none left.
+_NO_ROWS: frozenset[int] = frozenset()
+
+
+class Epoch:
+    def __init__(self, settings: Settings, ledger: Ledger, served: Position | None = None) -> None:
+        self.settings = settings
+        self.job = settings.job
+        self.ledger = ledger
+        self.position = checkpoint.begin_epoch(settings, ledger, served)
+        self.order = self.position.order
+        self.skipping = Skipping(self.job, ledger) if self.job.skips_errors else None
+        # A stream's end shows only when it is read, so its state may have been taken at the end.
+        self.may_be_over = self.order is None and self.position.delivered > 0
+        self._log = ledger.log = PassLog(self.order)
+        self._checks_set_epoch = True
+        ledger.guards.begin_epoch(self.job)
+
+    def is_repeat(self) -> None:
+        """A `Zip` restarts a short loader within one epoch, with no `set_epoch` due."""
+        self._checks_set_epoch = False
+
+    def before_request(self) -> None:
+        """Not at `iter()`, which Lightning calls before `set_epoch`."""
+        if self._checks_set_epoch:
+            self._checks_set_epoch = False
+            text = self.ledger.guards.set_epoch.begin_epoch(self.settings.index_sampler)
+            self.ledger.notices.once("set_epoch", text)
+
+    def consumed(self, ticket: Ticket) -> None:
+        """Delivered, or raised in its turn."""
+        self.may_be_over = False
+        if self.order is not None:
+            self.position.advance(ticket)
+
+    def delivered(
+        self, ticket: Ticket, batch: Any, rows: int, skips: Sequence[Skip], substitute: bool
+    ) -> None:
+        ledger = self.ledger
+        ledger.stats.batches += 1
+        ledger.stats.samples += rows
+        if substitute:
+            self._log.add_substitute(rows)
+        else:
+            skipped = frozenset(skip.row for skip in skips) if skips else _NO_ROWS
+            self._log.add(ticket, rows, skipped, self.job.batched)
+        if text := ledger.guards.kept_batches.add(batch):
+            ledger.notices.once("kept batches", text)
+
+    def warn_of_stop_iteration(self, story: str) -> None:
+        self.ledger.notices.once(
+            "StopIteration",
+            "StopIteration was raised while a batch was loading. As with torch's loader, a for "
+            f"loop takes it for the end of the epoch, and the other batches are lost.\n{story}",
+        )
+        self.ledger.notices.flush()
+
+    def add_source_times(self, times: dict[int, tuple[int, float]]) -> None:
+        self.ledger.stats._add_sources(self.job.dataset._names, times)
+
+    def finish(self) -> None:
+        self.position.finished = True
+        self.ledger.guards.set_epoch.end_epoch()
+
+    def close(self) -> None:
+        if self.order is not None:
+            if self.order.exhausted and self.position.is_over():
+                self.finish()
+            self.order.close()

@@ -1,0 +1,241 @@
+"""Getting a batch's samples out of a map-style dataset, in a worker or in the trainer."""
+
+import functools
+import operator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from stoker._engine import wrappers
+from stoker._engine.board import COLLATING, WHOLE_BATCH, Board
+from stoker._engine.failures import Blame, find_odd_sample, summary
+from stoker._engine.messages import Job, Skip, Task
+from stoker._engine.read_ahead import Call, ReadAhead
+from stoker._engine.seeding import Seeder
+from stoker._order.mix import Mix
+from stoker._torch_private import custom_collate_types
+
+
+class Fetcher:
+    """Failures leave as `Blame`, or are listed in `skips` under `on_error="skip"`."""
+
+    def __init__(self, job: Job, board: Board, seeder: Seeder | None) -> None:
+        self.job = job
+        self.by_sample = not (job.batched and wrappers.fetches_whole_batches(job.dataset))
+        self.skips: list[Skip] = []
+        self.read_ahead: ReadAhead | None = None
+        self._board = board
+        self._seeder = seeder
+        self._timed = isinstance(job.dataset, Mix)
+        self._timings: list[tuple[int, float]] = []
+        self._getter: Callable[[Any], Any] = functools.partial(operator.getitem, job.dataset)
+        if self._timed:
+            self._getter = functools.partial(_timed, self._getter, self._timings)
+        self._load = _unseeded if seeder is None else seeder.load
+        uses_default = job.batched and job.collate_fn is default_collate
+        self._filler = wrappers.batch_filler(job.dataset) if uses_default else None
+
+    def fills(self) -> bool:
+        return self._filler is not None and not custom_collate_types()
+
+    def fill(self, task: Task) -> Any:
+        """The collated batch from the dataset's own hook, or NotImplemented."""
+        if self._filler is None or task.excluded or not self.fills():
+            return NotImplemented
+        self._board.enter(task.id, WHOLE_BATCH)
+        try:
+            batch = self._filler(task.keys)
+        except Exception:  # Sample by sample, the same error will name its index.
+            return NotImplemented
+        if batch is NotImplemented:
+            self._filler = None
+        return batch
+
+    def _rows(self, task: Task) -> Iterator[tuple[int, Any]]:
+        return enumerate(task.keys if self.job.batched else [task.keys], task.first_row)
+
+    def calls(self, task: Task, skip_first: bool) -> list[Call]:
+        """What threads can do ahead of `samples` or `whole_batch`."""
+        if not self.by_sample:
+            return [((task.id, WHOLE_BATCH), functools.partial(self._get_all, task, task.keys))]
+        return [
+            ((task.id, row), functools.partial(self._get_in_thread, task, row, key))
+            for row, key in self._rows(task)
+            if row not in task.excluded and not (skip_first and row == 0)
+        ]
+
+    def _get_in_thread(self, task: Task, row: int, key: Any, thread: int) -> Any:
+        self._board.enter(task.id, row, thread)
+        try:
+            return self._getter(key)
+        finally:
+            self._board.leave(thread)
+
+    def take_source_times(self) -> dict[int, tuple[int, float]] | None:
+        if not self._timed:
+            return None
+        totals: dict[int, tuple[int, float]] = {}
+        while self._timings:
+            source, seconds = self._timings.pop()
+            count, total = totals.get(source, (0, 0.0))
+            totals[source] = count + 1, total + seconds
+        return totals
+
+    def first(self, task: Task) -> Callable[[], Any]:
+        """Load row 0 now. The result replays the outcome, sample or exception, when called."""
+        self._board.enter(task.id, 0)
+        key = next(self._rows(task))[1]
+        try:
+            return functools.partial(_identity, self._load(self._getter, task.position, key))
+        except Exception as error:
+            return functools.partial(_raise, error)
+
+    def samples(
+        self, task: Task, first: Callable[[], Any] | None = None
+    ) -> Iterator[tuple[int, Any]]:
+        """Each row that loads, with its sample. `first` stands in for row 0."""
+        threads = None if task.serial else self.read_ahead
+        enter, load, get = self._board.enter, self._load, self._getter
+        task_id, position, excluded = task.id, task.position, task.excluded
+        for row, key in self._rows(task):
+            if row in excluded:
+                self._skip(row, key, "it kills every worker that loads it")
+                continue
+            try:
+                if first is not None:
+                    replay, first = first, None
+                    sample = replay()
+                    del replay
+                elif threads is not None:
+                    self._board.leave()
+                    sample = threads.result((task_id, row))
+                else:
+                    enter(task_id, row)
+                    sample = load(get, position + row, key)
+            except Exception as error:
+                if not self.job.skips_errors:
+                    raise Blame(error, self._while_loading(key), row) from None
+                self._skip(row, key, summary(error))
+                continue
+            yield row, sample
+            del sample  # Its memory is then warm for the next one.
+
+    def extend(self, samples: list[Any], keys: Iterable[Any]) -> None:
+        """For the trainer, where no seed, board or skip is needed: as fast as a bare loop."""
+        get, append = self._getter, samples.append
+        try:
+            for key in keys:
+                append(get(key))
+        except Exception as error:
+            raise Blame(error, self._while_loading(key)) from None
+
+    def _while_loading(self, key: Any) -> str:
+        return f"It was raised while loading {wrappers.describe_sample(self.job.dataset, key)}."
+
+    def _skip(self, row: int, key: Any, reason: str) -> None:
+        self.skips.append(Skip(row, wrappers.describe_sample(self.job.dataset, key), reason))
+
+    def _get_all(self, task: Task, keys: Any, thread: int = 0, row: int = WHOLE_BATCH) -> Any:
+        self._board.enter(task.id, row, thread)
+        if self._seeder is not None and not thread:
+            self._seeder.seed_batch(task.position, keys, 0)
+        try:
+            return self.job.dataset.__getitems__(keys)
+        finally:
+            self._board.leave(thread)
+
+    def whole_batch(self, task: Task) -> Any:
+        """The result of `__getitems__`, or NotImplemented if every row was skipped."""
+        listed = isinstance(task.keys, list | tuple)
+        if task.serial and listed:
+            return self._sift(task, None)
+        try:
+            if self.read_ahead is not None and not task.serial:
+                return self.read_ahead.result((task.id, WHOLE_BATCH))
+            return self._get_all(task, task.keys)
+        except Exception as error:
+            if not listed:
+                raise self._blame_batch(error, task.keys) from None
+            failure = error
+        return self._sift(task, failure)
+
+    def _blame_batch(self, error: Exception, keys: Any) -> Blame:
+        return Blame(error, f"It was raised by __getitems__ for {wrappers.describe_batch(keys)}.")
+
+    def _sift(self, task: Task, failure: Exception | None) -> Any:
+        """Ask for one sample at a time, to learn which of them raises or crashes."""
+        good = []
+        for row, key in enumerate(task.keys):
+            try:
+                if row in task.excluded:
+                    self._skip(row, key, "it kills every worker that loads it")
+                    continue
+                self._get_all(task, task.keys[row : row + 1], row=row)
+                good.append(key)
+            except Exception as error:
+                if not self.job.skips_errors:
+                    raise Blame(failure or error, self._while_loading(key), row) from None
+                self._skip(row, key, summary(error))
+        if failure is not None and not self.job.skips_errors:
+            raise self._blame_batch(failure, task.keys)
+        try:
+            keys = tuple(good) if isinstance(task.keys, tuple) else good
+            return self._get_all(task, keys) if good else NotImplemented
+        except Exception as error:
+            raise self._blame_batch(error, good) from None
+
+    def collate(self, task: Task, samples: Any, rows: Sequence[int] | None = None) -> Any:
+        self._board.enter(task.id, COLLATING)
+        if self._seeder is not None:
+            self._seeder.seed_batch(task.position, task.keys, 1)
+        try:
+            return self.job.collate_fn(samples)
+        except Exception as error:
+            raise blame_collation(self.job, error, task.keys, samples, rows) from None
+
+
+def name_row(job: Job, keys: Any, row: int) -> str:
+    if job.is_stream:
+        return f"item {row} of the batch"
+    return wrappers.describe_sample(job.dataset, keys[row] if job.batched else keys)
+
+
+def blame_collation(
+    job: Job, error: Exception, keys: Any, samples: Any, rows: Sequence[int] | None
+) -> Blame:
+    """`rows` are those of `samples`, if some were skipped."""
+    what = "a batch of the stream" if job.is_stream else wrappers.describe_batch(keys)
+    note = f"It was raised while collating {what}."
+    listed = job.is_stream or isinstance(keys, list | tuple)
+    if job.batched and listed and isinstance(samples, list):
+        rows = rows or range(len(samples))
+        fits = job.is_stream or (bool(rows) and rows[-1] < len(keys))
+        odd = fits and find_odd_sample(samples, lambda at: name_row(job, keys, rows[at]))
+        # Under a custom collate, unlike samples are normal, and only a hint.
+        if odd and job.collate_fn is default_collate:
+            fix = "Change the sample, or pass a collate_fn that handles it."
+            return Blame(error, f"It was raised while collating. {odd[1]} {fix}", rows[odd[0]])
+        if odd:
+            note += f" {odd[1]}"
+    return Blame(error, note)
+
+
+def _unseeded(get: Callable[[Any], Any], position: int, key: Any) -> Any:
+    return get(key)
+
+
+def _timed(get: Callable[[Any], Any], timings: list[tuple[int, float]], key: Any) -> Any:
+    started = time.perf_counter()
+    sample = get(key)
+    timings.append((key[0], time.perf_counter() - started))
+    return sample
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+def _raise(error: Exception) -> None:
+    raise error

@@ -1,0 +1,88 @@
+"""The guards that run in the trainer, on its own observations and on the workers' notes."""
+
+from typing import Any
+
+from stoker._engine.messages import Job, Note, Vitals
+from stoker._engine.notices import Notices
+from stoker._order.cursor import Cursor
+from stoker._probes.generators import RepeatedRandomness
+from stoker._probes.leaks import KeptBatches, LeakWatch
+from stoker._probes.repeats import RepeatedStream, SetEpochWatch
+
+_IDLE_EVIDENCE_SECONDS = 3.0
+_IDLE_EVIDENCE_REPORTS = 8
+
+
+class Guards:
+    """Lives as long as its loader, since some faults show only from one epoch to the next."""
+
+    def __init__(self, notices: Notices) -> None:
+        self.kept_batches = KeptBatches()
+        self.set_epoch = SetEpochWatch()
+        self._notices = notices
+        self._randomness = RepeatedRandomness()
+        self._streams = RepeatedStream()
+        self._leaks: LeakWatch | None = None
+        self._epochs = 0
+        self._idle_since: tuple[float, float] | None = None
+        self._idle_reports = self._reports = 0
+
+    def trainer_leaks(self, job: Job) -> LeakWatch:
+        self._leaks = self._leaks or LeakWatch(job.roots(), in_worker=False)
+        return self._leaks
+
+    def begin_epoch(self, job: Job) -> None:
+        self._epochs += 1
+        self._streams = RepeatedStream()
+        if job.is_stream and job.threads > 1:
+            self._notices.once(
+                "stream threads",
+                f"threads={job.threads} has no effect: an IterableDataset gives its items one "
+                "after another. Use more workers, or a map-style dataset.",
+            )
+
+    def note(self, note: Note) -> None:
+        topic: Any = note.topic
+        if topic == "generators":
+            text = self._randomness.add(note.worker, self._epochs, note.content)
+        elif topic == "items":
+            text = self._streams.add(note.worker, note.content)
+        else:
+            text = note.content
+        self._notices.once((topic, text) if topic == "warning" else topic, text)
+
+    def vitals(self, job: Job, vitals: Vitals, now: float, waited: float) -> None:
+        """`waited` is the loop's total time in `next()` up to `now`."""
+        if job.threads > 1 or vitals.busy_seconds < 0.2:
+            return
+        if self._idle_since is None:
+            self._idle_since, self._idle_reports, self._reports = (now, waited), 0, 0
+        self._reports += 1
+        self._idle_reports += vitals.blocked_seconds > 0.75 * vitals.busy_seconds
+        elapsed, waited = now - self._idle_since[0], waited - self._idle_since[1]
+        if elapsed < _IDLE_EVIDENCE_SECONDS or self._reports < _IDLE_EVIDENCE_REPORTS:
+            return
+        self._idle_since = None
+        if waited > elapsed / 2 and self._idle_reports >= 0.8 * self._reports:
+            fix = (
+                "Use more workers, or copy the data to faster storage."
+                if job.is_stream
+                else "Pass threads=16 or so, if __getitem__ is thread-safe, to overlap the waits; "
+                "or wrap the dataset in stoker.cached() to read each sample only once."
+            )
+            self._notices.once(
+                "idle workers",
+                f"The loop spends {min(waited / elapsed, 1):.0%} of its time waiting for batches, "
+                f"while the workers are mostly idle, waiting on I/O. {fix}",
+            )
+
+    def stream_shards(self, cursors: list[Cursor], empty: set[int]) -> None:
+        """`empty` are the workers whose stream ended before its first item."""
+        # A handful of items, dealt out properly, also leaves workers with none.
+        if empty and max(cursor.batches for cursor in cursors) > 2:
+            self._notices.once(
+                "few shards",
+                f"{len(empty)} of {len(cursors)} workers got no items and sit idle: the stream "
+                "has fewer shards than workers. Split the data into more shards, or use "
+                f"num_workers={len(cursors) - len(empty)}.",
+            )

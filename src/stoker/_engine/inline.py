@@ -1,0 +1,175 @@
+"""Loading in the training process itself, for `num_workers=0`."""
+
+import functools
+import os
+import weakref
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from stoker._engine import events
+from stoker._engine.board import Board
+from stoker._engine.epoch import END, Epoch
+from stoker._engine.failures import Blame, add_note, summary
+from stoker._engine.fetcher import Fetcher
+from stoker._engine.messages import Task
+from stoker._engine.read_ahead import ReadAhead
+from stoker._engine.stream import Stream
+from stoker._engine.watch import SampleWatch
+from stoker._order.cursor import Cursor
+from stoker._order.order import Ticket
+from stoker._transport.device import Stager
+from stoker._transport.layout import weigh
+
+_NOTHING = NotImplemented
+
+
+class InlineReader:
+    def __init__(self, epoch: Epoch, stager: Stager | None) -> None:
+        job, ledger = epoch.job, epoch.ledger
+        self._epoch = epoch
+        self._job = job
+        self._stager = stager
+        self._pid = os.getpid()
+        board = Board(memoryview(bytearray(Board.size(job.threads))))
+        self._fetcher = Fetcher(job, board, None)
+        self._watch = SampleWatch(job, ledger.notices.once, ledger.guards.trainer_leaks(job))
+        self._stream: Stream | None = None
+        self._batches = 0
+        if job.is_stream:
+            self._stream = Stream(job, board, in_worker=False)
+            position = epoch.position
+            self._stream.open(
+                position.cursors[0] if position.is_restored else None, default_collate
+            )
+            position.live_cursor = functools.partial(_cursor_of, weakref.ref(self._stream))
+        elif job.threads > 1:
+            # They are idle between batches, so a fork finds none of them holding a lock.
+            self._fetcher.read_ahead = ReadAhead(job.threads)
+
+    def next(self) -> Any:
+        epoch = self._epoch
+        if epoch.ledger.notices.pending:
+            epoch.ledger.notices.flush()
+        if epoch.order is None:
+            ticket: Ticket | None = Ticket(0, 0, self._job.batch_size or 1, None, None)
+        else:
+            ticket = epoch.order.pull()
+        if ticket is None:
+            return END
+        if events.observers:
+            events.emit("task_begin", name=self._job.name, keys=ticket.keys)
+        try:
+            return self._deliver(ticket)
+        except Blame as blame:
+            error = blame.error
+            add_note(error, blame.note)
+            if isinstance(error, StopIteration):
+                epoch.warn_of_stop_iteration(f"{blame.note} {summary(error)}")
+        finally:
+            if events.observers:
+                events.emit("task_end", name=self._job.name)
+        try:
+            raise error
+        finally:
+            del error  # Or this frame and its traceback would keep each other alive.
+
+    def _deliver(self, ticket: Ticket) -> Any:
+        epoch, source = self._epoch, self._stream or self._fetcher
+        source.skips = []
+        try:
+            batch, count = self._load(ticket, ticket.keys)
+        except Exception:
+            self._consume(ticket)
+            raise
+        if batch is _NOTHING and self._stream is not None:
+            return END
+        self._consume(ticket)
+        skips, substitute = source.skips, False
+        if epoch.skipping is not None:
+            epoch.skipping.record(ticket, skips, count)
+            if substitute := batch is _NOTHING:
+                batch, count = self._substitute(ticket)
+        if times := self._fetcher.take_source_times():
+            epoch.add_source_times(times)
+        self._watch.after_batch(ticket.keys)
+        if not self._batches % 64:
+            epoch.ledger.stats.peak_bytes = max(epoch.ledger.stats.peak_bytes, weigh(batch))
+        self._batches += 1
+        if self._stager is not None:
+            batch = self._stager.finish(self._stager.start(batch, None))
+        epoch.delivered(ticket, batch, count, skips, substitute)
+        return batch
+
+    def _consume(self, ticket: Ticket) -> None:
+        self._epoch.consumed(ticket)
+        self._epoch.position.delivered += self._stream is not None
+
+    def _substitute(self, ticket: Ticket) -> tuple[Any, int]:
+        skipping, order = self._epoch.skipping, self._epoch.order
+        assert skipping is not None and order is not None
+        for keys in skipping.substitutes(later.keys for later in [order.peek()] if later):
+            self._fetcher.skips = []
+            batch, count = self._load(ticket, keys)
+            if batch is not _NOTHING:
+                skipping.report_substitute(ticket, keys)
+                return batch, count
+        raise skipping.no_substitute(ticket)
+
+    def _load(self, ticket: Ticket, keys: Any) -> tuple[Any, int]:
+        job, fetcher = self._job, self._fetcher
+        size = len(keys) if job.batched and type(keys) is list else ticket.rows
+        task = Task(1, 0, ticket.number, 0, keys, ticket.position, size)
+        rows = None
+        if self._stream is not None:
+            samples = self._stream.take()
+            if not self._stream.is_whole(len(samples)):
+                return _NOTHING, 0
+        elif (batch := fetcher.fill(task)) is not NotImplemented:
+            return batch, size
+        else:
+            samples, rows = self._fetch(task)
+            if samples is NotImplemented or (fetcher.skips and rows == []):
+                return _NOTHING, 0
+        if events.observers:
+            events.emit("task_fetched", name=job.name)
+        count = len(samples) if fetcher.by_sample or job.is_stream else size - len(fetcher.skips)
+        return fetcher.collate(task, samples if job.batched else samples[0], rows), count
+
+    def _fetch(self, task: Task) -> tuple[Any, list[int] | None]:
+        fetcher, threads = self._fetcher, self._fetcher.read_ahead
+        if fetcher.by_sample and threads is None and not self._job.skips_errors:
+            samples: list[Any] = []
+            keys = iter(task.keys if self._job.batched else [task.keys])
+            if self._batches < 2 and task.size > 1:
+                fetcher.extend(samples, [next(keys)])
+                self._watch.first_sample(samples[0])
+            fetcher.extend(samples, keys)
+            self._watch.all_samples()
+            return samples, None
+        if threads is not None:
+            threads.plan(fetcher.calls(task, skip_first=False))
+        self._watch.before_threads()
+        try:
+            if not fetcher.by_sample:
+                return fetcher.whole_batch(task), None
+            loaded = dict(fetcher.samples(task))
+            return list(loaded.values()), list(loaded)
+        finally:
+            if threads is not None:
+                threads.drop(lambda name: True)
+                self._watch.after_threads()
+
+    def close(self) -> None:
+        position = self._epoch.position
+        if self._stream is not None:
+            position.cursors[0], position.live_cursor = self._stream.cursor(), None
+        if self._fetcher.read_ahead is not None and self._pid == os.getpid():
+            self._fetcher.read_ahead.close(wait=position.finished)
+        self._epoch.close()
+
+
+def _cursor_of(reference: "weakref.ref[Stream]") -> Cursor:
+    stream = reference()
+    assert stream is not None
+    return stream.cursor()

@@ -1,0 +1,179 @@
+"""What `iter(loader)` returns."""
+
+import dataclasses
+import time
+import warnings
+from typing import Any, NoReturn
+
+import torch
+
+from stoker._engine import events
+from stoker._engine.backends import make_engine
+from stoker._engine.engine import Engine
+from stoker._engine.epoch import END, Epoch
+from stoker._engine.inline import InlineReader
+from stoker._engine.ledger import Ledger
+from stoker._engine.settings import Settings
+from stoker._errors import StokerError
+from stoker._torch_private import profiler_enabled
+from stoker._transport.device import Stager, stager_for
+
+
+class BatchIterator:
+    """Owns its engine, unless it is lent a lane of a `Zip`'s."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        ledger: Ledger,
+        stream_length: int | None = None,
+        lent: tuple[Engine, int] | None = None,
+    ) -> None:
+        self.rolls_over = True
+        self._ledger = ledger
+        self._lent = lent
+        self._engine: Engine | None = None
+        self._inline: InlineReader | None = None
+        self._stager: Stager | None = None
+        self._epoch: Epoch | None = None
+        self._handles: list[Any] = []
+        self._closed = self._spent = False
+        ledger.iterators.add(self)
+        self.restart(settings, stream_length)
+
+    def restart(self, settings: Settings, stream_length: int | None = None) -> None:
+        """Begin the next epoch, on the same workers if they are persistent."""
+        served = None
+        if self._epoch is not None and self._engine is not None:
+            stays = settings.persistent and self._engine.is_usable()
+            if stays and self._ledger.loaded_state is None:
+                served = self._epoch.position
+                settings = dataclasses.replace(settings, job=self._epoch.job)
+        if served is None:
+            self._release()
+        self._settings, self._stream_length = settings, stream_length
+        self._yielded = 0
+        self._closed = self._spent = False
+        try:
+            self._start(Epoch(settings, self._ledger, served))
+            self._ledger.notices.flush()
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, epoch: Epoch) -> None:
+        settings, self._epoch = epoch.settings, epoch
+        if self._stager is None:
+            ahead = settings.job.workers > 0
+            self._stager = stager_for(
+                settings.pin_memory, settings.pin_memory_device, settings.device, ahead
+            )
+        if not settings.job.workers:
+            self._inline = InlineReader(epoch, self._stager)
+            return
+        self._engine, number = self._lent or (
+            self._engine or make_engine([settings], self._ledger),
+            0,
+        )
+        self._lane = self._engine.open_lane(number, epoch, self._stager)
+        self._handles = getattr(self._engine.pool, "handles", list)()
+
+    @property
+    def epoch(self) -> Epoch:
+        assert self._epoch is not None
+        return self._epoch
+
+    def __iter__(self) -> "BatchIterator":
+        return self
+
+    def __next__(self) -> Any:
+        if self._spent:
+            raise StopIteration
+        ledger, batch = self._ledger, None
+        if events.observers:
+            events.emit("next_begin", name=self._settings.job.name)
+        ledger.waiting_since = started = time.perf_counter()
+        try:
+            if profiler_enabled():
+                with torch.autograd.profiler.record_function(
+                    "enumerate(DataLoader)#stoker.__next__"
+                ):
+                    batch = self._read()
+            else:
+                batch = self._read()
+        finally:
+            ledger.waiting_since = None
+            ledger.stats.wait_seconds += time.perf_counter() - started
+            if events.observers:
+                given = None if batch is END else batch
+                events.emit("next_end", name=self._settings.job.name, batch=given)
+        if batch is END:
+            raise StopIteration
+        self._yielded += 1
+        if self._stream_length is not None and self._yielded > self._stream_length:
+            self._warn_of_length()
+        return batch
+
+    def _read(self) -> Any:
+        if self._closed:
+            raise StokerError("the loader was closed; iterate over it again")
+        epoch = self.epoch
+        epoch.before_request()
+        if self._inline is not None:
+            batch = self._inline.next()
+        else:
+            assert self._engine is not None
+            batch = self._engine.next(self._lane)
+        if batch is not END:
+            return batch
+        epoch.finish()
+        if epoch.may_be_over and self.rolls_over:
+            self.restart(self._settings, self._stream_length)
+            return self._read()
+        self._spent = True
+        if not self._settings.persistent:
+            self._release()
+        self._ledger.notices.flush()
+        return END
+
+    def _warn_of_length(self) -> None:
+        text = (
+            f"Length of IterableDataset {self._settings.job.dataset} was reported to be "
+            f"{self._stream_length} (when accessing len(dataloader)), but {self._yielded} samples "
+            "have been fetched."
+        )
+        if self._settings.job.workers:
+            text += " With workers, each one's copy of the dataset must yield only its own share."
+        warnings.warn(text, stacklevel=3)
+
+    def __len__(self) -> int:
+        if self._settings.index_sampler is None:
+            raise TypeError("an iterator over an IterableDataset has no length")
+        return len(self._settings.index_sampler)
+
+    def _release(self) -> None:
+        engine, inline, stager = self._engine, self._inline, self._stager
+        self._engine = self._inline = self._stager = None
+        if stager is not None:
+            stager.close()
+        if inline is not None:
+            inline.close()
+        if engine is not None and self._lent is None:
+            engine.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._release()
+
+    def __del__(self) -> None:
+        self._release()
+
+    def __getstate__(self) -> NoReturn:
+        raise NotImplementedError("a DataLoader's iterator cannot be pickled")
+
+    # Private to torch's iterator, but much code in the wild uses these two.
+    _shutdown_workers = close
+
+    @property
+    def _workers(self) -> list[Any]:
+        return self._handles

@@ -1,0 +1,225 @@
+"""Pickling the jobs once for all workers that are not forked from the trainer."""
+
+import contextlib
+import io
+import mmap
+import os
+import pickle
+import sys
+import types
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing import context
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+
+from stoker._engine.local.main_module import MainScript
+from stoker._engine.messages import Job
+from stoker._errors import StokerError
+from stoker._transport.classes import MAIN_MODULES, has_name, remember_origin
+from stoker._transport.culprit import find_unpicklable
+from stoker._transport.parcel import ALIGNMENT, INLINE_BYTES, storage_bytes
+from stoker._transport.platform import Platform
+from stoker._transport.segment import Handle, round_up
+
+_inherited: list[int] = []
+
+
+class _Descriptor(NamedTuple):
+    number: int
+
+    def detach(self) -> int:
+        return _inherited[self.number]
+
+
+class NeedsTarget(Exception):
+    """On Windows, a lock or pipe can be pickled only for one given process."""
+
+
+class _Start:
+    """Stands in for a starting process: locks and shared values pickle only during one."""
+
+    DupFd = _Descriptor
+
+    def __init__(self) -> None:
+        self.descriptors: list[int] = []
+
+    def duplicate_for_child(self, descriptor: int) -> int:
+        if sys.platform == "win32":
+            raise NeedsTarget
+        self.descriptors.append(os.dup(descriptor))
+        return len(self.descriptors) - 1
+
+    def close(self) -> None:
+        while self.descriptors:
+            os.close(self.descriptors.pop())
+
+
+@contextlib.contextmanager
+def _starting(start: Any) -> Iterator[None]:
+    before = context.get_spawning_popen()
+    context.set_spawning_popen(start)
+    try:
+        yield
+    finally:
+        context.set_spawning_popen(before)
+
+
+def _storage_from(elements: np.ndarray) -> torch.UntypedStorage:
+    if elements.nbytes < INLINE_BYTES:
+        return torch.from_numpy(elements).clone().untyped_storage()
+    return torch.from_numpy(elements).untyped_storage()
+
+
+class _Pickler(cloudpickle.Pickler):
+    """multiprocessing's rules first; by value only what a new process could not import."""
+
+    dispatch_table = ChainMap(
+        ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
+        cloudpickle.Pickler.dispatch_table,
+    )
+
+    def __init__(self, file: Any, script: MainScript | None) -> None:
+        self.buffers: list[memoryview] = []
+        super().__init__(file, 5, buffer_callback=self._keep_inline)
+        self.modules: dict[str, None] = {}
+        self.classes: list[type] = []
+        self._script = script
+
+    def _keep_inline(self, buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes >= INLINE_BYTES:
+            self.buffers.append(raw)
+        return raw.nbytes < INLINE_BYTES
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is types.FunctionType or isinstance(value, type):
+            return self._reduce_definition(value)
+        if kind is types.ModuleType:
+            self.modules[value.__name__] = None
+        elif kind is torch.UntypedStorage and value.device.type == "cpu" and not value.is_shared():
+            # torch would move it to /dev/shm, at a descriptor for each tensor.
+            return _storage_from, (storage_bytes(value).numpy(),)
+        elif kind is np.memmap and isinstance(value.base, mmap.mmap) and value.mode == "r":
+            if value.filename and os.path.exists(value.filename):
+                order = "F" if np.isfortran(value) else "C"
+                return np.memmap, (
+                    value.filename,
+                    value.dtype,
+                    "r",
+                    value.offset,
+                    value.shape,
+                    order,
+                )
+        elif kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
+            raise TypeError("cannot pickle an open file")  # cloudpickle would read all of it.
+        return NotImplemented
+
+    def _reduce_definition(self, definition: Any) -> Any:
+        module = definition.__module__
+        if module in MAIN_MODULES:
+            if self._script is not None and self._script.defines(definition):
+                return NotImplemented
+        elif has_name(definition):
+            self.modules[module] = None
+        with _as_main(definition):
+            reduced = super().reducer_override(definition)
+        if reduced is not NotImplemented and isinstance(definition, type):
+            self.classes.append(definition)
+        return reduced
+
+
+@contextlib.contextmanager
+def _as_main(definition: Any) -> Iterator[None]:
+    """In a spawned rank the script is `__mp_main__`, which cloudpickle takes for importable."""
+    hidden = sys.modules.pop("__mp_main__") if definition.__module__ == "__mp_main__" else None
+    try:
+        yield
+    finally:
+        if hidden is not None:
+            sys.modules["__mp_main__"] = hidden
+
+
+class Manifest(NamedTuple):
+    """Lets a worker read a payload. The segment's descriptor travels first, then the others."""
+
+    handle: Handle
+    pieces: list[tuple[int, int]]  # The pickle, then each large buffer.
+    descriptors: int
+
+
+class Payload:
+    """The jobs in one segment. Workers map it copy-on-write, so large arrays are held once."""
+
+    def __init__(
+        self, jobs: Sequence[Job], platform: Platform, script: MainScript | None, target: Any = None
+    ) -> None:
+        self.serves_all = target is None
+        self._start = _Start()
+        file = io.BytesIO()
+        pickler = _Pickler(file, script)
+        try:
+            with _starting(target or self._start):
+                pickler.dump(list(jobs))
+                pickler.dump([(kind, id(kind)) for kind in pickler.classes])
+        except NeedsTarget:
+            raise
+        except Exception as error:
+            self._start.close()
+            raise StokerError(_explain(jobs, script, error)) from error
+        self.modules = list(pickler.modules)
+        pieces, self.nbytes = [], 0
+        buffers = [file.getbuffer(), *pickler.buffers]
+        for buffer in buffers:
+            pieces.append((self.nbytes, buffer.nbytes))
+            self.nbytes += round_up(buffer.nbytes, ALIGNMENT)
+        self._segment = platform.create(self.nbytes)
+        for (offset, count), buffer in zip(pieces, buffers, strict=True):
+            self._segment.view[offset : offset + count] = buffer
+        pickler.buffers.clear()
+        pickler.clear_memo()
+        handle, own = self._segment.share()
+        self.manifest = Manifest(handle, pieces, len(self._start.descriptors))
+        self.descriptors = [*own, *self._start.descriptors]
+
+    def close(self) -> None:
+        self._start.close()
+        self._segment.unshare()
+
+
+def _explain(jobs: Sequence[Job], script: MainScript | None, error: Exception) -> str:
+    def dump(value: Any) -> None:
+        start = _Start()
+        with contextlib.closing(start), _starting(start):
+            _Pickler(io.BytesIO(), script).dump(value)
+
+    for job in jobs:
+        for name, root in (job.roots() | {"worker_init_fn": job.worker_init_fn}).items():
+            try:
+                dump(root)
+            except Exception as refusal:
+                path, part = find_unpicklable(name, root, dump)
+                return (
+                    f"{path}, a {type(part).__name__}, cannot be sent to a worker process "
+                    f"({type(refusal).__name__}: {refusal}). Create it in the worker instead: on "
+                    "first use in __getitem__, or in worker_init_fn. Or leave it out in "
+                    "__getstate__, or use num_workers=0."
+                )
+    return f"the dataset cannot be sent to a worker process: {error}"
+
+
+def load(manifest: Manifest, platform: Platform, descriptor: Callable[[], int]) -> list[Job]:
+    segment = platform.attach(manifest.handle, descriptor, private=True)
+    segment.detach()
+    _inherited[:] = [descriptor() for _ in range(manifest.descriptors)]
+    pickled, *buffers = (segment.view[start : start + count] for start, count in manifest.pieces)
+    unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
+    jobs = unpickler.load()
+    for kind, trainer_id in unpickler.load():
+        remember_origin(kind, trainer_id)
+    return jobs

@@ -1,0 +1,31 @@
+"""A loader's warnings. Each is raised once, at a point where an exception would lose nothing."""
+
+import logging
+from collections import deque
+from collections.abc import Hashable
+
+from stoker._errors import warn
+
+log = logging.getLogger("stoker")
+
+
+class Notices:
+    def __init__(self) -> None:
+        self.pending: deque[str] = deque()
+        self._topics: set[Hashable] = set()
+
+    def once(self, topic: Hashable, text: str | None) -> None:
+        if text and topic not in self._topics:
+            self._topics.add(topic)
+            self.pending.append(text)
+
+    def report(self, topic: Hashable, text: str) -> None:
+        """For what must never go unreported: a warning the first time, then a log record."""
+        if topic in self._topics:
+            log.warning("%s", text)
+        else:
+            self.once(topic, text)
+
+    def flush(self) -> None:
+        while self.pending:
+            warn(self.pending.popleft())

@@ -1,0 +1,283 @@
+"""A logical worker of one loader: its identity, its seeds, and how it turns a task into a batch."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from stoker._engine import events
+from stoker._engine.board import COLLATING, SENDING, Board
+from stoker._engine.failures import Blame, capture
+from stoker._engine.fetcher import Fetcher, name_row
+from stoker._engine.messages import Begin, Done, Failure, Job, Mode, Note, Sized, Task
+from stoker._engine.read_ahead import Call
+from stoker._engine.seeding import Seeder, seed_as_stock_does
+from stoker._engine.stream import Stream
+from stoker._engine.watch import SampleWatch
+from stoker._order.generators import States, capture_globals
+from stoker._torch_private import make_worker_info, publish_worker_info
+from stoker._transport import rows
+from stoker._transport.culprit import find_unpicklable, refuses
+from stoker._transport.layout import learn, snapshot, weigh
+from stoker._transport.parcel import Parcel, Space, pack
+from stoker._transport.segment import Segment
+
+_SPARE_BYTES = 24  # Per row and loose leaf, so that a batch's labels fit behind its fields.
+
+
+class Role:
+    def __init__(self, job: Job, begin: Begin, board: Board, send: Callable[[Any], None]) -> None:
+        self.job = job
+        self.base_seed = begin.base_seed
+        self._board = board
+        self._worker = begin.worker
+        self._place = f"in DataLoader worker process {begin.worker}"
+        self._info = make_worker_info(
+            begin.worker, job.workers, begin.base_seed + begin.worker, job.dataset
+        )
+        self._setup_failure: Failure | None = None
+        self._epoch_failure: Failure | None = None
+        self._probed: dict[int, Callable[[], Any]] = {}
+        self._stream: Stream | None = None
+        self._start_generators: States | None = None
+        self._tell = functools.partial(_tell, send, begin.job, begin.worker)
+        seed_as_stock_does(begin.base_seed, begin.worker)
+        publish_worker_info(self._info)
+        events.emit("worker_begin", name=job.name, worker=begin.worker, job=job)
+        before = capture_globals() if job.worker_init_fn is not None else None
+        try:
+            if job.worker_init_fn is not None:
+                job.worker_init_fn(begin.worker)
+        except Exception as error:
+            self._setup_failure = capture(error, self._place, "It was raised by worker_init_fn.")
+        self._seeder = Seeder(begin.base_seed, before)
+        self._by_position = not job.is_stream and job.threads == 1
+        self.fetcher = Fetcher(job, board, self._seeder if self._by_position else None)
+        self._watch = SampleWatch(job, self._tell, None)
+
+    def begin(self, begin: Begin) -> None:
+        self._seeder.begin(begin.round)
+        self._probed.clear()
+        self._epoch_failure = None
+        if self.job.is_stream and self._setup_failure is None:
+            self._open_stream(begin)
+        events.emit("worker_ready", name=self.job.name, worker=begin.worker)
+
+    def seed_threads(self, task: Task) -> None:
+        """Threads share the generators, so a task is the least that can have its own seed."""
+        self._seeder.seed_batch(task.position + task.first_row, task.keys, 0)
+
+    def _open_stream(self, begin: Begin) -> None:
+        self._stream = Stream(self.job, self._board, in_worker=True)
+        if begin.cursor is None or not begin.cursor.batches:
+            self._stream.watch = self._watch.begin_stream()
+        self._start_generators = capture_globals() if begin.round and not begin.cursor else None
+        try:
+            self._stream.open(begin.cursor, self.job.collate_fn)
+        except Exception as error:
+            note = "It was raised as the iterable dataset was started."
+            self._epoch_failure = capture(error, self._place, note)
+
+    def activate(self) -> None:
+        """A process may play a role for each of several loaders."""
+        publish_worker_info(self._info)
+
+    def calls(self, task: Task) -> list[Call]:
+        if self._setup_failure is not None or self.fetcher.fills():
+            return []
+        return self.fetcher.calls(task, task.batch in self._probed)
+
+    def probe(self, task: Task) -> Sized:
+        """Load the first sample, and keep it for the task that goes on with this batch."""
+        if self._setup_failure is not None or not task.size or self.fetcher.fills():
+            return Sized(task.id, 0, False, False)
+        self._watch.before_threads()
+        first = self._probed[task.batch] = self.fetcher.first(task)
+        self._watch.after_threads()
+        try:
+            sample = first()
+            layout = learn(sample)
+            nbytes = task.size * (layout.row_bytes if layout.divisible else weigh(sample))
+        except Exception:  # It is raised again in its turn.
+            return Sized(task.id, 0, False, False)
+        stopped = nbytes >= task.large
+        if stopped and task.batch and self.job.collate_fn is default_collate:
+            kept = snapshot(sample)  # Rows of earlier batches are loaded here before its own.
+            self._probed[task.batch] = lambda: kept
+        return Sized(task.id, max(nbytes, 1), layout.divisible, stopped)
+
+    def run(self, task: Task, space: Space, slot: Segment | None) -> tuple[Done, Segment | None]:
+        """The reply, and the memory that its parcel is in."""
+        source = self._stream or self.fetcher
+        source.skips = []
+        failure = self._setup_failure or self._epoch_failure
+        done, segment = Done(task.id, None, failure=failure), None
+        if failure is None:
+            try:
+                done, segment = self._produce(task, space, slot)
+            except Blame as blame:
+                failure = capture(blame.error, self._place, blame.note, blame.row)
+                done = done._replace(failure=failure)
+            except Exception as error:
+                note = "It was raised while the batch was put together."
+                done = done._replace(failure=capture(error, self._place, note))
+            self._watch.after_batch(task.keys)
+        if self._stream is not None:
+            done = done._replace(cursor=self._cursor(self._stream))
+        sources = self.fetcher.take_source_times()
+        if source.skips or sources:
+            done = done._replace(skips=tuple(source.skips), sources=sources)
+        return done, segment
+
+    def _cursor(self, stream: Stream) -> Any:
+        if self._epoch_failure is not None:
+            return None
+        if stream.ended:
+            self._watch.end_stream()
+        cursor = stream.cursor()
+        if cursor.generators is None and self._start_generators is not None:
+            cursor = cursor._replace(generators=self._start_generators)
+        self._start_generators = None
+        try:
+            return cursor if cursor.saved is None else cursor._replace(saved=pack(cursor.saved)[0])
+        except Exception:  # A state that cannot travel: the stream is replayed instead.
+            return cursor._replace(saved=None, saved_at=0, generators=None)
+
+    def _produce(
+        self, task: Task, space: Space, slot: Segment | None
+    ) -> tuple[Done, Segment | None]:
+        job, fetcher = self.job, self.fetcher
+        if self._stream is not None:
+            samples: Iterator[tuple[int, Any]] = enumerate(self._stream.items(task.id))
+        elif (batch := fetcher.fill(task)) is not NotImplemented:
+            return self._ship(task, batch, task.size, space)
+        else:
+            self._watch.before_threads()
+            if not fetcher.by_sample:
+                fetched = fetcher.whole_batch(task)
+                self._fetched()
+                if fetched is NotImplemented:
+                    return Done(task.id, None), None
+                count = task.size - len(fetcher.skips)
+                return self._ship(task, fetcher.collate(task, fetched), count, space)
+            first = self._probed.pop(task.batch, None) if task.first_row == 0 else None
+            samples = fetcher.samples(task, first)
+            del first
+        if task.mode == Mode.PART:
+            return self._fill_part(task, samples, space, slot)
+        if job.batched and job.collate_fn is default_collate:
+            return self._fill_whole(task, samples, space)
+        return self._collate_whole(task, samples, space)
+
+    def _fetched(self) -> None:
+        self._watch.after_threads()
+        if events.observers:
+            events.emit("task_fetched", name=self.job.name)
+
+    def _is_wanted(self, task: Task, count: int) -> bool:
+        if self._stream is not None:
+            return self._stream.is_whole(count)
+        return count > 0 or not task.size
+
+    def _collate_whole(
+        self, task: Task, samples: Iterator[tuple[int, Any]], space: Space
+    ) -> tuple[Done, Segment | None]:
+        numbers, items = [], []
+        for row, sample in samples:
+            if not items and self.job.batched:
+                self._watch.first_sample(sample)
+            numbers.append(row)
+            items.append(sample)
+        self._watch.all_samples()
+        self._fetched()
+        if not self._is_wanted(task, len(items)):
+            return Done(task.id, None), None
+        batch = self.fetcher.collate(task, items[:] if self.job.batched else items[0], numbers)
+        try:
+            return self._ship(task, batch, len(items), space)
+        except Blame as blame:
+            for row, item in zip(numbers, items, strict=True):
+                if refuses(pack, item):
+                    blame.note += f" It comes from {name_row(self.job, task.keys, row)}."
+                    break
+            raise
+
+    def _fill_whole(
+        self, task: Task, samples: Iterator[tuple[int, Any]], space: Space
+    ) -> tuple[Done, Segment | None]:
+        writer, segment, end = None, None, 0
+        numbers: list[int] = []
+        for row, sample in samples:
+            if writer is None:
+                layout = learn(sample)
+                offsets, end = rows.arrange(layout, task.size)
+                segment = space(end + _SPARE_BYTES * task.size * layout.fields.count(None))
+                writer = rows.RowWriter(layout, offsets, segment)
+            writer.add(len(numbers), sample)
+            numbers.append(row)
+            del sample
+        self._fetched()
+        if not self._is_wanted(task, len(numbers)):
+            return Done(task.id, None), None
+        shares = [] if writer is None else [writer.share]
+        if writer is not None and not writer.share.loose:
+            self._board.enter(task.id, COLLATING)
+            if not writer.share.layout.divisible and self._by_position:
+                self._seeder.seed_batch(task.position, task.keys, 1)
+            try:
+                batch = rows.join(shares)
+            except Exception:  # Ordinary collation raises it again, and can say where.
+                pass
+            else:
+                return self._ship(task, batch, len(numbers), space, segment, end)
+        items = list(rows.as_samples(shares, segment).values())
+        batch = self.fetcher.collate(task, items, numbers)
+        return self._ship(task, batch, len(numbers), space)
+
+    def _fill_part(
+        self, task: Task, samples: Iterator[tuple[int, Any]], space: Space, slot: Segment | None
+    ) -> tuple[Done, Segment | None]:
+        writer, end = None, 0
+        for row, sample in samples:
+            if writer is None:
+                layout = learn(sample)
+                offsets, end = rows.arrange(layout, task.size, rows.CLAIM_BYTES)
+                fits = slot is not None and end <= slot.size and rows.claim(slot, task.part, layout)
+                writer = rows.RowWriter(layout, offsets, slot if fits else None)
+            writer.add(row, sample)
+            del sample
+        self._fetched()
+        if writer is None:
+            return Done(task.id, None), None
+        share = writer.share
+        done, segment = self._ship(task, share, len(share.placed) + len(share.loose), space)
+        return done._replace(nbytes=end, in_place=True), segment
+
+    def _ship(
+        self,
+        task: Task,
+        batch: Any,
+        count: int,
+        space: Space,
+        begun: Segment | None = None,
+        used: int = 0,
+    ) -> tuple[Done, Segment | None]:
+        self._board.enter(task.id, SENDING)
+        parcel: Parcel
+        try:
+            parcel, segment = pack(batch, space, begun, used)
+        except OSError:
+            raise
+        except Exception as error:
+            path, part = find_unpicklable("batch", batch, pack)
+            note = (
+                f"The batch cannot be sent to the training process: {path} is a "
+                f"{type(part).__name__}, which cannot be pickled. Leave it out of the sample."
+            )
+            raise Blame(error, note) from None
+        return Done(task.id, parcel, parcel.nbytes, count, in_place=begun is not None), segment
+
+
+def _tell(send: Callable[[Any], None], job: int, worker: int, topic: str, content: Any) -> None:
+    send(Note(job, worker, topic, content))

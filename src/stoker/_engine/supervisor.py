@@ -1,0 +1,162 @@
+"""Deciding what a worker's death, or its silence, means."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable
+
+from stoker._engine import board, wrappers
+from stoker._engine.failures import failure_of
+from stoker._engine.lane import Lane
+from stoker._engine.messages import Died, Done, Task
+from stoker._engine.notices import Notices
+from stoker._engine.pool import Pool
+from stoker._errors import StokerError
+
+_STRIKES = 3  # Deaths on one sample, or while starting, before the loader stops trying.
+_DEATHS_IN_A_ROW = 10  # Of one worker, on whatever, with no task finished in between.
+_INHERITED_LOCK_SECONDS = 3.0
+_LONGEST_TICK = 1.0  # A longer gap means that the trainer itself was not running.
+
+
+def _stall_seconds() -> float:
+    text = os.environ.get("STOKER_STALL_SECONDS") or "30"
+    try:
+        return float(text)
+    except ValueError:
+        raise StokerError(f"STOKER_STALL_SECONDS is {text!r}, which is not a number") from None
+
+
+class Supervisor:
+    def __init__(self, pool: Pool, owners: dict[int, Lane]) -> None:
+        """`owners` has the lane of every unanswered task."""
+        self._pool = pool
+        self._owners = owners
+        self._stall_seconds = _stall_seconds()
+        self._strikes: Counter[tuple[int, int]] = Counter()
+        self._deaths_in_a_row = [0] * pool.size
+        self._failed_starts = [0] * pool.size
+        self._has_finished = [False] * pool.size
+        self._times_stuck = [0] * pool.size
+        self._locked_since: dict[int, float] = {}
+        self._unchanged: dict[int, tuple[object, float]] = {}
+        self._reported: dict[int, object] = {}
+
+    def finished(self, process: int, task: int) -> None:
+        self._has_finished[process] = True
+        self._deaths_in_a_row[process] = self._failed_starts[process] = 0
+        if self._strikes:
+            for strike in [strike for strike in self._strikes if strike[0] == task]:
+                del self._strikes[strike]
+
+    def replaced(self, process: int) -> None:
+        self._has_finished[process] = False
+        self._locked_since.pop(process, None)
+        self._unchanged.pop(process, None)
+
+    def _task(self, task_id: int) -> tuple[Lane, Task] | None:
+        lane = self._owners.get(task_id)
+        return None if lane is None else (lane, lane.scheduler.tasks[task_id][0])
+
+    def describe(self, activity: Iterable[tuple[int, int]]) -> str:
+        """Such as "loading sample 7 of Photos"."""
+        for task_id, row in activity:
+            if row == board.STARTING:
+                return "starting up"
+            if (found := self._task(task_id)) is None:
+                continue
+            job, task = found[0].job, found[1]
+            if job.is_stream and row >= 0:
+                return f"reading item {row} of a batch from {type(job.dataset).__name__}"
+            if row >= 0:
+                key = task.keys[row - task.first_row] if job.batched else task.keys
+                return f"loading {wrappers.describe_sample(job.dataset, key)}"
+            verb = {board.WHOLE_BATCH: "loading", board.COLLATING: "collating"}.get(row, "sending")
+            return f"{verb} {'a batch' if job.is_stream else wrappers.describe_batch(task.keys)}"
+        return "between batches"
+
+    def judge(self, process: int, died: Died, doing: str) -> None:
+        """Settle the fate of what a dead worker was loading. Raises if a restart is hopeless."""
+        self._deaths_in_a_row[process] += 1
+        words = f"\nIts last words:\n{died.last_words}" if died.last_words else ""
+        text = f"DataLoader worker {died.how}, while {doing}."
+        suspects = [(found, row) for task, row in died.activity if (found := self._task(task))]
+        if len(suspects) == 1:
+            (lane, task), row = suspects[0]
+            self._strikes[task.id, row] += 1
+            if self._strikes[task.id, row] >= _STRIKES:
+                self._deaths_in_a_row[process] = 0
+                verdict = f"{text} That has now killed {_STRIKES} workers in a row.{words}"
+                _convict(lane, task, row, verdict)
+                return
+        for (lane, task), row in suspects:
+            if len(suspects) > 1 or row == board.WHOLE_BATCH:
+                lane.scheduler.amend(task._replace(serial=True))
+        if any(row == board.STARTING for _, row in died.activity):
+            self._failed_starts[process] += 1
+        deaths = self._deaths_in_a_row[process]
+        if self._failed_starts[process] >= _STRIKES or deaths >= _DEATHS_IN_A_ROW:
+            raise StokerError(
+                f"{text} It has died {deaths} times without finishing a batch.{words}"
+            )
+
+    def stuck_from_fork(self, processes: Iterable[int]) -> list[int]:
+        """Those that have finished nothing, and wait on a lock that they must have inherited."""
+        now, stuck = time.monotonic(), []
+        for process in processes:
+            if self._has_finished[process] or not self._pool.is_stuck_from_fork(process):
+                self._locked_since.pop(process, None)
+            elif now - self._locked_since.setdefault(process, now) >= _INHERITED_LOCK_SECONDS:
+                stuck.append(process)
+        return stuck
+
+    def unstick(self, process: int, notices: Notices) -> None:
+        """Report a worker from `stuck_from_fork`, which is about to be replaced."""
+        self._times_stuck[process] += 1
+        text = (
+            f"A forked worker was stuck while {self.describe(self._pool.activity(process))}, on a "
+            "lock or thread pool that it inherited from the process it was forked from"
+        )
+        stack = self._pool.stack(process)
+        if self._times_stuck[process] == 1:
+            notices.once("inherited lock", f"{text}. It is replaced.\n{stack}")
+        elif way := self._pool.avoid_forking(process):
+            fix = 'Pass multiprocessing_context="spawn" to skip this wait.'
+            notices.once(way, f"{text}, and so was its replacement. Workers now start {way}. {fix}")
+
+    def check_stalls(self, processes: Iterable[int], waited: float, notices: Notices) -> bool:
+        """Count `waited` seconds against the workers that have not moved; true if one is reported."""
+        for process in processes:
+            activity = self._pool.activity(process)
+            before, seconds = self._unchanged.get(process, (None, 0.0))
+            seconds = seconds + min(waited, _LONGEST_TICK) if activity == before else 0.0
+            self._unchanged[process] = activity, seconds
+            if seconds >= self._stall_seconds and self._reported.get(process) != activity:
+                self._reported[process] = activity
+                notices.report(
+                    "stall",
+                    f"The DataLoader has stalled: no progress for {seconds:.0f} s. It keeps "
+                    "waiting; pass timeout= to get an error instead.\n" + self.account([process]),
+                )
+                return True
+        return False
+
+    def account(self, processes: Iterable[int]) -> str:
+        """What each of these workers is doing, with its stack."""
+        lines = []
+        for process in list(processes)[:4]:
+            activity = self._pool.activity(process)
+            started = activity or self._has_finished[process]
+            doing = self.describe(activity) if started else "starting up"
+            lines.append(f"Worker {process} ({self._pool.label(process)}) is {doing}.")
+            lines.append(self._pool.stack(process))
+        return "\n".join(filter(None, lines))
+
+
+def _convict(lane: Lane, task: Task, row: int, verdict: str) -> None:
+    if lane.job.is_stream:
+        raise StokerError(f"{verdict}\nA stream cannot be read past that point.")
+    if lane.job.skips_errors and row >= 0:
+        lane.scheduler.exclude(task, row)
+    else:
+        lane.receive(Done(task.id, None, failure=failure_of(StokerError, verdict)), None)

@@ -1,0 +1,1 @@
+"""stoker inside other tools: `stoker run`, Lightning, Accelerate, Ray."""

@@ -1,0 +1,153 @@
+"""`Mix`: many datasets as one."""
+
+import bisect
+import itertools
+import math
+import numbers
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset
+
+PerSource = Sequence[Any] | Mapping[Any, Any]
+
+
+class Mix(Dataset[Any]):
+    """Several map-style datasets as one, for a single `stoker.DataLoader`.
+
+    By default an epoch holds every sample once. With `weights` (one per source) or
+    `temperature` (shares follow `len(source) ** (1 / temperature)`), an epoch of `length`
+    samples holds each source's exact share, and each source carries on where it stopped.
+    With `batch_sizes` (one per source), every batch comes from a single source.
+    `with_source` makes each sample `(sample, source number)`.
+    """
+
+    __module__ = "stoker"
+
+    def __init__(
+        self,
+        sources: Iterable[Any] | Mapping[Any, Any],
+        weights: PerSource | None = None,
+        *,
+        temperature: float | None = None,
+        length: int | None = None,
+        batch_sizes: PerSource | None = None,
+        with_source: bool = False,
+    ) -> None:
+        if isinstance(sources, Dataset):
+            raise TypeError("Mix takes a list or dict of datasets, not a single dataset")
+        named = dict(sources if isinstance(sources, Mapping) else enumerate(sources))
+        if not named:
+            raise ValueError("Mix needs at least one source")
+        self._names = list(named)
+        self._keyed = isinstance(sources, Mapping)
+        self._sources = list(named.values())
+        self._sizes = [_size(name, source) for name, source in named.items()]
+        self._with_source = with_source
+        self._batch_sizes = None
+        if batch_sizes is not None:
+            sizes = self._per_source("batch_sizes", batch_sizes)
+            self._batch_sizes = [_positive(f"the batch size of source {n!r}", s) for n, s in sizes]
+        total = sum(self._sizes) if length is None else _positive("length", length)
+        self._counts = _apportion(total, self._shares(weights, temperature))
+        self._starts = [0, *itertools.accumulate(self._counts)]
+        self._strides = [_even_stride(size) for size in self._sizes]
+
+    def _per_source(self, argument: str, values: PerSource) -> list[tuple[Any, Any]]:
+        if isinstance(values, Mapping):
+            if unknown := [name for name in values if name not in self._names]:
+                raise ValueError(f"{argument} has an entry for {unknown[0]!r}, which is no source")
+            if missing := [name for name in self._names if name not in values]:
+                raise ValueError(f"{argument} has no entry for source {missing[0]!r}")
+            return [(name, values[name]) for name in self._names]
+        if not isinstance(values, Iterable):
+            raise TypeError(f"{argument} needs a list or dict with one entry per source")
+        values = values.tolist() if hasattr(values, "tolist") else list(values)
+        if len(values) != len(self._names):
+            lacking = "".join(
+                f": source {name!r} has none" for name in self._names[len(values) :][:1]
+            )
+            raise ValueError(
+                f"{argument} has {len(values)} entries for {len(self._names)} sources{lacking}"
+            )
+        return list(zip(self._names, values, strict=True))
+
+    def _shares(self, weights: PerSource | None, temperature: float | None) -> Sequence[float]:
+        if temperature is not None:
+            if weights is not None:
+                raise ValueError("give Mix either weights or a temperature, not both")
+            if not (isinstance(temperature, numbers.Real) and float(temperature) > 0):
+                raise ValueError(f"temperature must be a number above 0, not {temperature!r}")
+            largest = max(self._sizes)
+            return [(size / largest) ** (1 / temperature) for size in self._sizes]
+        if weights is None:
+            return self._sizes
+        shares = []
+        for name, weight in self._per_source("weights", weights):
+            if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
+                raise ValueError(
+                    f"the weight of source {name!r} must be a finite number, 0 or more, "
+                    f"not {weight!r}"
+                )
+            shares.append(float(weight))
+        if not any(shares):
+            raise ValueError("every source has the weight 0")
+        return shares
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _locate(self, index: Any, epoch: int, spread: bool) -> tuple[int, int]:
+        """The source, and the index in it, that `index` stands for in `epoch`."""
+        index, length = operator.index(index), self._starts[-1]
+        if not -length <= index < length:
+            raise IndexError(f"index {index} is out of range for a Mix of length {length}")
+        index %= length
+        source = bisect.bisect_right(self._starts, index) - 1
+        count, size = self._counts[source], self._sizes[source]
+        turn = epoch * count + index - self._starts[source]
+        # A shuffled epoch takes its share from all over a source, which may be sorted by class.
+        return source, turn * (self._strides[source] if spread and count % size else 1) % size
+
+    def __getitem__(self, index: Any) -> Any:
+        # The loader locates each index itself, since only it knows the epoch.
+        source, inner = index if type(index) is tuple else self._locate(index, 0, False)
+        sample = self._sources[source][inner]
+        return (sample, source) if self._with_source else sample
+
+
+def _size(name: Any, source: Any) -> int:
+    indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    if isinstance(source, IterableDataset) or not indexable:
+        raise TypeError(
+            f"source {name!r} ({type(source).__name__}) is not a map-style dataset: "
+            "it needs __getitem__ and __len__"
+        )
+    if not len(source):
+        raise ValueError(f"source {name!r} is empty")
+    return len(source)
+
+
+def _positive(what: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{what} must be a whole number, 1 or more, not {value!r}")
+    return int(value)
+
+
+def _apportion(total: int, shares: Sequence[float]) -> list[int]:
+    """Whole counts that add up to `total`; the largest remainders are rounded up."""
+    whole = sum(map(Fraction, shares))
+    exact = [Fraction(share) * total / whole for share in shares]
+    counts = [int(quota) for quota in exact]
+    by_remainder = sorted(range(len(counts)), key=lambda source: counts[source] - exact[source])
+    for source in by_remainder[: total - sum(counts)]:
+        counts[source] += 1
+    return counts
+
+
+def _even_stride(size: int) -> int:
+    """A step that visits all of `size` places, with any run of steps spread evenly."""
+    golden = max(1, round(size * (math.sqrt(5) - 1) / 2))
+    return next(step for step in itertools.count(golden) if math.gcd(step, size) == 1)

@@ -1,0 +1,96 @@
+"""Linux: unnamed shared memory, and signals that reach a process stuck in C code."""
+
+import ctypes
+import os
+import signal
+import socket
+import weakref
+from collections.abc import Callable
+
+from stoker._probes.stacks import arm_stack_dumps, request_stack
+from stoker._transport.segment import PAGE, Handle, Segment, round_up
+
+_READ_WRITE, _MAP_SHARED, _MAP_PRIVATE = 3, 1, 2
+_MADV_REMOVE, _MADV_POPULATE_READ = 9, 22
+_F_SETSIG = 10
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class _Memfd(Segment):
+    def __init__(self, descriptor: int, size: int, flags: int = _MAP_SHARED) -> None:
+        # Python's mmap holds a descriptor per mapping, so kept batches would use them all up.
+        address = _libc.mmap(None, size, _READ_WRITE, flags, descriptor, 0)
+        if address == ctypes.c_void_p(-1).value:
+            code = ctypes.get_errno()
+            os.close(descriptor)
+            raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
+        memory = (ctypes.c_char * size).from_address(address)
+        weakref.finalize(memory, _libc.munmap, address, size).atexit = False
+        super().__init__(memoryview(memory).cast("B"))
+        self.descriptor = descriptor
+        self._warm = bytearray(size // PAGE + 1)
+
+    def warm(self, offset: int, count: int) -> None:
+        first, last = offset // PAGE, (offset + count - 1) // PAGE
+        if count > 4 * PAGE and self._warm.find(0, first, last + 1) >= 0:
+            self._warm[first : last + 1] = b"\1" * (last + 1 - first)
+            # Maps many pages a step, and writably. Kernels before 5.14 refuse, which is harmless.
+            length = (last + 1 - first) * PAGE
+            _libc.madvise(self.address + first * PAGE, length, _MADV_POPULATE_READ)
+
+    def discard(self, offset: int, count: int) -> None:
+        start, end = round_up(offset, PAGE), (offset + count) // PAGE * PAGE
+        if end > start:
+            _libc.madvise(self.address + start, end - start, _MADV_REMOVE)
+
+    def detach(self) -> None:
+        descriptor, self.descriptor = self.descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+class Linux:
+    name = "linux"
+    can_fork = True
+    shared_loans = 16
+    most_loans = 8192  # Far below the kernel's limit of 65,530 mappings.
+
+    def prepare(self) -> None:
+        """Nothing has to outlive the trainer to clean up after it."""
+
+    def create(self, size: int) -> Segment:
+        size = round_up(size, PAGE)
+        descriptor = os.memfd_create("stoker")
+        try:
+            os.ftruncate(descriptor, size)
+        except OSError:
+            os.close(descriptor)
+            raise
+        return _Memfd(descriptor, size)
+
+    def attach(self, handle: Handle, descriptor: Callable[[], int], private: bool) -> Segment:
+        return _Memfd(descriptor(), handle.size, _MAP_PRIVATE if private else _MAP_SHARED)
+
+    def tie_to_parent(self, lifeline: socket.socket, report: socket.socket | None) -> None:
+        import fcntl
+
+        # The kernel itself kills this process when the other end closes. A parent-death
+        # signal would also fire when only the thread that started the process ends.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, _F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+        try:
+            lifeline.recv(1)
+        except BlockingIOError:
+            if report is not None:
+                arm_stack_dumps(report.fileno())
+        else:
+            os._exit(1)
+
+    def ask_for_stack(self, pid: int, lifeline: socket.socket) -> None:
+        request_stack(pid)

@@ -1,0 +1,59 @@
+"""The seam between stoker and the operating system's shared memory and signalling."""
+
+import functools
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import Protocol
+
+from stoker._errors import StokerError
+from stoker._transport.segment import Handle, Segment
+
+
+class Platform(Protocol):
+    name: str
+    can_fork: bool
+    shared_loans: int  # Slots that the loop may hold and that stay reusable.
+    most_loans: int  # Slots that the loop may hold before batches are copied instead.
+
+    def prepare(self) -> None:
+        """In the trainer, before any process starts."""
+
+    def create(self, size: int) -> Segment: ...
+
+    def attach(self, handle: Handle, descriptor: Callable[[], int], private: bool) -> Segment:
+        """Map another process's segment. Writes to a `private` mapping stay in this process."""
+
+    def tie_to_parent(self, lifeline: socket.socket, report: socket.socket | None) -> None:
+        """In a child: die when `lifeline` closes, and write stacks to `report` when asked."""
+
+    def ask_for_stack(self, pid: int, lifeline: socket.socket) -> None: ...
+
+
+def current_platform() -> Platform:
+    return platform_named(os.environ.get("STOKER_PLATFORM") or _native())
+
+
+@functools.cache
+def platform_named(name: str) -> Platform:
+    if name == "linux":
+        from stoker._transport.linux import Linux
+
+        return Linux()
+    if name in ("portable", "portable-nofork"):
+        from stoker._transport.portable import Portable
+
+        return Portable(can_fork=name == "portable" and hasattr(os, "fork"))
+    raise StokerError(f"STOKER_PLATFORM is {name!r}; use linux, portable or portable-nofork")
+
+
+@functools.cache
+def _native() -> str:
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
+        try:
+            os.close(os.memfd_create("stoker"))
+        except OSError:  # Some sandboxes forbid it.
+            return "portable"
+        return "linux"
+    return "portable"

@@ -1,0 +1,81 @@
+"""Any platform: named shared memory from the standard library, and a watching thread."""
+
+import contextlib
+import mmap
+import os
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing import resource_tracker
+from multiprocessing.shared_memory import SharedMemory
+
+from stoker._transport.segment import PAGE, Handle, Segment, round_up
+
+
+class _Memory(SharedMemory):
+    def __del__(self) -> None:
+        # A batch may outlive this object; the mapping then closes with the batch.
+        with contextlib.suppress(BufferError, OSError):
+            self.close()
+
+
+class _Named(Segment):
+    def __init__(self, memory: _Memory, size: int) -> None:
+        assert memory.buf is not None and isinstance(memory.buf.obj, mmap.mmap)
+        super().__init__(memoryview(memory.buf.obj)[:size])
+        self.name = memory.name
+        self._memory: _Memory | None = memory
+        # The mapping has a descriptor of its own, and `close` cannot get past a live mapping.
+        if (spare := getattr(memory, "_fd", -1)) >= 0:
+            os.close(spare)
+            memory._fd = -1  # type: ignore[attr-defined]
+
+    def detach(self) -> None:
+        self._memory = None
+
+    def unshare(self) -> None:
+        memory, self._memory = self._memory, None
+        if memory is not None:
+            with contextlib.suppress(FileNotFoundError):
+                memory.unlink()
+
+
+def _watch(lifeline: socket.socket, report: socket.socket | None) -> None:
+    with contextlib.suppress(OSError):
+        while lifeline.recv(1) and report is not None:
+            frames = sys._current_frames()
+            del frames[threading.get_ident()]
+            stacks = ("".join(traceback.format_stack(frame)[::-1]) for frame in frames.values())
+            text = "".join(f"Thread (most recent call first):\n{stack}\n" for stack in stacks)
+            report.sendall(text.encode(errors="replace"))
+    os._exit(1)
+
+
+class Portable:
+    name = "portable"
+    shared_loans = most_loans = 8  # Each mapping holds a descriptor.
+
+    def __init__(self, can_fork: bool) -> None:
+        self.can_fork = can_fork
+
+    def prepare(self) -> None:
+        """Start the process that removes names after a crash, so that workers share it."""
+        if os.name == "posix":
+            resource_tracker.ensure_running()
+
+    def create(self, size: int) -> Segment:
+        size = round_up(size, PAGE)
+        return _Named(_Memory(create=True, size=size), size)
+
+    def attach(self, handle: Handle, descriptor: Callable[[], int], private: bool) -> Segment:
+        segment = _Named(_Memory(handle.name), handle.size)
+        return Segment(memoryview(bytearray(segment.view))) if private else segment
+
+    def tie_to_parent(self, lifeline: socket.socket, report: socket.socket | None) -> None:
+        lifeline.setblocking(True)
+        threading.Thread(target=_watch, args=(lifeline, report), daemon=True).start()
+
+    def ask_for_stack(self, pid: int, lifeline: socket.socket) -> None:
+        lifeline.send(b"?")
