@@ -68,27 +68,32 @@ def seaweedfs():
             "s3.port.iceberg": 0,
         }
         command = [weed, "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
-        environment = {**os.environ, "TMPDIR": folder}
+        environment = {**os.environ, "TMPDIR": folder, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
         try:
-            _await_bucket(server, ports["s3.port"], Path(log.name))
+            _await_bucket(server, ports, Path(log.name))
             yield ports["s3.port"]
         finally:
             server.kill()
             server.wait()
+            for role in roles:  # It puts these in /tmp, whatever it is told.
+                name = f"/tmp/seaweedfs-{role}-grpc-{ports[role + '.port.grpc']}.sock"
+                Path(name).unlink(missing_ok=True)
 
 
-def _await_bucket(server, port, log):
+def _await_bucket(server, ports, log):
     import s3fs
 
+    port = ports["s3.port"]
     deadline, url = time.monotonic() + 120, f"http://{HOST}:{port}"
     client = s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=url, skip_instance_cache=True)
     while server.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError):
-            socket.create_connection((HOST, port)).close()
+            for each in ports.values():
+                socket.create_connection((HOST, each)).close()
             with contextlib.suppress(FileExistsError):
                 client.mkdir(BUCKET)
-            client.pipe_file(f"{BUCKET}/ready", b"x")
+            client.pipe_file(f"{BUCKET}/ready", bytes(100_000))
             return
         time.sleep(0.2)
     pytest.fail(f"SeaweedFS did not start:\n{log.read_text()[-3000:]}")

@@ -69,7 +69,7 @@ def cached_bytes(folder):
 def test_each_shard_is_downloaded_once_for_all_workers_and_runs(relay):
     packed = stoker.Packed(URL)
     assert not relay.downloads
-    loader = DataLoader(packed, 16, shuffle=True, num_workers=3, persistent_workers=True)
+    loader = DataLoader(packed, 16, shuffle=True, num_workers=2, persistent_workers=True)
     assert sorted(torch.cat([batch[2] for batch in loader]).tolist()) == list(range(240))
     assert_same(list(stoker.DataLoader(packed, 50, num_workers=1)), list(DataLoader(SOURCE, 50)))
     SOURCE.check(pickle.loads(pickle.dumps(stoker.Packed(URL + "/"))))

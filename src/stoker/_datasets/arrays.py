@@ -15,6 +15,7 @@ _IN_NUMPY = {
 }
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -40,7 +41,7 @@ def raw_bytes(array: Any) -> memoryview:
         except (TypeError, RuntimeError):  # bfloat16, a gradient, a lazy conjugate, a device
             flat = torch.empty(array.numel(), dtype=array.dtype, device="cpu")
             array = flat.copy_(array.detach().reshape(-1)).view(torch.uint8).numpy()
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return np.ascontiguousarray(array).ravel().view(np.uint8).data
 
 
 class ArrayType:

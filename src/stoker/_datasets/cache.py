@@ -135,8 +135,8 @@ class Cached(Dataset[Any]):
         try:
             changed = expected is not None and sample_digest(sample) != expected
             entry = cache_entry.encode(sample)
-            # A transform that works in place must not reach the source's own memory either.
-            sample = cache_entry.decode(memoryview(entry))
+            if self._transform is not None:  # It may work in place, on the source's own memory.
+                sample = cache_entry.decode(memoryview(entry))
         except Exception as error:
             self._warn("has samples that cannot be pickled and are not cached:", f"{error!r}.")
             return sample

@@ -54,6 +54,9 @@ def _head(entry: memoryview) -> bytes:
 
 def _split(value: Any, arrays: list[memoryview], others: list[Any]) -> Any:
     kind = type(value)
+    if kind in _ATOMS:
+        others.append(value)
+        return None
     if is_plain_tensor(value):
         arrays.append(raw_bytes(value))
         return "tensor", dtype_name(value.dtype), tuple(value.shape)

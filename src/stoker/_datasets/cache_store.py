@@ -7,11 +7,11 @@ damage can make a wrong sample readable, and readers take no lock.
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import struct
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 from xxhash import xxh3_64_intdigest as checksum
@@ -54,6 +54,7 @@ class Store:
         self.file, self.label = file, label
         self._entries_at = overhead(label["length"])
         self._view = memoryview(b"")
+        self._retired, self._has_locks = False, fcntl is not None
 
     @classmethod
     def create(cls, file: SharedFile, label: dict[str, Any]) -> Store:
@@ -87,7 +88,8 @@ class Store:
             return None
         if not self._entries_at <= len(view) <= file_size:  # Reading past the end is fatal.
             view = self._view = self.file.map()
-        if view[_RETIRED_AT]:
+        if self._retired or view[_RETIRED_AT]:
+            self._retired = True
             return None
         entries, unpack, step = [], _SLOT.unpack_from, _SLOT.size
         for index in indices:
@@ -102,36 +104,33 @@ class Store:
 
     def put(self, index: int, entry: bytes, limit: int) -> bool:
         """Add an entry. False means that the file would outgrow `limit`."""
-        expected = checksum(entry, index)
-        with self._turn():
-            offset = max(self.file.size(), self._entries_at)
-            if offset + len(entry) > limit:
-                return False
-            if 0 < len(self._view) <= self.file.size() and self._view[_RETIRED_AT]:
-                return True
-            self.file.write_at(offset, entry)
-            slot = _SLOT.pack(offset, len(entry), expected)
-            self.file.write_at(_SLOTS_AT + _SLOT.size * index, slot)
+        if self._retired:
+            return True
+        with _appending:
+            self._lock("LOCK_EX")
+            try:
+                offset = max(self.file.size(), self._entries_at)
+                if offset + len(entry) > limit:
+                    return False
+                self.file.write_at(offset, entry)
+                slot = _SLOT.pack(offset, len(entry), checksum(entry, index))
+                self.file.write_at(_SLOTS_AT + _SLOT.size * index, slot)
+            finally:
+                self._lock("LOCK_UN")
         return True
 
     def retire(self) -> None:
         """Stop every process, and every later run, from serving what is here."""
-        with contextlib.suppress(OSError), self._turn():
+        self._retired = True
+        with contextlib.suppress(OSError), _appending:
             self.file.write_at(_RETIRED_AT, b"\1")
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        with _appending:
-            locked = False
-            if fcntl is not None:
-                with contextlib.suppress(OSError):  # Some network file systems have no locks.
-                    fcntl.lockf(self.file.fd, fcntl.LOCK_EX)
-                    locked = True
+    def _lock(self, operation: str) -> None:
+        if self._has_locks:
             try:
-                yield
-            finally:
-                if locked:
-                    fcntl.lockf(self.file.fd, fcntl.LOCK_UN)
+                fcntl.lockf(self.file.fd, getattr(fcntl, operation))
+            except OSError as error:  # Some network file systems have none.
+                self._has_locks = error.errno == errno.EDEADLK
 
     def __reduce__(self) -> Any:
         return Store, (self.file, self.label)

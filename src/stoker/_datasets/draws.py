@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import _random
 import contextlib
 import ctypes
 import random
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,30 @@ _OWN_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, rando
 _MERSENNE_BYTES = 625 * 4  # 624 words and a position
 
 
-def _numpy_state() -> Any:
-    source = np.random.get_bit_generator() if hasattr(np.random, "get_bit_generator") else None
-    if type(source) is np.random.MT19937:  # get_state() takes ten times as long.
-        return ctypes.string_at(source.ctypes.state_address, _MERSENNE_BYTES)
-    return _frozen(np.random.get_state(legacy=False))
+def _state_reader(generator: Any) -> Callable[[], Any]:
+    """A function whose value changes with each draw.
+
+    Two states are taken for every sample that a cache stores. The official ways to a Mersenne
+    Twister's state copy it word by word, so its memory is read instead.
+    """
+    if isinstance(generator, torch.Generator):
+        return lambda: generator.get_state().numpy().tobytes()
+    if isinstance(generator, random.Random):
+        if sys.implementation.name != "cpython":
+            return lambda: random.Random.getstate(generator)
+        header, size = object.__basicsize__, _random.Random.__basicsize__
+        return _memory_reader(generator, id(generator) + header, size - header)
+    if isinstance(generator, np.random.RandomState):
+        return lambda: _frozen(generator.get_state(legacy=False))
+    bits = getattr(generator, "bit_generator", generator)
+    if type(bits) is np.random.MT19937:
+        return _memory_reader(bits, bits.ctypes.state_address, _MERSENNE_BYTES)
+    return lambda: _frozen(bits.state)
+
+
+def _memory_reader(owner: Any, address: int, size: int) -> Callable[[], bytes]:
+    memory = (ctypes.c_char * size).from_address(address)
+    return lambda alive=owner: memory.raw  # type: ignore[misc]
 
 
 def _frozen(state: Any) -> Any:
@@ -30,37 +51,34 @@ def _frozen(state: Any) -> Any:
     return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
-def _state(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    if isinstance(generator, np.random.Generator):
-        return _frozen(generator.bit_generator.state)
-    if isinstance(generator, np.random.RandomState):
-        return _frozen(generator.get_state(legacy=False))
-    return generator.getstate()
-
-
 class Generators:
     """The global generators, and those that a dataset holds or names."""
 
     def __init__(self, dataset: Any, ignored: frozenset[str] = frozenset()) -> None:
-        self._ignored = ignored
-        self._own: dict[str, list[Any]] = {}
+        found: list[tuple[str, Any]] = [
+            ("torch", torch.default_generator),
+            ("numpy.random", getattr(np.random, "get_bit_generator", _numpy_global)()),
+            ("random", random.random.__self__),  # type: ignore[attr-defined]
+        ]
+        shared = [id(_numpy_global()), *(id(generator) for _, generator in found)]
         for value in reachable(dataset):
-            if isinstance(value, _OWN_KINDS) and not isinstance(value, random.SystemRandom):
-                self._own.setdefault(f"its own {type(value).__name__}", []).append(value)
+            if issubclass(type(value), _OWN_KINDS) and id(value) not in shared:
+                found.append((f"its own {type(value).__name__}", value))
+        self._names = [name for name, _ in found if name not in ignored]
+        self._readers = [_state_reader(one) for name, one in found if name not in ignored]
 
-    def states(self) -> dict[str, Any]:
-        return {
-            "torch": _state(torch.default_generator),
-            "numpy.random": _numpy_state(),
-            "random": random.getstate(),
-            **{name: [_state(one) for one in found] for name, found in self._own.items()},
-        }
+    def states(self) -> list[Any]:
+        return [read() for read in self._readers]
 
-    def moved_since(self, before: dict[str, Any]) -> frozenset[str]:
+    def moved_since(self, before: list[Any]) -> frozenset[str]:
         now = self.states()
-        return frozenset(name for name in now if now[name] != before[name]) - self._ignored
+        if now == before:
+            return frozenset()
+        return frozenset(n for n, a, b in zip(self._names, now, before, strict=True) if a != b)
+
+
+def _numpy_global() -> Any:
+    return np.random.random_sample.__self__  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

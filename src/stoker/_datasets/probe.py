@@ -69,15 +69,17 @@ def _stand_in(value: Any, copies: dict[int, Any]) -> Any:
     """A shallow copy, so that handles opened on first use do not stay and cross a fork."""
     if id(value) in copies:
         return copies[id(value)]
-    if hasattr(type(value), "__del__"):  # A copy's end would close what the original uses.
+    # The end of a copy would close what the original uses, and an array's copy is not shallow.
+    if hasattr(type(value), "__del__") or hasattr(type(value), "__array__"):
         return value
     try:
-        twin = copies[id(value)] = copy.copy(value)
+        original, twin = vars(value), copy.copy(value)
         attributes = vars(twin)
     except Exception:
         return value
-    if attributes is getattr(value, "__dict__", None):
+    if attributes is original:
         return value
+    copies[id(value)] = twin
     for name, item in list(attributes.items()):
         if isinstance(item, Dataset) or (name == "dataset" and hasattr(item, "__getitem__")):
             attributes[name] = _stand_in(item, copies)

@@ -49,7 +49,9 @@ class SharedFile:
         return cls(fd)
 
     def size(self) -> int:
-        return os.fstat(self.fd).st_size
+        if sys.platform == "win32":  # There the position is in use for writing.
+            return os.fstat(self.fd).st_size
+        return os.lseek(self.fd, 0, os.SEEK_END)
 
     def write_at(self, offset: int, data: Any) -> None:
         """Write all of `data`. Where the system lacks pwrite, threads must take turns."""
