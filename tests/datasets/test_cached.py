@@ -266,3 +266,14 @@ def test_bad_arguments_are_named(source, tmp_path):
         stoker.cached(source, limit="lots")
     with pytest.raises(IndexError):
         stoker.cached(source)[40]
+
+
+@pytest.mark.parametrize(("workers", "threads"), [(0, 4), (2, 1), (2, 4)])
+def test_under_stokers_loader_each_sample_is_read_once(source, workers, threads):
+    expected = list(DataLoader(source, 8))
+    dataset = stoker.cached(source)
+    source.reads()
+    with stoker.DataLoader(dataset, 8, num_workers=workers, threads=threads) as loader:
+        for _ in range(2):
+            assert_same(list(loader), expected)
+    assert sorted(source.reads()) == list(range(40))

@@ -261,3 +261,21 @@ def test_open_shards_hold_no_descriptors(source, tmp_path, monkeypatch):
     before = psutil.Process().num_fds()
     source.check(packed)
     assert psutil.Process().num_fds() <= before
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/smaps"), reason="reads Linux's list of mappings")
+def test_a_pack_larger_than_memory_is_not_read_around(source, tmp_path):
+    packed = stoker.pack(source, tmp_path / "pack", num_workers=0)
+    packed._shards()._outgrows_memory = True
+    source.check(packed)
+    with open("/proc/self/smaps") as mappings:
+        flags = mappings.read().split(str(tmp_path))[1].split("VmFlags:")[1].splitlines()[0]
+    assert "rr" in flags.split()
+
+
+def test_a_spawned_worker_and_a_pickled_copy_read_a_large_pack(tmp_path):
+    packed = stoker.pack((torch.full((1 << 18,), n) for n in range(10)), tmp_path / "pack")
+    loader = stoker.DataLoader(packed, 5, num_workers=1, multiprocessing_context="spawn")
+    assert [batch[:, -1].tolist() for batch in loader] == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
+    assert not packed._shards().locate(0)[0].unchecked  # The worker's checks count here too.
+    assert pickle.loads(pickle.dumps(packed))[9][0] == 9

@@ -44,3 +44,15 @@ def test_a_few_shards_are_open_at_a_time_and_each_epoch_differs():
     assert {pack[i] for i in list(sampler)[:150]} != {pack[i] for i in order[:150]}
     with pytest.raises(ValueError, match="window"):
         ShardSampler(pack, window=0)
+
+
+def test_a_sampler_made_before_the_process_group_still_splits(monkeypatch):
+    pack = Shards([5] * 4)
+    sampler = ShardSampler(pack)
+    sampler.set_epoch(3)
+    assert len(sampler) == 20
+    for name, value in {"is_initialized": True, "get_world_size": 2, "get_rank": 1}.items():
+        monkeypatch.setattr(f"torch.distributed.{name}", lambda value=value: value)
+    expected = ShardSampler(pack, 2, 1)
+    expected.set_epoch(3)
+    assert list(sampler) == list(expected) and len(sampler) == 10

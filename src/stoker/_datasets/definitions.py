@@ -7,7 +7,6 @@ import functools
 import inspect
 import os
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -16,9 +15,6 @@ import numpy as np
 import xxhash
 from torch.utils.data import Dataset, Subset
 
-_LIBRARIES = tuple(
-    os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib")
-)
 _INERT = (str, bytes, int, float, type(None), types.ModuleType, np.ndarray, os.PathLike)
 _DEPTH = 12
 _LONGEST_CONTAINER = 64  # A longer one holds the data, not the recipe.
@@ -71,7 +67,7 @@ def _is_own(definition: Any) -> bool:
     if package in ("torch", "stoker") or package in sys.stdlib_module_names:
         return False
     file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return not file.startswith(_LIBRARIES)
+    return "site-packages" not in file and "dist-packages" not in file
 
 
 def _parts(value: Any) -> Iterator[Any]:

@@ -7,6 +7,7 @@ import itertools
 import os
 import shutil
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,6 +27,13 @@ from stoker._datasets.places import own_folder
 from stoker._datasets.plain import as_stored
 from stoker._datasets.probe import probe
 from stoker._errors import StokerError, warn
+
+
+class _Progress(tqdm):
+    """Without tqdm's monitor thread, which forks would cross, and its lock in /dev/shm."""
+
+    monitor_interval = 0
+    _lock = threading.RLock()
 
 
 def pack(
@@ -146,7 +154,7 @@ def _fill(draft: Draft, dataset: Any, num_workers: int | str, threads: int, plac
         source = stream_frames(dataset)
     else:
         source = frames(dataset, draft.samples, num_workers, threads)
-    bar = tqdm(desc="pack", total=length, initial=draft.samples, unit=" samples")
+    bar = _Progress(desc="pack", total=length, initial=draft.samples, unit=" samples", miniters=1)
     with bar, contextlib.closing(source):
         for frame in source:
             with _writing(place):
@@ -181,7 +189,7 @@ def _publish(folder: str, done: manifest.Manifest, place: str, store: ObjectStor
         for name in os.listdir(place):
             if name.startswith("shard-"):  # left by an attempt that was stopped right here
                 os.unlink(os.path.join(place, name))
-    for name in tqdm([*names, manifest.NAME], desc="upload", unit=" files", disable=store is None):
+    for name in _Progress([*names, manifest.NAME], desc="upload", disable=store is None):
         source, target = os.path.join(folder, name), os.path.join(place, name)
         if store is not None:
             store.upload(source, name)

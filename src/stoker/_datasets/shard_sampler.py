@@ -14,6 +14,10 @@ _WINDOW = 8
 _Run = tuple[int, int, int]  # shard, first index, index after the last
 
 
+def _has_joined() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 class ShardSampler(DistributedSampler[int]):
     """Frameworks leave a DistributedSampler in place, and call its `set_epoch`."""
 
@@ -26,8 +30,8 @@ class ShardSampler(DistributedSampler[int]):
         drop_last: bool = False,
         window: int | None = None,
     ) -> None:
-        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if not joined and num_replicas is None and rank is None:
+        self._alone = num_replicas is None and rank is None and not _has_joined()
+        if self._alone:
             num_replicas, rank = 1, 0
         super().__init__(dataset, num_replicas, rank, True, seed, drop_last)
         if window is None:
@@ -38,7 +42,19 @@ class ShardSampler(DistributedSampler[int]):
             raise ValueError(f"window must be at least 1, not {window}")
         self._window = window
 
+    def _catch_up(self) -> None:
+        """A trainer may start the process group after the sampler was made."""
+        if self._alone and _has_joined():
+            epoch, self._alone = self.epoch, False
+            super().__init__(self.dataset, seed=self.seed, drop_last=self.drop_last)
+            self.epoch = epoch
+
+    def __len__(self) -> int:
+        self._catch_up()
+        return self.num_samples
+
     def __iter__(self) -> Iterator[int]:
+        self._catch_up()
         shards = self.dataset._shards()  # type: ignore[attr-defined]
         runs, room = self._runs(shards.starts, self.rank), shards.room()
         windows = [runs[at : at + self._window] for at in range(0, len(runs), self._window)]
