@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 from torch.utils.data._utils import collate as _collate
@@ -50,7 +51,9 @@ _STOCK_RULES = {
 
 def custom_collate_types() -> tuple[Any, ...]:
     """The types that the user has given a rule of their own in the default collate."""
-    return tuple([entry[0] for entry in collate_map.items() if entry not in _STOCK_RULES])
+    custom = [entry[0] for entry in collate_map.items() if entry not in _STOCK_RULES]
+    # Arrays are collated by the rule for tensors.
+    return (*custom, np.ndarray) if torch.Tensor in custom else tuple(custom)
 
 
 def is_plain_subclass(tensor: torch.Tensor) -> bool:
@@ -91,3 +94,12 @@ def time_stock_sampler(wrap: Callable[[Any], Any]) -> None:
 
 def time_pinning(wrap: Callable[[Any], Any]) -> None:
     _pin_memory.pin_memory = wrap(_pin_memory.pin_memory)
+
+
+def stock_sampling() -> tuple[Any, str]:
+    """The class and the name of the method through which torch's iterators pull their keys."""
+    return torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index"
+
+
+def stock_pinning() -> tuple[Any, str]:
+    return _pin_memory, "pin_memory"
