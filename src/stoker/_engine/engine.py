@@ -195,7 +195,7 @@ class Engine:
         return sorted({lane.process_of(task.worker) for task in tasks})
 
     def _dispatch(self) -> None:
-        """Lanes take turns, the one that is least far ahead first, so a step's batches come first."""
+        """The lane that is least far ahead goes first, so the next step's batches do."""
         while self._released:
             self._released.pop().scheduler.release()
         waiting = [lane for lane in self._lanes.values() if lane.scheduler.queued()]

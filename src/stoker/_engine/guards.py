@@ -76,8 +76,10 @@ class Guards:
                 f"while the workers are mostly idle, waiting on I/O. {fix}",
             )
 
-    def stream_shards(self, cursors: list[Cursor], empty: set[int]) -> None:
-        """`empty` are the workers whose stream ended before its first item."""
+    def stream_shards(self, cursors: list[Cursor]) -> None:
+        if not all(cursor.batches or cursor.ended for cursor in cursors):
+            return
+        empty = [cursor for cursor in cursors if not cursor.batches]
         # A handful of items, dealt out properly, also leaves workers with none.
         if empty and max(cursor.batches for cursor in cursors) > 2:
             self._notices.once(

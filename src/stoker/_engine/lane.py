@@ -68,7 +68,6 @@ class Lane:
         self._account = Account(budget)
         self._cargo: dict[Batch, _Cargo] = {}
         self._cursors = list(epoch.position.cursors)  # After each stream's last finished task.
-        self._empty_streams: set[int] = set()
         self._tickets = 0
         self._seconds = 1.0
         self._by_sample = job.batched and not wrappers.fetches_whole_batches(job.dataset)
@@ -205,11 +204,9 @@ class Lane:
 
     def _follow_stream(self, worker: int, done: Done) -> None:
         assert done.cursor is not None
-        if done.cursor.ended and done.cursor.batches == 1 and not done.rows:
-            self._empty_streams.add(worker)
         self._cursors[worker] = self._cursors[worker].then(done.cursor)
-        if self._empty_streams and all(cursor.batches for cursor in self._cursors):
-            self.epoch.ledger.guards.stream_shards(self._cursors, self._empty_streams)
+        if self.scheduler.ended or done.cursor.ended:
+            self.epoch.ledger.guards.stream_shards(self._cursors)
 
     def _check_size(self) -> None:
         scheduler, ledger, budget = self.scheduler, self.epoch.ledger, self._account.budget

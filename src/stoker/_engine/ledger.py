@@ -48,7 +48,7 @@ def _close_all(warmth: dict[str, Any], pid: int) -> None:
 
 
 def ledger_of(owner: object) -> Ledger:
-    """Made on first use and kept out of `__setattr__`, whose calls Lightning replays on a rebuild."""
+    """Made on first use, and not through `__setattr__`, whose calls Lightning replays."""
     ledger = vars(owner).get("_ledger")
     if ledger is None or ledger.owner != (id(owner), os.getpid()):
         inherited, ledger = ledger, Ledger(id(owner))

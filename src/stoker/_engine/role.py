@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 from stoker._engine import events
 from stoker._engine.board import COLLATING, SENDING, Board
 from stoker._engine.failures import Blame, capture
-from stoker._engine.fetcher import Fetcher, name_row
+from stoker._engine.fetcher import Fetcher, blame_collation, name_row
 from stoker._engine.messages import Begin, Done, Failure, Job, Mode, Note, Sized, Task
 from stoker._engine.read_ahead import Call
 from stoker._engine.seeding import Seeder, seed_as_stock_does
@@ -251,6 +251,13 @@ class Role:
         if writer is None:
             return Done(task.id, None), None
         share = writer.share
+        for row, sample in share.loose.items():
+            try:
+                default_collate([sample])  # What it refuses might not show once it has travelled.
+            except Exception as error:
+                key = task.keys[row - task.first_row]
+                blame = blame_collation(self.job, error, [key], [sample], None)
+                raise Blame(error, blame.note, row) from None
         done, segment = self._ship(task, share, len(share.placed) + len(share.loose), space)
         return done._replace(nbytes=end, in_place=True), segment
 

@@ -24,8 +24,10 @@ def seed_as_stock_does(base_seed: int, worker: int) -> None:
     np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
 
 
-def _words_at(address: int) -> Any:
-    return memoryview((ctypes.c_char * 8).from_address(address)).cast("B").cast("Q")
+def _words_at(address: int, owner: object = None) -> Any:
+    memory: Any = (ctypes.c_char * 8).from_address(address)
+    memory.owner = owner
+    return memoryview(memory).cast("B").cast("Q")
 
 
 def _numpy_tripwire() -> Any:
@@ -34,7 +36,7 @@ def _numpy_tripwire() -> Any:
     if type(engine) is not np.random.MT19937:
         return None
     state: Any = engine.state["state"]
-    view = _words_at(engine.ctypes.state_address + 4 * 623)
+    view = _words_at(engine.ctypes.state_address + 4 * 623, engine)
     return view if view[0] == state["pos"] << 32 | int(state["key"][-1]) else None
 
 

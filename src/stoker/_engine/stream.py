@@ -48,6 +48,7 @@ class Stream:
         self._peeked: list[Any] = []
         self._keeps_state = not _state_loses_samples(job.dataset)
         self._next_save = 0.0
+        self._resumed = False
 
     def open(self, cursor: Cursor | None, collate: Callable[[Any], Any]) -> None:
         """Start an epoch, or pick one up at `cursor`."""
@@ -75,6 +76,7 @@ class Stream:
             if not self._peeked:  # The state said "at the end", and the next epoch is wanted.
                 self.open(None, collate)
         if cursor.batches:
+            self._resumed = True
             self._batches = cursor.saved_at
             self._replay(cursor, collate)
 
@@ -114,6 +116,7 @@ class Stream:
                 self._last = self._peeked.pop() if self._peeked else next(self._iterator)
             except StopIteration:
                 self.ended = True
+                self._batches -= not self._items and not self._resumed
                 if failure is not None:
                     self.skips.pop()
                     lost = "The stream cannot go on after it, so it was not skipped."

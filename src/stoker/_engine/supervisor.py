@@ -125,7 +125,7 @@ class Supervisor:
             notices.once(way, f"{text}, and so was its replacement. Workers now start {way}. {fix}")
 
     def check_stalls(self, processes: Iterable[int], waited: float, notices: Notices) -> bool:
-        """Count `waited` seconds against the workers that have not moved; true if one is reported."""
+        """Count `waited` seconds against workers that have not moved; true if one is reported."""
         for process in processes:
             activity = self._pool.activity(process)
             before, seconds = self._unchanged.get(process, (None, 0.0))

@@ -7,6 +7,8 @@ import socket
 import weakref
 from collections.abc import Callable
 
+import numpy as np
+
 from stoker._probes.stacks import arm_stack_dumps, request_stack
 from stoker._transport.segment import PAGE, Handle, Segment, round_up
 
@@ -31,7 +33,8 @@ class _Memfd(Segment):
             raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
         memory = (ctypes.c_char * size).from_address(address)
         weakref.finalize(memory, _libc.munmap, address, size).atexit = False
-        super().__init__(memoryview(memory).cast("B"))
+        # The cycle collector cannot see through an array, so it never unmaps ahead of a `__del__`.
+        super().__init__(np.frombuffer(memory, np.uint8).data)
         self.descriptor = descriptor
         self._warm = bytearray(size // PAGE + 1)
 

@@ -135,6 +135,7 @@ class SlotPool:
         self._loans_made += 1
         slot.lent_at = self._loans_made
         self._lent[slot.id] = slot
+        _on_loan.add(slot)
         if len(self._lent) > _LINGERING:
             self._review_loans()
         return True
@@ -154,6 +155,7 @@ class SlotPool:
         if self._busy.pop(slot.id, None) is None:
             return False
         self._lent.pop(slot.id, None)
+        _on_loan.discard(slot)
         if slot.reusable and not self.closed:
             self._idle[slot.id] = slot
         else:
@@ -212,6 +214,7 @@ class SlotPool:
 
 
 _pid = os.getpid()
+_on_loan: set[Slot] = set()  # They outlive their loader, to free each field as it dies.
 _pools: "weakref.WeakSet[SlotPool]" = weakref.WeakSet()
 
 

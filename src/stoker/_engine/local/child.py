@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing import resource_tracker, util
 from multiprocessing.connection import wait
@@ -21,6 +20,9 @@ from stoker._transport.platform import Platform
 
 # What the template writes to a report socket for a process that it forked.
 _NOTICE = re.compile(rb"\0(pid|exit) (-?\d+)\n")
+
+# A stack is printed innermost first, and below the worker's loop it tells the user nothing.
+_OWN_FRAMES = re.compile(r'^  File "[^"]*stoker[/\\]_engine[/\\](role|runner)\.py.*(\n  .*)*', re.M)
 
 
 def notice(kind: str, number: int) -> bytes:
@@ -54,7 +56,7 @@ class Child:
         ends, self._theirs = self._theirs, []
         return ends
 
-    def _read_report(self, timeout: float = 0) -> bool:
+    def read_report(self, timeout: float = 0) -> bool:
         """Whether there may be more to come."""
         try:
             if timeout > 0:
@@ -71,21 +73,22 @@ class Child:
     def pid(self) -> int | None:
         if self.process is not None:
             return int(self.process.pid)
-        self._read_report()
+        self.read_report()
         return self._numbers.get(b"pid")
 
     def has_exited(self) -> bool:
         if self.process is not None:
             return self.process.exitcode is not None
-        return not self._read_report() or b"exit" in self._numbers
+        return not self.read_report() or b"exit" in self._numbers
 
     def exit_code(self) -> int | None:
         return self._numbers.get(b"exit") if self.process is None else self.process.exitcode
 
     def last_words(self) -> str:
-        self._read_report()
+        self.read_report()
         said, self._said = self._said, b""
-        return said.decode(errors="replace").partition("\nExtension modules:")[0].strip()
+        text = said.decode(errors="replace").partition("\nExtension modules:")[0]
+        return _OWN_FRAMES.sub("", text).strip()
 
     def stack(self) -> str:
         pid = self.pid()
@@ -95,7 +98,7 @@ class Child:
         with contextlib.suppress(OSError):
             self._platform.ask_for_stack(pid, self.ours.lifeline)
         patience = 2.0
-        while wait([self.ours.report], patience) and self._read_report():
+        while wait([self.ours.report], patience) and self.read_report():
             patience = 0.1
         return self.last_words()
 
@@ -111,7 +114,7 @@ class Child:
             if self.process is not None:
                 self.process.join(min(left, 0.05))
             else:
-                self._read_report(left)
+                self.read_report(left)
         return True
 
     def end(self) -> str:
@@ -135,8 +138,7 @@ class Child:
             process, self.process = self.process, None
             if exited:
                 process.close()
-        self._read_report()
-        self.ours.report.close()
+        self.read_report()
         for end in self.hand_over_their_ends():
             end.close()
         if code is not None and code < 0:
@@ -146,6 +148,8 @@ class Child:
     def close(self) -> None:
         self.end()
         self.channel.close()
+        self.ours.report.close()
+        _children.get(self._owner, set()).discard(self)
 
 
 class ProcessHandle:
@@ -211,13 +215,13 @@ def _main_hidden(hide: bool) -> Iterator[None]:
         names.update(hidden)
 
 
-_children: dict[int, "weakref.WeakSet[Child]"] = {}
+_children: dict[int, set[Child]] = {}  # Held here, so that no collector closes a socket early.
 
 
 def _end_at_exit(child: Child) -> None:
     """multiprocessing ends its daemons with SIGTERM and waits, but these outlast SIGTERM."""
     if os.getpid() not in _children:
-        _children[os.getpid()] = weakref.WeakSet()
+        _children[os.getpid()] = set()
         util.Finalize(None, _end_all, exitpriority=10)
     _children[os.getpid()].add(child)
 

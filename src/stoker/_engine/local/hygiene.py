@@ -67,7 +67,7 @@ def keep_heap_warm() -> None:
 
 
 def find_thread_pools() -> list[Any]:
-    """The loaded OpenMP and BLAS libraries. Called before a fork, it spares each child the search."""
+    """The loaded OpenMP and BLAS libraries. Before a fork, it spares each child the search."""
     return _thread_pools(len(sys.modules))
 
 

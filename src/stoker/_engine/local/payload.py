@@ -11,7 +11,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -78,7 +78,7 @@ def _storage_from(elements: np.ndarray) -> torch.UntypedStorage:
 class _Pickler(cloudpickle.Pickler):
     """multiprocessing's rules first; by value only what a new process could not import."""
 
-    dispatch_table = ChainMap(
+    dispatch_table: ClassVar[Any] = ChainMap(
         ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
         cloudpickle.Pickler.dispatch_table,
     )

@@ -129,6 +129,8 @@ class LocalPool:
             raise
         process = self._processes[number] = _Process(child, way, Board(memory.view[:size]), memory)
         self._selector.register(child.channel.socket, process.events, number)
+        # A crashing worker's stack dump must not block on a full socket.
+        self._selector.register(child.ours.report, selectors.EVENT_READ, child)
         handle, descriptors = memory.share()
         surroundings = wire.Surroundings.here() if way is Way.SPAWN else None
         install = wire.Install(handle, size, payload and payload.manifest, surroundings)
@@ -205,6 +207,10 @@ class LocalPool:
     def poll(self) -> list[tuple[int, Reply, Slot | None]]:
         replies: list[tuple[int, Reply, Slot | None]] = []
         for key, mask in self._selector.select(0):
+            if isinstance(key.data, Child):
+                if not key.data.read_report():
+                    self._stop_listening(key.fileobj)
+                continue
             if mask & selectors.EVENT_WRITE:
                 self._unflushed.add(self._processes[key.data])
             if mask & selectors.EVENT_READ:
@@ -246,11 +252,16 @@ class LocalPool:
         how = process.child.end()
         if not process.lost:
             process.lost = True
-            self._selector.unregister(process.child.channel.socket)
+            self._stop_listening(process.child.channel.socket)
+            self._stop_listening(process.child.ours.report)
             self._discard_unread(process)
             process.child.close()
             process.board_memory.unshare()
         return how
+
+    def _stop_listening(self, end: Any) -> None:
+        with contextlib.suppress(KeyError, ValueError):
+            self._selector.unregister(end)
 
     def _discard_unread(self, process: _Process) -> None:
         """Slots that the worker made for results that nobody will read."""
