@@ -1,0 +1,158 @@
+"""The constructor takes, refuses and stores what stock's does."""
+
+import inspect
+import os
+
+import pytest
+import torch
+from loader_kit import Calls, Numbers, Shards, flat, in_child, rows, worker_id
+from torch.utils.data import DataLoader as Stock
+
+import stoker
+
+EXTRAS = {"threads": 1, "memory": "auto", "device": None, "on_error": "raise"}
+
+
+def test_signature_is_stocks_plus_keyword_only_extras():
+    assert issubclass(stoker.DataLoader, Stock)
+    ours, theirs = (inspect.signature(c.__init__).parameters for c in (stoker.DataLoader, Stock))
+    assert [name for name in ours if name in theirs] == list(theirs)
+    for name, parameter in theirs.items():
+        assert (ours[name].kind, ours[name].default) == (parameter.kind, parameter.default)
+    for name, default in EXTRAS.items():
+        assert (ours[name].kind, ours[name].default) == (inspect.Parameter.KEYWORD_ONLY, default)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (Numbers(), {"num_workers": -1}),
+        (Numbers(), {"timeout": -1}),
+        (Numbers(), {"num_workers": 1, "prefetch_factor": -1}),
+        (Numbers(), {"prefetch_factor": 2}),
+        (Numbers(), {"persistent_workers": True}),
+        (Numbers(), {"multiprocessing_context": "spawn"}),
+        (Numbers(), {"num_workers": 1, "multiprocessing_context": "teleport"}),
+        (Numbers(), {"num_workers": 1, "multiprocessing_context": 3}),
+        (Numbers(), {"sampler": [0], "shuffle": True}),
+        (Numbers(), {"batch_sampler": [[0]], "batch_size": 2}),
+        (Numbers(), {"batch_sampler": [[0]], "shuffle": True}),
+        (Numbers(), {"batch_sampler": [[0]], "sampler": [0]}),
+        (Numbers(), {"batch_sampler": [[0]], "drop_last": True}),
+        (Numbers(), {"batch_size": None, "drop_last": True}),
+        (Numbers(), {"batch_size": 0}),
+        (Numbers(0), {"shuffle": True}),
+        (Shards(4), {"shuffle": True}),
+        (Shards(4), {"sampler": [0]}),
+        (Shards(4), {"batch_sampler": [[0]]}),
+    ],
+    ids=lambda value: str(value) if isinstance(value, dict) else type(value).__name__,
+)
+def test_refuses_what_stock_refuses(dataset, options):
+    with pytest.raises((ValueError, TypeError)) as theirs:
+        Stock(dataset, **options)
+    with pytest.raises(theirs.type) as ours:
+        stoker.DataLoader(dataset, **options)
+    assert str(ours.value) == str(theirs.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("num_workers", "many"),
+        ("threads", 0),
+        ("threads", 1.5),
+        ("threads", "4"),
+        ("memory", "plenty"),
+        ("memory", "2 parsecs"),
+        ("memory", -1),
+        ("memory", 0),
+        ("memory", float("nan")),
+        ("on_error", "ignore"),
+    ],
+)
+def test_a_bad_extra_is_refused_by_name(name, value):
+    with pytest.raises((ValueError, TypeError), match=name):
+        stoker.DataLoader(Numbers(), **{name: value})
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 1, "prefetch_factor": 0}, {"timeout": 1}])
+def test_some_settings_fail_only_at_iter(options):
+    loader = stoker.DataLoader(Numbers(), **options)
+    with pytest.raises(AssertionError):
+        iter(loader)
+
+
+def test_more_workers_than_cores_warns():
+    with pytest.warns(UserWarning, match="worker"):
+        stoker.DataLoader(Numbers(), num_workers=os.cpu_count() + 1)
+
+
+@pytest.mark.parametrize(
+    "name", ["dataset", "batch_size", "sampler", "batch_sampler", "drop_last", "persistent_workers"]
+)
+def test_frozen_attributes(name):
+    with pytest.raises(ValueError, match=name):
+        setattr(stoker.DataLoader(Numbers()), name, None)
+
+
+def test_other_settings_are_read_at_iter(tally):
+    loader = stoker.DataLoader(Calls(worker_id, 6), num_workers=1)
+    assert flat(loader) == [0] * 6
+    loader.num_workers = 3
+    loader.collate_fn = tuple
+    loader.worker_init_fn = tally.add
+    assert list(loader) == [(0,), (1,), (2,)] * 2
+    assert sorted(tally.numbers()) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"batch_sampler": [[0]]}, {"batch_size": None}]
+)
+def test_stored_attributes_equal_stocks(options):
+    ours, theirs = (c(range(8), **options) for c in (stoker.DataLoader, Stock))
+    for name, value in vars(theirs).items():
+        if not name.startswith("_") and "sampler" not in name:
+            assert getattr(ours, name) == value, name
+    assert not hasattr(ours, "shuffle")
+
+
+def test_extras_are_plain_attributes_so_that_frameworks_can_rebuild_the_loader():
+    extras = {"threads": 3, "memory": "1GB", "on_error": "skip"}
+    assert extras.items() <= vars(stoker.DataLoader(Numbers(), **extras)).items()
+
+
+def test_length_is_never_cached(load):
+    dataset = Numbers(8)
+    loader = load(dataset)
+    assert (len(loader), rows(loader)) == (2, list(range(8)))
+    dataset.length = 13
+    assert (len(loader), rows(loader)) == (4, list(range(13)))
+
+
+def test_generic_alias_and_subclass():
+    class Mine(stoker.DataLoader[torch.Tensor]):
+        def __iter__(self):
+            return (batch + 1 for batch in super().__iter__())
+
+    assert flat(Mine(range(4), num_workers=1)) == [1, 2, 3, 4]
+
+
+def test_auto_workers_is_a_number_that_fits_the_cores():
+    loader = stoker.DataLoader(range(64), 4, num_workers="auto", persistent_workers=True)
+    with loader:
+        assert 1 <= loader.num_workers <= len(os.sched_getaffinity(0))
+        assert flat(loader) == list(range(64))
+
+
+def test_auto_workers_follows_affinity():
+    def check():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        assert stoker.DataLoader(Numbers(), num_workers="auto").num_workers == 1
+
+    in_child(check)
+
+
+def test_auto_workers_shares_the_cores_among_ranks(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(os.cpu_count()))
+    assert stoker.DataLoader(Numbers(), num_workers="auto").num_workers == 1

@@ -1,0 +1,163 @@
+"""Promise 2: a sample's random draws do not depend on the workers."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from loader_kit import MB, Calls, assert_same, everywhere, flat, under
+from torch.utils import data
+
+
+def draws(_index=None):
+    return torch.tensor([torch.rand((), dtype=float), np.random.random(), random.random()])
+
+
+def gaussians(_index):
+    """These generators keep a spare value between calls, which reseeding has to drop."""
+    return torch.tensor([torch.randn((), dtype=float), np.random.normal(), random.gauss(0, 1)])
+
+
+def collate_with_draws(samples):
+    return torch.stack([*samples, draws()])
+
+
+def reseed(worker):
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(1234 + worker)
+
+
+class DrawsPerBatch(Calls):
+    def __getitems__(self, indices):
+        return [draws() for _ in indices]
+
+
+class DrawingStream(data.IterableDataset):
+    def __iter__(self):
+        return ((draws(), torch.initial_seed(), data.get_worker_info().seed) for _ in range(5))
+
+
+def epoch(loader, seed=0):
+    torch.manual_seed(seed)
+    return torch.cat(list(loader))
+
+
+def assert_all_differ(values):
+    assert len(values.unique()) == values.numel()
+
+
+@everywhere
+def test_draws_do_not_depend_on_worker_count_or_start_method(load):
+    dataset = Calls(draws, 48)
+    expected = epoch(type(load(dataset))(dataset, 4, shuffle=True, num_workers=1))
+    assert_all_differ(expected)
+    assert_same(epoch(load(dataset, shuffle=True, num_workers=3)), expected)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (Calls(gaussians), {}),
+        (Calls(draws), {"batch_size": None}),
+        (Calls(draws), {"collate_fn": collate_with_draws}),
+        (Calls(draws, 2000), {"batch_size": 1}),
+        (DrawsPerBatch(None), {}),
+        (data.Subset(Calls(draws), range(0, 32, 2)), {}),
+        (data.ConcatDataset([Calls(draws), Calls(gaussians)]), {}),
+    ],
+    ids=["gaussian", "unbatched", "collate", "tiny", "getitems", "subset", "concat"],
+)
+def test_every_way_of_fetching_repeats(load, dataset, options):
+    one = epoch(load(dataset, num_workers=1, **options))
+    assert_all_differ(one)
+    assert_same(epoch(load(dataset, num_workers=3, prefetch_factor=1, **options)), one)
+
+
+def test_a_sample_that_only_sometimes_draws_repeats(load):
+    dataset = Calls(lambda index: draws() if index % 97 == 96 else torch.zeros(3).double(), 1000)
+    assert_same(epoch(load(dataset, num_workers=3)), epoch(load(dataset, num_workers=1)))
+
+
+def test_a_split_batch_draws_what_a_whole_one_draws(load):
+    def first_draws(width, workers):
+        torch.manual_seed(0)
+        dataset = Calls(lambda _: (torch.zeros(width, dtype=torch.uint8), draws()), 24)
+        return [batch[1] for batch in load(dataset, batch_size=8, num_workers=workers)]
+
+    assert_same(first_draws(3 * MB, 3), first_draws(1, 1))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_draws_differ_between_epochs_seeds_and_visits_to_one_index(load, persistent):
+    def two_epochs(seed, workers):
+        torch.manual_seed(seed)
+        options = {"sampler": [3] * 16, "persistent_workers": persistent, "num_workers": workers}
+        loader = load(Calls(draws), **options)
+        return torch.cat([*loader, *loader])
+
+    assert_all_differ(torch.cat([two_epochs(0, 2), two_epochs(1, 2)]))
+    assert_same(two_epochs(0, 2), two_epochs(0, 1))
+
+
+def test_ranks_that_share_a_seed_draw_differently_for_their_own_indices(load):
+    ranks = [epoch(load(Calls(draws), sampler=range(rank, 32, 2))) for rank in (0, 1)]
+    assert_all_differ(torch.cat(ranks))
+
+
+def test_draws_are_uniform_and_uncorrelated(load):
+    values = epoch(load(Calls(draws, 4000), batch_size=100)).numpy()
+    assert np.abs(np.sort(values, axis=0) - np.linspace(0, 1, 4000)[:, None]).max() < 0.04
+    with_the_next_sample = np.hstack([values[:-1], values[1:]])
+    assert np.abs(np.corrcoef(with_the_next_sample.T) - np.eye(6)).max() < 0.08
+
+
+@under("fork", "spawn")
+def test_seeds_from_worker_init_fn_stay_in_force(load):
+    seeds = flat(load(Calls(lambda _: torch.initial_seed(), 16), worker_init_fn=reseed))
+    assert seeds == ([1234] * 4 + [1235] * 4) * 2
+    loader = load(Calls(draws), worker_init_fn=reseed)
+    assert_all_differ(epoch(loader))
+    assert_same(epoch(loader), epoch(loader))
+
+
+@pytest.mark.parametrize("column", range(3), ids=["torch", "numpy", "random"])
+def test_a_rank_mixed_in_by_worker_init_fn_changes_the_draws(load, column):
+    def init(rank):
+        return lambda worker: (torch.manual_seed, np.random.seed, random.seed)[column](
+            100 * rank + worker
+        )
+
+    ranks = [epoch(load(Calls(draws), worker_init_fn=init(rank)))[:, column] for rank in (0, 1)]
+    assert_all_differ(torch.cat(ranks))
+
+
+@everywhere
+@pytest.mark.parametrize("persistent", [False, True])
+def test_streams_are_seeded_exactly_as_stock_seeds_them(load, persistent):
+    def two_epochs(make):
+        torch.manual_seed(7)
+        loader = make(DrawingStream(), batch_size=2, num_workers=2, persistent_workers=persistent)
+        return [list(loader), list(loader)]
+
+    assert_same(two_epochs(load), two_epochs(data.DataLoader))
+
+
+def test_worker_init_fn_sees_stocks_seeds(load):
+    def seen(make):
+        def init(_worker):
+            info = data.get_worker_info()
+            kept = draws(), info.seed, torch.initial_seed()
+            info.dataset.function = lambda _: kept
+
+        torch.manual_seed(3)
+        return list(make(Calls(None, 2), batch_size=1, num_workers=2, worker_init_fn=init))
+
+    assert_same(seen(load), seen(data.DataLoader))
+
+
+def test_without_workers_samples_draw_from_the_trainers_generators(load):
+    def run(make):
+        reseed(0)
+        return [*make(Calls(draws), batch_size=4, shuffle=True, num_workers=0), draws()]
+
+    assert_same(run(load), run(data.DataLoader))
