@@ -15,9 +15,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+import stoker
 from stoker import _torch_private
 from stoker._doctor import processes, trace
 from stoker._doctor.agent import loaders, patches
+from stoker._doctor.agent.starts import Summons
 from stoker._doctor.report import Report
 from stoker._doctor.run import Run
 from stoker._doctor.watch import TICK, Watch
@@ -47,7 +49,7 @@ def doctor(loader: DataLoader[Any]) -> Report:
     run = Run("stoker.doctor(loader)", has_step=False)
     with tempfile.TemporaryDirectory(prefix="stoker-doctor-", ignore_cleanup_errors=True) as folder:
         trace.prepare(folder)
-        watcher = _Watcher(Watch(run, folder, os.getpid()))
+        watcher = _Watcher(run, folder)
         with _same_draws_afterwards(loader), watcher.watching(), patches.activated(folder, loader):
             try:
                 _read(loader, watcher)
@@ -68,6 +70,8 @@ def _read(original: DataLoader[Any], watcher: "_Watcher") -> None:
     loader = copy.copy(original)
     _torch_private.take_persistent_iterator(loader)
     loaders.copy_creation(original, loader)
+    if isinstance(loader, stoker.DataLoader) and loader.num_workers:
+        loader.worker_init_fn = Summons(watcher.folder, loader.worker_init_fn)
     deadline, batches = time.monotonic() + SECONDS, 0
     try:
         watcher.reading = True
@@ -84,13 +88,15 @@ def _read(original: DataLoader[Any], watcher: "_Watcher") -> None:
     finally:
         watcher.reading = False
         _torch_private.take_persistent_iterator(loader)
+        if isinstance(loader, stoker.DataLoader):
+            loader.close()
 
 
 class _Watcher:
     """Watches from a second thread, since the first may hang."""
 
-    def __init__(self, watch: Watch) -> None:
-        self.watch = watch
+    def __init__(self, run: Run, folder: str) -> None:
+        self.watch, self.folder = Watch(run, folder, os.getpid()), folder
         self.reading = False
         self._done = threading.Event()
         self._can_wake = bool(_WAKE) and threading.current_thread() is threading.main_thread()

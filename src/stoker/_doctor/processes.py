@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
 
@@ -21,8 +21,8 @@ class Traced:
 
     handle: psutil.Process
     rank: int
-    loader: int | None = None
     parent: int | None = None
+    loaders: set[int] = field(default_factory=set)
     activity: trace.Activity | None = None
     stack: str = ""
     stack_time: float = 0.0

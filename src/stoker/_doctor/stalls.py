@@ -48,13 +48,13 @@ class StallWatch:
         if not waiting or not waiting.wait_since or waiting.wait_loader not in self._run.loaders:
             self._passed()
             return
-        self._involved = [rank, *(one for one in workers if one.loader == waiting.wait_loader)]
+        self._involved = [rank, *(one for one in workers if waiting.wait_loader in one.loaders)]
         working = [(one.activity, one) for one in self._involved if one.activity]
         working = [pair for pair in working if pair[0].work_since]
         activity, stuck = min(working, key=lambda pair: pair[0].work_since, default=(None, rank))
         # A sample that is still reading is on its way, and so is a start that is still computing.
         if activity:
-            progress: Any = stuck.pid, activity.work_since, stuck.bytes_read() >> 16
+            progress: Any = stuck.pid, activity.work_since, activity.work, stuck.bytes_read() >> 16
         else:
             others = unborn if waiting.wait_is_start else []
             progress = int(sum(map(cpu_seconds, [rank.handle, *others])) * 2), len(workers)

@@ -20,9 +20,9 @@ FOLDER_VARIABLE = "STOKER_DOCTOR_TRACE"
 DUMP_SIGNAL = STACK_SIGNAL - 1 if platform.system() == "Linux" else STACK_SIGNAL
 
 # A board's numbers. Times are `time.monotonic()`, which all processes share; 0 means "not now".
-WAIT_SINCE, WAIT_LOADER, WAIT_IS_START, WORK_SINCE, WORK_LOADER, WORK_KEY = range(6)
-KEY_IS_TEXT = float("inf")
-_NUMBERS, _BOARD_BYTES = 48, 256
+WAIT_SINCE, WAIT_LOADER, WAIT_IS_START, WORK_SINCE, WORK_LOADER, WORK_KEY, WORK_IS_BATCH = range(7)
+KEY_IS_TEXT, KEY_IS_COLLATING = float("inf"), float("-inf")
+_NUMBERS, _BOARD_BYTES = 56, 256
 _VERSION = 1
 
 
@@ -114,8 +114,11 @@ def read_board(folder: str, pid: int) -> Activity | None:
         return None
     if len(page) < _BOARD_BYTES:
         return None
-    waited, loader, start, worked, source, key = memoryview(page)[:_NUMBERS].cast("d")
-    sample = None if key == KEY_IS_TEXT else int(key)
+    waited, loader, start, worked, source, key, whole = memoryview(page)[:_NUMBERS].cast("d")
+    sample = None if abs(key) == KEY_IS_TEXT else int(key)
     text = page[_NUMBERS:].rstrip(b"\0").decode(errors="replace")
-    work = text if sample is None else f"sample {sample}"
+    text = "collate_fn" if key == KEY_IS_COLLATING else text
+    work = (
+        text if sample is None else f"{'the batch that begins with ' * bool(whole)}sample {sample}"
+    )
     return Activity(waited, int(loader), bool(start), worked, int(source), sample, work)

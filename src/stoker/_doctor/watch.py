@@ -92,13 +92,13 @@ class Watch:
             if handle is None:
                 trace.forget(self._folder, pid)
             elif kind == "worker":
-                self.traced[pid] = Traced(
-                    handle, message["rank"], message["loader"], message["parent"]
-                )
+                self.traced[pid] = Traced(handle, message["rank"], message["parent"])
             else:
                 self.traced[pid] = Traced(handle, message["rank"])
                 self._stalls[pid] = StallWatch(self.run, self.traced[pid])
-        if kind == "loader":
+        if kind == "worker" and pid in self.traced:
+            self.traced[pid].loaders.add(message["loader"])
+        elif kind == "loader":
             self._starting = message["loader"]
         elif kind == "raised" and pid in self._stalls:
             self._stalls[pid].raised(message)

@@ -182,11 +182,14 @@ class KeptBatches:
         self._skip = 0.0
         self._window = 0
 
-    def add(self, batch: Any) -> str | None:
-        self._skip -= 1
+    def add(self, batch: Any, count: int = 1) -> str | None:
+        """Call with every batch, or with the last of `count`."""
+        self._skip -= count
         if self._skip > 0:
             return None
         sampled = self._sampled
+        if sampled and self._skip < 0:
+            sampled[-1] = sampled[-1]._replace(stands_for=sampled[-1].stands_for - int(self._skip))
         # The loop's own variable may still hold the newest.
         dropped = [at for at, one in enumerate(sampled[:-1]) if not one.is_kept()]
         if dropped:

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 import time
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ class Reading(NamedTuple):
         return Reading(*(now - then for now, then in zip(self, earlier, strict=True)))  # type: ignore[arg-type]
 
 
-class _Counts(threading.local):
+class _Counts:
     files = 0
     own_bytes = 0
 
@@ -44,7 +43,7 @@ def _on_audit(event: str, arguments: tuple[object, ...]) -> None:
 
 def _proc(name: str) -> list[bytes]:
     try:
-        descriptor = os.open(f"/proc/thread-self/{name}", os.O_RDONLY)
+        descriptor = os.open(f"/proc/{name}", os.O_RDONLY)
     except OSError:
         return []
     try:
@@ -56,10 +55,11 @@ def _proc(name: str) -> list[bytes]:
     return text.split()
 
 
-def read(with_io: bool = True) -> Reading:
+def read(io_of: str | None) -> Reading:
+    """`io_of` is the folder in /proc whose reads count."""
     own = _counts.own_bytes
-    io = _proc("io") if with_io else []
-    schedule, times = _proc("schedstat"), os.times()
+    io = _proc(f"{io_of}/io") if io_of else []
+    schedule, times = _proc("thread-self/schedstat"), os.times()
     cpu = time.thread_time()
     return Reading(
         time.monotonic(),

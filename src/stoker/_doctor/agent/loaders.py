@@ -15,7 +15,7 @@ from stoker._doctor.agent.state import State, careful
 from stoker._probes.host import usable_cores
 from stoker._probes.leaks import KeptBatches
 from stoker._probes.repeats import SetEpochWatch, distributed_sampler
-from stoker._probes.walk import is_a, package_of
+from stoker._probes.walk import is_a
 
 _MOST_TWINS = 128
 
@@ -31,7 +31,7 @@ class Watched:
         self.workers = 0
         self.stock = True
         self.totals: Counter[str] = Counter()
-        self.batches = 0
+        self.batches = self.weigh_at = 0
         self.began = 0.0
         self.loop_place: places.Place | None = None
         self.weighed = False
@@ -95,7 +95,6 @@ def describe(state: State, watched: Watched, loader: Any) -> None:
         dataset=name if leaf is dataset else f"{name} of {type(leaf).__name__}",
         length=length,
         stream=stream,
-        engine="stock" if watched.stock else "stoker",
         workers=watched.workers,
         batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
         start_method=method or multiprocessing.get_all_start_methods()[0],
@@ -110,8 +109,8 @@ def describe(state: State, watched: Watched, loader: Any) -> None:
         _describe_sharding(state, watched, loader, length)
 
 
-def is_stoker(loader: Any) -> bool:
-    return any(package_of(base) == "stoker" for base in type(loader).__mro__)
+def index_sampler(loader: Any) -> Any:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
 def _describe_sharding(state: State, watched: Watched, loader: Any, length: int) -> None:
@@ -119,24 +118,24 @@ def _describe_sharding(state: State, watched: Watched, loader: Any, length: int)
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    sampler = distributed_sampler(loader.batch_sampler or loader.sampler)
-    world = sampler.num_replicas if sampler else rank_and_world()[1]
+    sampler = distributed_sampler(index_sampler(loader))
+    world = rank_and_world()[1] if sampler is None else sampler.num_replicas
     if world < 2 or (torch.is_grad_enabled() and (sampler is None or sampler.shuffle)):
         return
     try:
-        taken = len(sampler or loader.sampler)
+        taken = len(loader.sampler if sampler is None else sampler)
     except (TypeError, NotImplementedError):
         return
     # torch's own sampler gives every rank as many. Of any other, each rank must be heard.
-    even = sampler and type(sampler).__len__ is torch.utils.data.DistributedSampler.__len__
+    even = getattr(type(sampler), "__len__", None) is torch.utils.data.DistributedSampler.__len__
     state.send(
         "share",
         loader=watched.number,
-        rank=sampler.rank if sampler else state.loop.rank,
+        rank=state.loop.rank if sampler is None else sampler.rank,
         world=world,
         taken=taken,
         length=length,
-        even=bool(even),
+        even=even,
     )
 
     def trains(*_: Any) -> None:

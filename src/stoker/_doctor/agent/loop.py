@@ -5,18 +5,17 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
-from stoker._doctor.agent import loaders, places
+from stoker._doctor.agent import loaders, places, state
 from stoker._doctor.agent.loaders import Watched
-from stoker._doctor.agent.starts import weigh_dataset
-from stoker._doctor.agent.state import FLUSH_SECONDS, Spans, State, careful
+from stoker._doctor.agent.starts import explain_refusal, weigh_dataset
+from stoker._doctor.agent.state import DETAIL_EVERY, FLUSH_SECONDS, QUICK, Spans, State, careful
 from stoker._doctor.agent.steps import Rounds, batch_bytes
 from stoker._doctor.trace import WAIT_IS_START, WAIT_LOADER, WAIT_SINCE
+from stoker._probes.host import auto_workers
 from stoker._probes.memory import anonymous_bytes
-from stoker._probes.walk import attributes
-
-_WEIGH_EVERY = 256
 
 
 class Pass:
@@ -25,23 +24,58 @@ class Pass:
     def __init__(self, watched: Watched) -> None:
         self.watched = watched
         self.starting = True
+        self.quick_until = self.quick_seconds = self.quick_end = 0.0
+        self.quick_batches = 0
+
+
+def timed_next(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Make the stand-in for an iterator class's `__next__`."""
+
+    def __next__(iterator: Any) -> Any:
+        loop = state.current and state.current.loop
+        current = loop.passes.get(id(iterator)) if loop else None
+        if not loop or current is None:
+            return original(iterator)
+        calling, start = loop.state.calling, monotonic()
+        if calling.loader is not None or start >= current.quick_until:
+            inside = calling.loader is current.watched
+            return original(iterator) if inside else loop.advance(original, iterator, current)
+        numbers = loop.numbers
+        numbers[WAIT_SINCE], calling.loader = start, current.watched
+        try:
+            batch = original(iterator)
+        except BaseException as error:
+            calling.loader = None
+            loop.leave(current.watched, None, start, "wait", error)
+            raise
+        numbers[WAIT_SINCE], calling.loader = 0, None
+        current.quick_end = end = monotonic()
+        current.quick_seconds += end - start
+        current.quick_batches += 1
+        if end - start > QUICK:
+            loop.settle()
+        return batch
+
+    return __next__
 
 
 class Loop:
-    def __init__(self, state: State) -> None:
-        self.state = state
+    def __init__(self, agent: State) -> None:
+        self.state = agent
         self.rank = loaders.rank_and_world()[0]
         self.known: dict[int, Watched] = {}
         self.passes: dict[int, Pass] = {}
         self.last: Watched | None = None
-        self._numbers = state.board.numbers
+        self._quick: Pass | None = None
+        self._unseen = 0
+        self.numbers = agent.board.numbers
         self._totals: Counter[str] = Counter()
         self._spans = Spans()
         self._rounds = Rounds()
         self._returned = 0.0
         self._next_flush = 0.0
         self._main_thread = threading.main_thread().ident
-        state.flushers.append(self.flush)
+        agent.flushers.append(self.flush)
 
     def begin(self, original: Callable[[Any], Any], loader: Any) -> Any:
         """Stand in for `iter(loader)`."""
@@ -56,48 +90,83 @@ class Loop:
         return iterator
 
     def advance(self, original: Callable[[Any], Any], iterator: Any, current: Pass) -> Any:
-        """Stand in for `next(iterator)`."""
-        watched, starting = current.watched, current.starting
+        """Stand in for a `next(iterator)` that is measured in detail."""
+        self.settle()
+        watched, starting, before = current.watched, current.starting, self._returned
+        alone = self.last is watched and self.state.calling.loader is None
         if len(self.known) > 1 and self.state.calling.loader is None:
-            self._rounds.ask(watched.number, time.monotonic() - self._returned)
+            self._rounds.ask(watched.number, monotonic() - before)
         current.starting = False
         batch = self._timed(original, iterator, watched, "start" if starting else "wait")
+        count, self._unseen = self._unseen + 1, 0
         watched.batches += 1
         watched.totals["batches"] += 1
-        self._inspect(watched, batch)
+        self._inspect(watched, batch, count if alone else 1)
         if starting and watched.workers:
             weigh_dataset(self.state, watched)
         if starting or self._returned > self._next_flush:
             self.flush()
+        in_main = threading.get_ident() == self._main_thread
+        if alone and in_main and self._returned - before < QUICK and not starting:
+            self._quick, current.quick_until = current, self._returned + DETAIL_EVERY
         return batch
 
+    def settle(self) -> None:
+        """Account for the batches that were only timed."""
+        current, self._quick = self._quick, None
+        if current is None:
+            return
+        seconds, batches = current.quick_seconds, current.quick_batches
+        current.quick_until, current.quick_seconds, current.quick_batches = 0.0, 0.0, 0
+        if batches:
+            current.watched.totals.update({"wait": seconds, "batches": batches})
+            current.watched.batches += batches
+            self._unseen = batches
+            self._totals["wait"] += seconds
+            self._totals["busy"] += max(0.0, current.quick_end - self._returned - seconds)
+            self._spans.add(self._returned, current.quick_end, seconds)
+            self._returned = current.quick_end
+
     def _timed(self, original: Callable[[Any], Any], target: Any, one: Watched, kind: str) -> Any:
-        calling, numbers = self.state.calling, self._numbers
+        self.settle()
+        calling, numbers = self.state.calling, self.numbers
         outer, calling.loader = calling.loader, one
-        start, cpu = time.monotonic(), time.thread_time()
+        self.state.in_detail = one if kind == "wait" else None
+        cpu, start = time.thread_time(), monotonic()
         numbers[WAIT_LOADER], numbers[WAIT_IS_START] = one.number, kind == "start"
         numbers[WAIT_SINCE] = start
-        failure: BaseException | None = None
         try:
-            return original(target)
+            result = original(target)
         except BaseException as error:
-            failure = error
-            kind = "close" if isinstance(error, StopIteration) else kind
-            raise
-        finally:
-            end = time.monotonic()
             calling.loader = outer
-            one.totals[kind] += end - start
-            if kind == "wait":
-                one.totals["receive_cpu"] += time.thread_time() - cpu
-            if outer is None:
-                self._account(one, start, end)
-            else:
-                outer.totals["nested"] += end - start
-            if failure is not None:
-                self._ended(one, failure, end - start)
-                del failure  # Or the frame, the traceback and the iterator form a cycle.
-            numbers[WAIT_SINCE] = 0
+            self.leave(one, outer, start, kind, error)
+            raise
+        calling.loader = outer
+        if kind == "wait":
+            one.totals["detailed_wait"] += monotonic() - start
+            one.totals["detailed_batches"] += 1
+            one.totals["receive_cpu"] += time.thread_time() - cpu
+        self.leave(one, outer, start, kind, None)
+        return result
+
+    def leave(
+        self,
+        one: Watched,
+        outer: Watched | None,
+        start: float,
+        kind: str,
+        error: BaseException | None,
+    ) -> None:
+        end, self.state.in_detail = monotonic(), None
+        self.settle()
+        one.totals["close" if isinstance(error, StopIteration) else kind] += end - start
+        if outer is None:
+            self._account(one, start, end)
+        else:
+            outer.totals["nested"] += end - start
+        if error is not None:
+            self._ended(one, error, end - start)
+        self.numbers[WAIT_SINCE] = 0
 
     def _account(self, watched: Watched, start: float, end: float) -> None:
         # Two threads can wait at once, and that time must count once.
@@ -113,27 +182,27 @@ class Loop:
     @careful
     def _prepare(self, loader: Any) -> Watched | None:
         watched = loaders.identify(loader, self.known)
-        watched.workers = loader.num_workers
-        watched.stock = not loaders.is_stoker(loader)
+        watched.workers = auto_workers() if loader.num_workers == "auto" else loader.num_workers
+        watched.stock = True  # Until stoker's engine says otherwise.
         watched.totals["epochs"] += 1
         if watched.loop_place is None:
             watched.loop_place = places.caller()
         self.rank = loaders.rank_and_world()[0]
         loaders.describe(self.state, watched, loader)
-        fields = attributes(loader)
-        if text := watched.set_epoch.begin_epoch(fields["batch_sampler"] or fields["sampler"]):
+        if text := watched.set_epoch.begin_epoch(loaders.index_sampler(loader)):
             self.state.send("same_order", loader=watched.number, text=text, place=places.caller())
-        watched.began = time.monotonic()
+        watched.began = monotonic()
         return watched
 
     @careful
-    def _inspect(self, watched: Watched, batch: Any) -> None:
-        if watched.batches % _WEIGH_EVERY == 1:
+    def _inspect(self, watched: Watched, batch: Any, count: int) -> None:
+        if watched.batches >= watched.weigh_at:
+            watched.weigh_at = 2 * watched.batches + 1
             watched.totals["bytes"] += batch_bytes(batch)
             watched.totals["weighed"] += 1
         if len(self.known) > 2:
             self._rounds.hold(batch)
-        if text := watched.kept.add(batch):
+        if text := watched.kept.add(batch, count):
             self.state.send("kept_batches", loader=watched.number, text=text, place=places.caller())
 
     @careful
@@ -144,6 +213,8 @@ class Loop:
             watched.began = 0.0
         else:
             self.state.dump_stacks()
+            if not watched.stock:
+                explain_refusal(self.state, watched, error)
             lines = str(error).strip().splitlines() or [""]
             text = f"{type(error).__name__}: {lines[0][:300]}".removesuffix(": ")
             if lines[0].startswith("Caught "):  # A worker's error, whose last line is the cause.
@@ -156,7 +227,8 @@ class Loop:
 
     @careful
     def flush(self) -> None:
-        self._next_flush = time.monotonic() + FLUSH_SECONDS
+        self._next_flush = monotonic() + FLUSH_SECONDS
+        self.settle()
         totals, self._totals = self._totals, Counter()
         each = {}
         for number, watched in list(self.known.items()):

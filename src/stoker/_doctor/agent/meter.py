@@ -1,26 +1,28 @@
 """Measures the loading of batches, in a worker or in a training process that has none."""
 
-import sys
 import threading
-import time
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from time import monotonic
+from types import CodeType
 from typing import Any
 
 from stoker._doctor.agent import clocks, lines, places
 from stoker._doctor.agent.growth import Growth
 from stoker._doctor.agent.loaders import Watched
 from stoker._doctor.agent.profiler import Profiler
-from stoker._doctor.agent.state import FLUSH_SECONDS, Spans, State, careful
-from stoker._doctor.trace import WORK_KEY, WORK_LOADER, WORK_SINCE
+from stoker._doctor.agent.state import DETAIL_EVERY, FLUSH_SECONDS, QUICK, Spans, State, careful
+from stoker._doctor.trace import KEY_IS_COLLATING, WORK_IS_BATCH, WORK_KEY, WORK_LOADER, WORK_SINCE
 from stoker._probes.generators import GeneratorWatch
 from stoker._probes.memory import anonymous_bytes
 from stoker._probes.repeats import STREAM_DIGESTS, digest
 from stoker._probes.walk import is_a
 
-_SPLIT_EVERY = 0.03  # Splitting a batch's time takes system calls, so fast batches are sampled.
-_EXACT_KEYS = 2**53
+_EXACT = 2**53  # A board holds numbers as floats.
+_WATCHED_BATCHES = 10
+_OUTLIER = 0.1
+_ERRATIC_SECONDS = 5.0
 
 
 class Meter:
@@ -33,6 +35,9 @@ class Meter:
         self.lines: Counter[tuple[str, int, str, str]] = Counter()
         self.first = True
         self.streamed = 0
+        self.threaded = False  # Whether other threads do the loading.
+        self.batch_size = 1
+        self.is_stream = is_a(roots["dataset"], "torch.utils.data", "IterableDataset")
         self.digests: list[int | None] | None = None
         self._who = {"loader": who["loader"], "rank": who["rank"], "worker": worker}
         self._epoch_began = who.get("began")
@@ -41,6 +46,10 @@ class Meter:
         self._spans = Spans()
         self._keys: Sequence[Any] = ()
         self._loads = self._memory = 0
+        self._begun = self._quick_samples = 0
+        self._quick_until = self._quick_seconds = self._quick_end = self._erratic_until = 0.0
+        self._period = self._ended = 0.0
+        self._created = monotonic()
         self._started = self._next_split = self._next_flush = self._sent = 0.0
         self._began: clocks.Reading | None = None
         self._loaded: clocks.Reading | None = None
@@ -51,45 +60,77 @@ class Meter:
         agent.flushers.append(self.flush)
         if worker is not None:
             clocks.count_files()
-            if is_a(roots["dataset"], "torch.utils.data", "IterableDataset"):
+            if self.is_stream:
                 self.digests = []
 
     def begin_epoch(self) -> None:
-        self.first, self.streamed = True, 0
+        self.first, self.streamed, self._quick_until = True, 0, 0.0
         self._numbers[WORK_SINCE] = 0
 
-    def begin(self, keys: Sequence[Any], profile: bool = True) -> None:
-        self._growth.before_batch(time.monotonic(), self._loads, self._keys)
+    def begin_quickly(self) -> bool:
+        """If batches are fast and one was just measured, only time this one, and say so."""
+        now = monotonic()
+        if now < self._quick_until and self.agent.meter is self:
+            self._numbers[WORK_SINCE] = self._started = now
+            return True
+        return False
+
+    def end_quickly(self, samples: int) -> None:
+        self._numbers[WORK_SINCE] = 0
+        self._quick_end = now = monotonic()
+        self._quick_seconds += now - self._started
+        self._quick_samples += samples
+
+    def begin(self, keys: Sequence[Any], base: CodeType, profile: bool = True) -> None:
+        """`base` is the function beneath which the loading happens."""
+        now = monotonic()
+        self._settle()
+        self._period, self._begun = now - self._started, self._begun + 1
+        self._growth.before_batch(now, self._loads, self._keys)
         self._keys, self._began, self._loaded = keys, None, None
-        if self.first or time.monotonic() >= self._next_split:
+        if self.first or now >= self._next_split or now < self._erratic_until:
             self._memory = anonymous_bytes() if self.agent.ticket is None else 0
-            self._began = clocks.read()
-        self._numbers[WORK_LOADER] = self._who["loader"]
-        self._started = self._numbers[WORK_SINCE] = time.monotonic()
-        profiler = self.agent.profiler
-        profiler.loading[threading.get_ident()] = self, threading.get_native_id(), sys._getframe(1)
+            self._began = clocks.read(self._io_of())
+        self.agent.meter = self
+        self._numbers[WORK_LOADER], self._numbers[WORK_IS_BATCH] = self._who["loader"], False
+        self._started = self._numbers[WORK_SINCE] = monotonic()
+        if not self.threaded:
+            self.watch_this_thread(base)
         if profile:
-            profiler.start()
+            self.agent.profiler.start()
+
+    def watch_this_thread(self, base: CodeType | None) -> None:
+        self.agent.profiler.loading[threading.get_ident()] = self, threading.get_native_id(), base
 
     def sample(self, key: Any) -> None:
-        self._numbers[WORK_SINCE] = time.monotonic()
-        if type(key) is int and abs(key) < _EXACT_KEYS:
+        if (type(key) is int or is_a(key, "numpy", "integer")) and -_EXACT < key < _EXACT:
             self._numbers[WORK_KEY] = key
-        elif is_a(key, "numpy", "integer"):
-            self._numbers[WORK_KEY] = int(key)
         else:
-            self.agent.board.describe(f"sample {_text(key)}")
+            self.agent.board.describe(f"sample{'s' * (type(key) is list)} {_text(key)}")
 
-    def doing(self, text: str) -> None:
-        self._numbers[WORK_SINCE] = time.monotonic()
-        self.agent.board.describe(text)
+    def tracking(self, keys: Iterable[Any]) -> Iterator[Any]:
+        numbers = self._numbers
+        for key in keys:
+            if type(key) is int and key < _EXACT:
+                numbers[WORK_KEY] = key
+            else:
+                self.sample(key)
+            yield key
+        numbers[WORK_KEY] = KEY_IS_COLLATING
+
+    def whole_batch(self, keys: Any, listed: bool) -> None:
+        """Name a batch whose samples are not told apart."""
+        self._numbers[WORK_IS_BATCH] = listed
+        self.sample(self.streamed if self.is_stream else keys[0] if listed and keys else keys)
+        self.streamed += len(keys) if listed and keys else self.batch_size
 
     def saw(self, item: Any) -> None:
-        """Note one of a stream's first items."""
-        assert self.digests is not None
-        self.digests.append(digest(item))
-        if len(self.digests) == STREAM_DIGESTS:
-            self.end_stream()
+        """Note an item of a stream."""
+        self.streamed += 1
+        if self.digests is not None:
+            self.digests.append(digest(item))
+            if len(self.digests) == STREAM_DIGESTS:
+                self.end_stream()
 
     def end_stream(self) -> None:
         digests, self.digests = self.digests, None
@@ -97,30 +138,59 @@ class Meter:
             self.agent.send("digests", digests=digests, epoch=self._epoch_began, **self._who)
 
     def loaded(self) -> None:
+        self._numbers[WORK_KEY] = KEY_IS_COLLATING
         if self._began:
-            self._loaded = clocks.read()
+            self._loaded = clocks.read(self._io_of())
 
     def end(self, samples: int) -> None:
-        now, totals = time.monotonic(), self._totals
-        self.agent.profiler.loading.pop(threading.get_ident(), None)
         self._numbers[WORK_SINCE] = 0
-        self._loads += samples
-        totals["samples"] += samples
-        totals["seconds"] += now - self._started
-        self._spans.add(self._started, now)
+        self._ended = now = monotonic()
+        self._count(self._started, now, now - self._started, samples)
         if self._growth.tracer:
             self._growth.after_traced_batch()
         elif self._began and samples:
             self._split(samples)
+        elif now - self._started > _OUTLIER:
+            self._erratic_until = now + _ERRATIC_SECONDS
+        self._began = None
         if self._generators and (evidence := self._generators.observe()):
             self._send_draws(evidence)
+        watching = self._begun < _WATCHED_BATCHES or self.digests is not None
+        if self._period < QUICK and not watching and now > self._erratic_until:
+            self._quick_until = now + DETAIL_EVERY
         if now > self._next_flush:
             self.flush()
+
+    def retire(self) -> None:
+        """The doctor must not keep a dataset alive."""
+        agent = self.agent
+        agent.flushers = [one for one in agent.flushers if one != self.flush]
+        agent.meter = None
+        for thread, (meter, _, _) in list(agent.profiler.loading.items()):
+            if meter is self:
+                agent.profiler.loading.pop(thread, None)
+
+    def _io_of(self) -> str:
+        return "self" if self.threaded else "thread-self"
+
+    def _count(self, start: float, end: float, seconds: float, samples: int) -> None:
+        self._loads += samples
+        self._totals["samples"] += samples
+        self._totals["seconds"] += seconds
+        self._spans.add(start, end, seconds)
+
+    def _settle(self) -> None:
+        if self._quick_samples:
+            self._count(self._ended, self._quick_end, self._quick_seconds, self._quick_samples)
+            # Sampling would miss a rare slow batch, though it may be all that matters.
+            if self._quick_end - self._started > _OUTLIER:
+                self._erratic_until = self._quick_end + _ERRATIC_SECONDS
+            self._quick_seconds, self._quick_samples, self._ended = 0.0, 0, self._quick_end
 
     @careful
     def _split(self, samples: int) -> None:
         assert self._began
-        ended = clocks.read(with_io=self._loaded is None)
+        ended = clocks.read(None if self._loaded else self._io_of())
         load = (self._loaded or ended).since(self._began)
         collate = ended.since(self._loaded or ended)
         idle = max(0.0, load.wall - load.cpu - load.queued)
@@ -148,7 +218,7 @@ class Meter:
             self._growth.grown_in_fetch += anonymous_bytes() - self._memory
             self._growth.loads_in_fetch += samples
         self._totals.update({"first_" * self.first + name: value for name, value in parts.items()})
-        self.first, self._next_split = False, ended.wall + _SPLIT_EVERY
+        self.first, self._next_split = False, ended.wall + DETAIL_EVERY
 
     @careful
     def _send_draws(self, evidence: Any) -> None:
@@ -157,7 +227,10 @@ class Meter:
 
     @careful
     def flush(self) -> None:
-        self._next_flush = time.monotonic() + FLUSH_SECONDS
+        now = monotonic()
+        # A worker may be killed at any time, so a young one reports more often.
+        self._next_flush = now + min(FLUSH_SECONDS, now - self._created)
+        self._settle()
         if not self._totals:
             return
         totals, self._totals = self._totals, Counter()
@@ -184,9 +257,8 @@ def meter_in_trainer(agent: State, watched: Watched, roots: Mapping[str, Any]) -
 
 
 def _retire(reference: "weakref.ref[Meter]", watched: Watched) -> None:
-    """The doctor must not keep a dataset alive."""
     if meter := reference():
-        meter.agent.flushers = [one for one in meter.agent.flushers if one != meter.flush]
+        meter.retire()
         if watched.meter is meter:
             watched.meter = None
 

@@ -9,28 +9,29 @@ import os
 import random
 import sys
 import time
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from stoker._doctor.agent import places
 from stoker._doctor.agent.state import State, careful
-from stoker._doctor.trace import WORK_SINCE
+from stoker._doctor.trace import WORK_KEY, WORK_SINCE
 
 _INTERVAL = 0.025
 _LONGEST_INTERVAL = 0.25
 _BRIEF_SWITCH = 0.0002
-_STALL_SECONDS = 1.0
+_STALL_SECONDS = 0.7
+_BETWEEN_DUMPS = 5.0
 _IDLE_SECONDS = 2.0
+_PLUMBING = ("stoker._doctor", "stoker._engine", "torch.utils.data._utils.fetch", "concurrent")
 
 
 class Profiler:
     def __init__(self, agent: State, workers: int) -> None:
-        self.loading: dict[int, tuple[Any, int, FrameType]] = {}  # By thread: meter, id, base.
+        self.loading: dict[int, tuple[Any, int, Any]] = {}  # By thread: meter, id, base.
         self._agent = agent
         self._interval = _INTERVAL * max(1.0, workers / 4)
         self._jitter = random.Random(os.getpid())
         self._running = self._stopped = False
-        self._dumped = 0.0
         self._switch_interval: float | None = None
 
     def start(self) -> None:
@@ -44,17 +45,19 @@ class Profiler:
 
     @careful
     def _run(self) -> None:
-        active = time.monotonic()
-        numbers = self._agent.board.numbers
+        active = unchanged = time.monotonic()
+        numbers, last = self._agent.board.numbers, None
         while not self._stopped and time.monotonic() - active < _IDLE_SECONDS:
             time.sleep(self._interval * (0.5 + self._jitter.random()))
-            since = numbers[WORK_SINCE]
-            if since or self.loading:
-                active = time.monotonic()
-                self._sample()
-            if since and since != self._dumped and time.monotonic() - since > _STALL_SECONDS:
+            if not numbers[WORK_SINCE]:
+                continue
+            active, work = time.monotonic(), (numbers[WORK_SINCE], numbers[WORK_KEY])
+            self._sample()
+            if work != last:
+                last, unchanged = work, active
+            elif active - unchanged > _STALL_SECONDS:
                 # A signal would do, but would also cut short a sleep in C code.
-                self._dumped = since
+                unchanged = active + _BETWEEN_DUMPS
                 self._agent.dump_stacks()
         self._running = False
 
@@ -68,13 +71,16 @@ class Profiler:
         frames = sys._current_frames()
         seen = [
             (meter, native, _line(frames.get(thread), base))
-            for thread, (meter, native, base) in list(self.loading.items())[:4]
+            for thread, (meter, native, base) in list(self.loading.items())[-4:]
+            if self._agent.board.numbers[WORK_SINCE] and thread in frames
         ]
+        for thread in set(self.loading) - frames.keys():
+            self.loading.pop(thread, None)
         del frames
         for meter, native, line in seen:
             meter.lines[(*line, _state(native))] += self._interval
         self._restore_switching()
-        self._interval = min(self._interval * 1.002, max(self._interval, _LONGEST_INTERVAL))
+        self._interval = min(self._interval * 1.004, max(self._interval, _LONGEST_INTERVAL))
 
     def _restore_switching(self) -> None:
         usual, self._switch_interval = self._switch_interval, None
@@ -82,15 +88,15 @@ class Profiler:
             sys.setswitchinterval(usual + 1e-9)  # It is cut to whole microseconds.
 
 
-def _line(frame: FrameType | None, base: FrameType) -> tuple[str, int, str]:
+def _line(frame: FrameType | None, base: CodeType | None) -> tuple[str, int, str]:
     """Return the user's innermost line, and the library function that it called."""
     called = ""
-    while frame and frame is not base:
+    while frame and frame.f_code is not base:
         code = frame.f_code
         if places.is_own(code.co_filename):
             return code.co_filename, frame.f_lineno or code.co_firstlineno, called
         module = frame.f_globals.get("__name__", "")
-        if not module.startswith(("stoker._doctor", "torch.utils.data._utils.fetch")):
+        if not module.startswith(_PLUMBING):
             called = f"{module}.{code.co_name}"
         frame = frame.f_back
     return "", 0, called

@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import io
 import os
+import re
 import sys
 import time
 from collections import Counter
@@ -20,8 +21,9 @@ from stoker._doctor.agent import IMPORTED_AT, places, state
 from stoker._doctor.agent.lines import assignment
 from stoker._doctor.agent.loaders import Watched
 from stoker._doctor.agent.state import State, careful
+from stoker._errors import StokerError
 from stoker._probes.census import Census
-from stoker._probes.walk import ANY, is_a, walk
+from stoker._probes.walk import ANY, Node, walk
 
 _SLOW_START = 0.2
 _arrivals: dict[str, float] = {}
@@ -45,6 +47,18 @@ def _arrive(stage: str, fields: dict[str, Any]) -> _Ticket:
             importlib.import_module(fields["module"])
     _arrivals[stage] = time.monotonic()
     return _Ticket(stage, fields)
+
+
+class Summons:
+    """A `worker_init_fn` that brings the agent to a worker that no hook has reached."""
+
+    def __init__(self, folder: str, function: Callable[[int], None] | None) -> None:
+        self._ticket = _Ticket("opened", {"folder": folder})
+        self._function = function
+
+    def __call__(self, worker: int) -> None:
+        if self._function is not None:
+            self._function(worker)
 
 
 def make_ticket(agent: State, watched: Watched) -> dict[str, Any]:
@@ -181,21 +195,38 @@ class _Tracker(ForkingPickler):
 
 @careful
 def _explain_unpicklable(agent: State, watched: Watched, error: Exception) -> None:
-    loader, path, place = watched.loader(), None, None
-    roots = {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+    roots, path, place = _roots(watched), None, None
     tracker = _Tracker()
     try:
         tracker.dump(roots)
     except Exception:
-        nodes = list(walk(roots, budget=20_000, share=256))
-        culprits = [
-            node for node in nodes if node.value is tracker.last or type(node.value) is tracker.last
-        ]
-        if culprits and culprits[0].path[0] in roots:
-            node = culprits[0]
-            path, place = node.name, places.definition(node.value, "__init__", "__getitem__")
-            holders = [one.value for one in nodes if one.path == node.path[: len(one.path)]]
-            if not is_a(node.value, "types", "FunctionType") and len(node.path) > 1:
-                place = assignment(holders, node.path) or place
+        last = tracker.last
+        path, place = _locate(roots, lambda node: last is node.value or last is type(node.value))
     text = f"{type(error).__name__}: {str(error)[:300]}"
     agent.send("unpicklable", loader=watched.number, text=text, path=path, place=place)
+
+
+def explain_refusal(agent: State, watched: Watched, error: BaseException) -> None:
+    """stoker's loader names what it cannot send. Add the line."""
+    text = str(error)
+    if isinstance(error, StokerError) and re.search("cannot (start|be sent)|pickle", text):
+        path, place = _locate(_roots(watched), lambda node: node.name in text, deepest=True)
+        agent.send("unpicklable", loader=watched.number, text=text[:300], path=path, place=place)
+
+
+def _roots(watched: Watched) -> dict[str, Any]:
+    names = "dataset", "collate_fn", "worker_init_fn"
+    return {name: getattr(watched.loader(), name) for name in names}
+
+
+def _locate(
+    roots: dict[str, Any], is_culprit: Callable[[Node], bool], deepest: bool = False
+) -> tuple[str | None, places.Place | None]:
+    nodes = list(walk(roots, budget=20_000, share=256))
+    culprits = [node for node in nodes if node.path[0] in roots and is_culprit(node)]
+    if not culprits:
+        return None, None
+    node = max(culprits, key=lambda one: len(one.name)) if deepest else culprits[0]
+    defined = places.definition(node.value, "__init__", "__getitem__")
+    holders = [one.value for one in nodes if one.path == node.path[: len(one.path)]]
+    return node.name, defined or assignment(holders, node.path)

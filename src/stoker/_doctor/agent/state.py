@@ -12,6 +12,10 @@ from typing import Any, TypeVar, cast
 from stoker._doctor import trace
 
 FLUSH_SECONDS = 0.25
+# Measuring a batch in detail takes tens of microseconds. Where batches come faster than QUICK,
+# that is done once every DETAIL_EVERY seconds, and the rest are only timed.
+QUICK = 0.005
+DETAIL_EVERY = 0.04
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -20,7 +24,7 @@ class _Calling(threading.local):
     """The innermost loader that this thread is inside."""
 
     loader: Any = None
-    timing = False
+    pinning = False
 
 
 class State:
@@ -30,6 +34,9 @@ class State:
         self.ticket: dict[str, Any] | None = None  # Set in a worker: whose it is.
         self.loop: Any = None
         self.profiler: Any = None
+        self.meter: Any = None  # The one that measured last.
+        self.tasks: Any = None  # What stoker's engine is loading.
+        self.in_detail: Any = None  # The loader whose wait is being taken apart.
         self.flushers: list[Callable[[], None]] = []
         self.forked_at = 0.0
         self.built_loader = False
@@ -93,12 +100,13 @@ class Spans:
     def __init__(self) -> None:
         self._spans: list[list[float]] = []
 
-    def add(self, start: float, end: float) -> None:
+    def add(self, start: float, end: float, seconds: float | None = None) -> None:
+        seconds = end - start if seconds is None else seconds
         if self._spans and end - self._spans[-1][0] < 0.01:
             self._spans[-1][1] = end
-            self._spans[-1][2] += end - start
+            self._spans[-1][2] += seconds
         else:
-            self._spans.append([start, end, end - start])
+            self._spans.append([start, end, seconds])
 
     def take(self) -> list[list[float]]:
         spans, self._spans = self._spans, []

@@ -1,10 +1,31 @@
-"""Puts a meter on torch's fetchers, which load a batch with or without workers."""
+"""Measures the insides of torch's loader: its fetchers, its sampling and its queue."""
 
+import threading
 from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
+from time import monotonic, thread_time
 from typing import Any
 
+from stoker._doctor.agent import state
 from stoker._doctor.agent.meter import Meter, meter_in_trainer
 from stoker._doctor.agent.state import State, careful
+from stoker._doctor.agent.wrapping import replace, wrap
+
+
+@careful
+def install() -> None:
+    """Not done at torch's import, which the module that this needs may itself have begun."""
+    from stoker import _torch_private
+
+    for fetcher in _torch_private.stock_fetchers():
+        wrap(fetcher, "__init__", _create_fetcher)
+        replace(fetcher, "fetch", _metered_fetch)
+    replace(*_torch_private.stock_sampling(), _timed_sampling)
+    wrap(*_torch_private.stock_pinning(), _pin)
+    if state.current and state.current.ticket:
+        replace(ForkingPickler, "dumps", _watched_dumps)
+    else:
+        replace(ForkingPickler, "loads", _timed_loads)
 
 
 class _Dataset:
@@ -38,40 +59,17 @@ class _Stream:
         except StopIteration:
             meter.end_stream()
             raise
-        meter.streamed += 1
-        if meter.digests is not None:
-            meter.saw(item)
+        meter.saw(item)
         return item
 
 
-def fetch(agent: State, original: Callable[[Any, Any], Any], fetcher: Any, keys: Any) -> Any:
-    """Swap the stand-ins in for the length of one fetch, so that no other code meets them."""
-    fields = vars(fetcher)
-    meter = fields.get("_stoker_meter")
-    if meter is None or meter.agent is not agent:
-        return original(fetcher, keys)
-
-    def collate(samples: Any) -> Any:
-        meter.loaded()
-        meter.doing("collate_fn")
-        return collate_fn(samples)
-
-    is_stream, streamed = "dataset_iter" in fields, meter.streamed
-    name = "dataset_iter" if is_stream else "dataset"
-    source, collate_fn = fields[name], fields["collate_fn"]
-    batch = (keys if type(keys) in (list, tuple) else ()) if fetcher.auto_collation else (keys,)
-    fields[name] = _Stream(source, meter) if is_stream else _Dataset(source, meter)
-    fields["collate_fn"] = collate
-    meter.begin(() if is_stream else batch)
-    try:
-        return original(fetcher, keys)
-    finally:
-        fields[name], fields["collate_fn"] = source, collate_fn
-        meter.end(meter.streamed - streamed if is_stream else len(batch) or 1)
+def _create_fetcher(agent: State, original: Any, fetcher: Any, *arguments: Any) -> None:
+    original(fetcher, *arguments)
+    _attach(agent, fetcher)
 
 
 @careful
-def attach(agent: State, fetcher: Any) -> None:
+def _attach(agent: State, fetcher: Any) -> None:
     """Meter a new fetcher, if it is a worker's own or that of a loader being started here."""
     from torch.utils.data import get_worker_info
 
@@ -85,4 +83,96 @@ def attach(agent: State, fetcher: Any) -> None:
     else:
         return
     meter.begin_epoch()
-    fetcher._stoker_meter = meter
+    whole = hasattr(fetcher, "dataset_iter") or getattr(fetcher.dataset, "__getitems__", None)
+    fetcher._stoker_meter = meter, fetcher.auto_collation and not whole
+
+
+def _metered_fetch(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def fetch(fetcher: Any, keys: Any) -> Any:
+        meter, by_sample = fetcher.__dict__.get("_stoker_meter", (None, False))
+        if meter is None or meter.agent is not state.current:
+            return original(fetcher, keys)
+        listed = fetcher.auto_collation and type(keys) is list
+        if (listed or not fetcher.auto_collation) and meter.begin_quickly():
+            try:
+                if by_sample:
+                    return original(fetcher, meter.tracking(keys))
+                meter.whole_batch(keys, listed)
+                return original(fetcher, keys)
+            finally:
+                meter.end_quickly(len(keys) if listed else 1)
+        return _fetch_in_detail(original, fetcher, keys, meter)
+
+    return fetch
+
+
+def _fetch_in_detail(original: Any, fetcher: Any, keys: Any, meter: Meter) -> Any:
+    """Swap the stand-ins in for the length of one fetch, so that no other code meets them."""
+
+    def collate(samples: Any) -> Any:
+        meter.loaded()
+        return collate_fn(samples)
+
+    fields, streamed = vars(fetcher), meter.streamed
+    name = "dataset_iter" if meter.is_stream else "dataset"
+    source, collate_fn = fields[name], fields["collate_fn"]
+    batch = (keys if type(keys) in (list, tuple) else ()) if fetcher.auto_collation else (keys,)
+    fields[name] = _Stream(source, meter) if meter.is_stream else _Dataset(source, meter)
+    fields["collate_fn"] = collate
+    meter.begin(() if meter.is_stream else batch, original.__code__)
+    try:
+        return original(fetcher, keys)
+    finally:
+        fields[name], fields["collate_fn"] = source, collate_fn
+        meter.end(meter.streamed - streamed if meter.is_stream else len(batch) or 1)
+
+
+def _timed(name: str) -> Callable[[Any], Any]:
+    def make(original: Any) -> Any:
+        def timed(*arguments: Any, **options: Any) -> Any:
+            watched = state.current and state.current.in_detail
+            if not watched or state.current.calling.loader is not watched:  # type: ignore[union-attr]
+                return original(*arguments, **options)
+            started = monotonic()
+            try:
+                return original(*arguments, **options)
+            finally:
+                watched.totals[name] += monotonic() - started
+
+        return timed
+
+    return make
+
+
+_timed_sampling, _timed_loads = _timed("sampler"), _timed("unpickle")
+
+
+def _pin(agent: State, original: Any, *arguments: Any, **options: Any) -> Any:
+    """With workers, pinning has a thread of its own, which serves the loader last asked."""
+    calling = agent.calling
+    watched = calling.loader or (agent.loop and agent.loop.last)
+    if not watched or calling.pinning:  # It calls itself for each part of a batch.
+        return original(*arguments, **options)
+    started, calling.pinning = monotonic(), True
+    try:
+        return original(*arguments, **options)
+    finally:
+        calling.pinning = False
+        watched.totals["pin"] += monotonic() - started
+
+
+def _watched_dumps(original: Any) -> Any:
+    def dumps(*arguments: Any, **options: Any) -> Any:
+        agent = state.current
+        if not (agent and agent.ticket) or threading.current_thread().name != "QueueFeederThread":
+            return original(*arguments, **options)
+        try:
+            return original(*arguments, **options)
+        except Exception as error:  # The queue drops the batch, and the loop waits for ever.
+            text = f"{type(error).__name__}: {str(error)[:300]}"
+            agent.send("lost_batch", loader=agent.ticket["loader"], text=text)
+            raise
+        finally:
+            agent.sending_seconds = thread_time()  # This thread does nothing but send.
+
+    return dumps

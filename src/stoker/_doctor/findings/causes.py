@@ -18,11 +18,11 @@ _PHASE_NAMES = {
 
 def steady_cause(run: Run, costs: Costs, seconds: float) -> Finding:
     """Name the one cause of `seconds` of waiting, once an epoch is under way."""
-    loop, cost = costs.share.loop, seconds / costs.seconds
-    if loop["sampler"] > seconds / 2:
+    cost = seconds / costs.seconds
+    if costs.sampling > seconds / 2:
         return _slow_sampler(costs, cost)
     # While workers idle, what the loop waits for is its own unpickling of their batches.
-    receiving = costs.busy_share < 0.6 and loop["unpickle"] > 0.6 * seconds
+    receiving = costs.busy_share < 0.6 and costs.unpickling > 0.6 * seconds
     working = costs.compute + costs.transfer
     if (
         costs.blocked > max(costs.compute, costs.transfer, (working + costs.queued) / 2)
@@ -128,7 +128,7 @@ def _slow_transfer(costs: Costs, cost: float) -> Finding:
     info, loop = costs.loader.info, costs.share.loop
     receive = max(
         costs.receive * costs.batch_size,
-        loop["unpickle"] / costs.batches * (costs.busy_share < 0.6),
+        costs.unpickling / costs.batches * (costs.busy_share < 0.6),
     )
     parts = {
         "collating": costs.collate * costs.batch_size,

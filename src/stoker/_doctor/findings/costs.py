@@ -21,7 +21,9 @@ class Costs:
         samples = max(1, fetch["samples"])
         self.batch_size = loader.info["batch_size"] or max(1, samples / self.batches)
         delivered = self.batches * self.batch_size
-        steady = max(1, self.batches - self.epochs) * self.batch_size
+        detailed = max(1, loop["detailed_batches"]) * self.batch_size
+        scale = loop["wait"] / (loop["detailed_wait"] or 1)
+        self.sampling, self.unpickling = loop["sampler"] * scale, loop["unpickle"] * scale
 
         self.send = fetch["send"] / samples
         self.compute = self.mean("compute") + max(0, self.mean("helped") - self.send)
@@ -33,8 +35,8 @@ class Costs:
             self.blocked = min(self.blocked, 1.5 * waiting * self.mean("split_seconds"))
         self.only_sleeps = seen["sleeping"] > 9 * seen["waiting"]
         self.collate = self.mean("collate")
-        self.pin, self.sampler = loop["pin"] / delivered, loop["sampler"] / delivered
-        self.receive = max(0, loop["receive_cpu"] / steady - self.sampler) if self.workers else 0
+        self.pin, self.sampler = loop["pin"] / delivered, loop["sampler"] / detailed
+        self.receive = max(0, loop["receive_cpu"] / detailed - self.sampler) if self.workers else 0
         self.load = self.compute + self.blocked
         self.transfer = self.collate + self.send + self.receive + self.pin
         self.busy_share = fetch["seconds"] / max(1, self.workers) / self.seconds

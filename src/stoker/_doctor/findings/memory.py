@@ -43,10 +43,13 @@ def memory_findings(run: Run) -> Iterator[Finding]:
             )
         if copied := _copy_on_write(run, loader):
             yield copied
+    owned = {leak["pid"] for leaks in causes.values() for _, leak in leaks if leak["path"]}
     for leaks in causes.values():
         by_name: defaultdict[str, list[tuple[Loader, Message]]] = defaultdict(list)
         for loader, leak in leaks:
-            by_name[(leak["path"] or [""])[-1]].append((loader, leak))
+            # Where loaders share a process, one's objects look native to the other.
+            if leak["path"] or leak["pid"] not in owned:
+                by_name[(leak["path"] or [""])[-1]].append((loader, leak))
         yield from (_leak(run, same) for same in by_name.values())
 
 

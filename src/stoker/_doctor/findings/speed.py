@@ -11,11 +11,13 @@ from stoker._doctor.run import Run
 _BACKGROUND_WORTH = 0.9  # A thread that prefetches may wait a good deal while the loop never does.
 _NOTICEABLE_START = 0.25
 _NOTICEABLE_BATCH = 0.002
+_HANDOVER = 0.006
+_HANDOVER_WORTH = 0.3
 
 
 def speed_findings(run: Run, explained: set[int]) -> Iterator[Finding]:
-    explained = set(explained)
-    yield from shared_bottlenecks(run, explained)
+    sharing = set(explained)
+    yield from shared_bottlenecks(run, sharing)
     for loader in run.loaders.values():
         costs = worst_costs(run, loader)
         # A loader around another one has no time of its own.
@@ -24,7 +26,10 @@ def speed_findings(run: Run, explained: set[int]) -> Iterator[Finding]:
             and loader.number not in explained
             and costs.share.loop["nested"] <= costs.waited / 2
         ):
-            yield from _of_loader(run, costs)
+            if loader.number not in sharing:
+                yield from _of_loader(run, costs)
+            elif costs.launching >= WORTH_A_FINDING * costs.seconds:
+                yield slow_start(costs, costs.launching)
 
 
 def _of_loader(run: Run, costs: Costs) -> Iterator[Finding]:
@@ -50,4 +55,8 @@ def _of_loader(run: Run, costs: Costs) -> Iterator[Finding]:
     stepless = not run.has_step or loop["busy"] < 0.15 * costs.seconds
     if stepless and not costs.workers and rest / costs.batches < _NOTICEABLE_BATCH:
         return
-    yield steady_cause(run, costs, rest)
+    cause = steady_cause(run, costs, rest)
+    # Any worker's batch takes a moment to hand over, and that is no fault until it adds up.
+    handover = cause.code == "slow-transfer" and rest / costs.batches < _HANDOVER
+    if not (handover and cause.cost < _HANDOVER_WORTH):
+        yield cause

@@ -11,7 +11,7 @@ from stoker._probes.host import format_bytes
 WORTH_A_FINDING = 0.1  # The share of the run that a finding about speed must cost.
 
 _MANY = 4
-_LEAST_ROUNDS = 3
+_LEAST_ROUNDS = 2
 
 
 def _groups(run: Run, counter: str) -> list[list[Costs]]:
@@ -64,7 +64,7 @@ def shared_bottlenecks(run: Run, explained: set[int]) -> list[Finding]:
         group = [one for one in group if one.workers and one.loader.number not in explained]
         busiest = max((one.busy_share for one in group), default=0)
         group = [one for one in group if one.busy_share >= max(0.3, busiest / 2)]
-        waits = [one.waited - one.setup for one in group]
+        waits = [one.waited - one.launching for one in group]
         if len(group) < 2 or sum(waits) < WORTH_A_FINDING * group[0].seconds:
             continue
         cores = group[0].loader.info["cores"]

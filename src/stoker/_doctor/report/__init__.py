@@ -10,7 +10,7 @@ from stoker._doctor.report import page, text
 from stoker._doctor.run import Loader, Run
 
 _VERSION = 1
-_DESCRIBED = ("dataset", "length", "engine", "workers", "batch_size", "start_method", "persistent")
+_DESCRIBED = ("dataset", "length", "workers", "batch_size", "start_method", "persistent")
 
 
 class Report:
@@ -45,6 +45,7 @@ def _summary(run: Run, loader: Loader) -> dict[str, Any]:
             "file": loader.info["place"][0],
             "line": loader.info["place"][1],
             **{name: loader.info[name] for name in _DESCRIBED},
+            "engine": "stoker" if "engine" in loader.notes else "stock",
             "ranks": len(shares),
             "epochs": int(max((share.loop["epochs"] for share in shares), default=0)),
             "batches": int(sum(share.loop["batches"] for share in shares)),
