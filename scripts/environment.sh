@@ -1,0 +1,18 @@
+# Sourced by the other scripts. `prepare EXTRA [REQUIREMENT...]` fills .venv once, and enters it.
+set -eu
+cd "$(dirname "$0")/.."
+unset PYTHONDONTWRITEBYTECODE  # Without bytecode, every `import torch` takes several times as long.
+
+prepare() {
+    extra=$1
+    shift
+    [ -x .venv/bin/python ] || "${PYTHON:-python3}" -m venv .venv
+    PATH="$PWD/.venv/bin:$PATH"
+    cmp -s pyproject.toml ".venv/installed-$extra" && return
+    echo "Installing stoker[$extra] into .venv; the first time, this takes a few minutes." >&2
+    # pip follows the user's own settings for where torch comes from; uv is faster at the rest.
+    python -m pip install --quiet --no-compile uv "$@"
+    uv pip install --quiet --python .venv/bin/python --editable ".[$extra]" ||
+        python -m pip install --quiet --no-compile --editable ".[$extra]"
+    cp pyproject.toml ".venv/installed-$extra"
+}

@@ -1,0 +1,10 @@
+import os
+
+# Every client that a test starts stays on loopback, and reports to nobody.
+os.environ.update(
+    RAY_USAGE_STATS_ENABLED="0",
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+if os.path.isdir("/sys/class/net/lo"):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
