@@ -1,0 +1,131 @@
+"""The scheduler under random delays, deaths and errors, with no processes."""
+
+import itertools
+import random
+from collections import deque
+
+import pytest
+
+from stoker._engine.budget import Account, Budget
+from stoker._engine.messages import Done, Failure, Mode, Sized
+from stoker._engine.scheduler import Rules, Scheduler
+from stoker._order.order import Ticket
+
+MB = 1 << 20
+FAILURE = Failure(None, "ValueError", "bad sample")
+
+
+class Simulation:
+    """One epoch. `shape` decides what is loaded, and `timing` in what order things happen."""
+
+    def __init__(self, shape, timing):
+        self.timing = timing
+        self.in_order = shape.random() < 0.8
+        self.splits = shape.random() < 0.7
+        workers, self.rows = shape.randint(1, 6), shape.randint(1, 12)
+        self.row_bytes = shape.choice([100, MB // 2, 3 * MB, 20 * MB])
+        samples = list(range(shape.randint(1, 150)))
+        self.batches = [samples[at : at + self.rows] for at in range(0, len(samples), self.rows)]
+        self.bad = set(shape.sample(samples, min(len(samples), shape.choice([0, 0, 1, 4]))))
+        self.batch_bytes = self.rows * self.row_bytes
+        self.budget = Budget(int(self.batch_bytes * shape.choice([0.3, 1, 2.5, 4, 9, 1000])))
+        rules = Rules(0, workers, shape.randint(1, 4), self.in_order, probes=True)
+        rules = rules._replace(splits=self.splits, frugal=shape.random() < 0.5)
+        self.scheduler = Scheduler(rules, Account(self.budget), itertools.count(1))
+        self.hoards = shape.random() < 0.2
+        self.queues = [deque() for _ in range(workers)]
+        self.unsent = deque(enumerate(self.batches))
+        self.loaded_by = {}
+        self.held = 0
+        self.most_bytes = 0
+
+    def dispatch(self):
+        scheduler = self.scheduler
+        while self.unsent and scheduler.pending() <= max(scheduler.depth(), 2 * len(self.queues)):
+            number, keys = self.unsent.popleft()
+            scheduler.add(Ticket(number, keys[0], len(keys), keys, None))
+        while tasks := scheduler.admit():
+            for task in tasks:
+                self.queues[task.worker].append(task)
+        self.most_bytes = max(self.most_bytes, scheduler.batch_bytes())
+
+    def work(self):
+        """One worker answers its oldest task, or dies and is sent its tasks again."""
+        busy = [worker for worker, queue in enumerate(self.queues) if queue]
+        assert busy, "the loop waits, and no worker has anything to do"
+        worker = self.timing.choice(busy)
+        queue = self.queues[worker]
+        if self.timing.random() < 0.15:
+            unanswered = (task for task, _ in self.scheduler.tasks.values())
+            self.queues[worker] = deque(task for task in unanswered if task.worker == worker)
+            assert {task.id for task in self.queues[worker]} == {task.id for task in queue}
+            return
+        task = queue.popleft()
+        nbytes = task.size * self.row_bytes
+        if task.mode == Mode.PROBE:
+            stopped = nbytes >= task.large
+            self.scheduler.sized(Sized(task.id, nbytes, True, stopped))
+            if not stopped:
+                queue.appendleft(task._replace(mode=Mode.WHOLE))
+            return
+        for key in task.keys:
+            assert key not in self.loaded_by, "a sample was loaded twice"
+            self.loaded_by[key] = worker
+        if self.bad.intersection(task.keys):
+            self.scheduler.done(Done(task.id, None, failure=FAILURE))
+        else:
+            self.scheduler.done(Done(task.id, task.keys, nbytes, in_place=self.splits))
+
+    def next(self):
+        scheduler = self.scheduler
+        scheduler.ask()
+        self.dispatch()
+        while (batch := scheduler.ready()) is None:
+            self.work()
+            self.dispatch()
+        scheduler.take(batch)
+        parts = [done.parcel for _, done in sorted(batch.results.items())]
+        if None in parts:
+            return batch.ticket.number, FAILURE
+        scheduler.hold()
+        self.held += 1
+        return batch.ticket.number, [key for part in parts for key in part]
+
+    def run(self):
+        delivered = []
+        for _ in self.batches:
+            delivered.append(self.next())
+            while self.held > 1 and not self.hoards:
+                self.held -= 1
+                self.scheduler.release()
+            self.dispatch()
+            while any(self.queues) and self.timing.random() < 0.7:  # The training step.
+                self.work()
+                self.dispatch()
+        return delivered
+
+
+@pytest.mark.parametrize("block", range(4))
+def test_every_sample_comes_once_in_order_and_within_budget(block):
+    for seed in range(500 * block, 500 * (block + 1)):
+        run = Simulation(random.Random(seed), random.Random(-seed))
+        delivered = run.run()
+        expected = [
+            (number, FAILURE if run.bad.intersection(keys) else keys)
+            for number, keys in enumerate(run.batches)
+        ]
+        assert (delivered if run.in_order else sorted(delivered)) == expected, seed
+        assert not run.scheduler.pending() and not run.scheduler.tasks, seed
+        # The batch that the loop waits for is always loaded, beside the one that it holds.
+        assert run.most_bytes <= max(run.budget.limit, run.batch_bytes) + run.batch_bytes, seed
+        if run.budget.limit >= 2 * run.batch_bytes and not run.bad:
+            assert run.most_bytes <= run.budget.limit, seed
+
+
+def test_who_loads_a_sample_never_depends_on_timing():
+    for seed in range(500):
+        runs = [Simulation(random.Random(seed), random.Random(timing)) for timing in range(3)]
+        if runs[0].in_order:
+            for run in runs:
+                run.run()
+            assert runs[0].loaded_by == runs[1].loaded_by == runs[2].loaded_by, seed
