@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,6 +97,35 @@ class Cells(NamedTuple):
         if self.ends is None:
             return self.data[row * self.step : (row + 1) * self.step]
         return self.data[self.ends[row] * self.step : self.ends[row + 1] * self.step]
+
+
+class Rows(NamedTuple):
+    """Where the samples of a batch lie. Its loops are most of what a batch costs."""
+
+    shards: dict[int, list[Cells]]  # the columns of each shard among them
+    shard_numbers: list[int]
+    row_numbers: np.ndarray
+
+    def places(self) -> Iterator[tuple[list[Cells], int]]:
+        shards = map(self.shards.__getitem__, self.shard_numbers)
+        return zip(shards, self.row_numbers.tolist(), strict=True)
+
+    def have_nulls(self, column: int) -> bool:
+        return any(cells[column].present is not None for cells in self.shards.values())
+
+    def slices(self, column: int) -> list[memoryview]:
+        """Each sample's bytes in one column."""
+        first = self.shards[self.shard_numbers[0]][column]
+        data, step = self._each(column, "data"), first.step
+        if first.ends is None:
+            starts = (self.row_numbers * step).tolist()
+            return [view[at : at + step] for view, at in zip(data, starts, strict=True)]
+        places = zip(data, self._each(column, "ends"), self.row_numbers.tolist(), strict=True)
+        return [view[ends[row] * step : ends[row + 1] * step] for view, ends, row in places]
+
+    def _each(self, column: int, part: str) -> Iterator[Any]:
+        by_shard = {number: getattr(cells[column], part) for number, cells in self.shards.items()}
+        return map(by_shard.__getitem__, self.shard_numbers)
 
 
 def find_cells(column: Column, values: Any, file: memoryview, base: int) -> Cells:

@@ -11,12 +11,10 @@ import numpy as np
 from torch.utils.data import default_collate
 
 from stoker._datasets.arrays import array_type
-from stoker._datasets.columns import Cells, Column, ColumnWriter
+from stoker._datasets.columns import Cells, Column, ColumnWriter, Rows
 from stoker._datasets.layout import GROUPS, Layout, items_of
 from stoker._datasets.plain import ARRAYS, container, from_json, to_json
 
-# A sample's place: the columns of its shard, and its row there.
-Rows = list[tuple[list[Cells], int]]
 _NUMBERS = {"int": ("q", "<i8"), "float": ("d", "<f8"), "": ("q", "<i8")}
 
 
@@ -66,21 +64,17 @@ class Field:
     def sample(self, cells: list[Cells], row: int) -> Any:
         return self.decode(cells, row) if cells[self.at].has(row) else None
 
-    def batch(self, rows: Rows, shards: list[list[Cells]], column: type) -> Any:
+    def batch(self, rows: Rows, column: type) -> Any:
         """What the default collate makes of a `column` (list or tuple) of these values."""
-        if all(cells[self.at].present is None for cells in shards):
+        if not rows.have_nulls(self.at):
             gathered = self.gather(rows, column)
             if gathered is not None:
                 return gathered
-        return default_collate(column([self.sample(*place) for place in rows]))
+        return default_collate(column([self.sample(*place) for place in rows.places()]))
 
     def gather(self, rows: Rows, column: type) -> Any:
         """A quicker way to a batch without nulls, if there is one."""
         return None
-
-    def slices(self, rows: Rows) -> list[memoryview]:
-        at, step = self.at, rows[0][0][self.at].step
-        return [cells[at].data[row * step : (row + 1) * step] for cells, row in rows]
 
     def leaves(self) -> Iterator[Field]:
         yield self
@@ -113,7 +107,7 @@ class Number(Field):
         return self._format.unpack_from(cells[self.at].data, 8 * row)[0]
 
     def gather(self, rows: Rows, column: type) -> Any:
-        return array_type("scalar", self._dtype).stack(self.slices(rows), ())
+        return array_type("scalar", self._dtype).stack(rows.slices(self.at), ())
 
 
 class Text(Field):
@@ -130,9 +124,12 @@ class Text(Field):
         return str(data, "utf-8") if self._is_text else bytes(data)
 
     def gather(self, rows: Rows, column: type) -> Any:
-        at = self.at
-        parts = [cells[at].bytes_of(row).tobytes() for cells, row in rows]
-        return column(map(bytes.decode, parts) if self._is_text else parts)
+        parts = rows.slices(self.at)
+        if not self._is_text:
+            return column(map(bytes, parts))
+        # Decoding once is quicker, and right unless a text holds the separator.
+        texts = b"\0".join(parts).decode().split("\0")
+        return column(texts) if len(texts) == len(parts) else None
 
 
 class Numbers(Field):
@@ -148,12 +145,12 @@ class Numbers(Field):
         return np.frombuffer(cells[self.at].bytes_of(row), self._dtype).tolist()
 
     def gather(self, rows: Rows, column: type) -> Any:
-        parts = [cells[self.at].bytes_of(row) for cells, row in rows]
+        parts = rows.slices(self.at)
         if len(set(map(len, parts))) > 1 or not parts[0]:
             return None
         # The default collate turns lists inside out: one tensor for each position.
         kind = array_type("scalar", self._dtype)
-        table = np.frombuffer(b"".join(parts), self._dtype).reshape(len(rows), -1)
+        table = np.frombuffer(b"".join(parts), self._dtype).reshape(len(parts), -1)
         return [kind.tensor(values.copy()) for values in table.T]
 
 
@@ -187,7 +184,7 @@ class Array(Field):
     def gather(self, rows: Rows, column: type) -> Any:
         if self.layout.shape is None or not self._type.stacks:
             return None
-        return self._type.stack(self.slices(rows), self.layout.shape)
+        return self._type.stack(rows.slices(self.at), self.layout.shape)
 
 
 class Document(Field):
@@ -221,10 +218,10 @@ class Group(Field):
     def sample(self, cells: list[Cells], row: int) -> Any:
         return self._make([field.sample(cells, row) for field in self._fields])
 
-    def batch(self, rows: Rows, shards: list[list[Cells]], column: type) -> Any:
+    def batch(self, rows: Rows, column: type) -> Any:
         # The default collate leaves text in a list under a mapping, and in a tuple elsewhere.
         column = list if self._kind in ("dict", "OrderedDict") else tuple
-        items = [field.batch(rows, shards, column) for field in self._fields]
+        items = [field.batch(rows, column) for field in self._fields]
         return items if self._kind == "tuple" else self._make(items)
 
     def leaves(self) -> Iterator[Field]:

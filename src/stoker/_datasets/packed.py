@@ -91,7 +91,7 @@ class Packed(Dataset[Any]):
         if indices is None:
             return NotImplemented
         shards = self._shards()
-        return shards.schema.root.batch(*shards.locate_all(indices), list)
+        return shards.schema.root.batch(shards.locate_all(indices), list)
 
     def _shards(self) -> ShardSet:
         shards = self._shard_set

@@ -9,9 +9,9 @@ import os
 
 import numpy as np
 
-from stoker._datasets.columns import Cells
+from stoker._datasets.columns import Rows
 from stoker._datasets.downloads import Downloads
-from stoker._datasets.fields import Rows, Schema
+from stoker._datasets.fields import Schema
 from stoker._datasets.manifest import Manifest
 from stoker._datasets.object_store import ObjectStore
 from stoker._datasets.shard import Shard
@@ -42,8 +42,7 @@ class ShardSet:
         row = index - self.starts[number]
         return self._ready(number, [row]), row
 
-    def locate_all(self, indices: np.ndarray) -> tuple[Rows, list[list[Cells]]]:
-        """Each sample's place, and the distinct shards among them."""
+    def locate_all(self, indices: np.ndarray) -> Rows:
         numbers = self._start_array.searchsorted(indices, "right") - 1
         rows = indices - self._start_array[numbers]
         shard_of = numbers.tolist()
@@ -53,8 +52,7 @@ class ShardSet:
             if shard is None or shard.unchecked:
                 shard = self._ready(number, rows[numbers == number].tolist())
             cells[number] = shard.cells
-        places = zip(map(cells.__getitem__, shard_of), rows.tolist(), strict=True)
-        return list(places), list(cells.values())
+        return Rows(cells, shard_of, rows)
 
     def room(self) -> int | None:
         """How many shards this rank can keep at hand, or None if it can keep them all."""
@@ -111,7 +109,7 @@ class RemoteShardSet(ShardSet):
         self._follow([index])
         return super().locate(index)
 
-    def locate_all(self, indices: np.ndarray) -> tuple[Rows, list[list[Cells]]]:
+    def locate_all(self, indices: np.ndarray) -> Rows:
         self._follow(indices.tolist())
         numbers = set((self._start_array.searchsorted(indices, "right") - 1).tolist())
         if self._fits or len(numbers) <= self._capacity:
