@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -102,6 +103,70 @@ def test_a_change_of_length_ends_the_cache():
     with pytest.warns(stoker.StokerWarning, match="changed its length"):
         assert len(dataset) == 3
     assert list(dataset) == [0, 1, 2]
+
+
+class Scale:
+    factor = 1
+
+    def __call__(self, value):
+        return value * self.factor
+
+
+class Adjustable(Logged):
+    def __init__(self, log):
+        super().__init__(log)
+        self.table, self.transform = np.arange(40), Scale()
+        self.calls, self.history, self.note = 0, [], ""
+
+    def sample(self, index):
+        self.calls += 1
+        self.history.append(index)
+        if index == 2:  # not among the samples compared
+            self.oddity = object()
+        return self.transform(int(self.table[index])) + self.offset
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("offset", 5), ("table", np.ones(40)), ("transform", lambda x: -x), ("factor", 2)],
+)
+def test_a_setting_that_changes_the_samples_is_noticed(tmp_path, name, value):
+    source = Adjustable(tmp_path / "log")
+    dataset, owner = stoker.cached(source), source.transform if name == "factor" else source
+    source.check(dataset)
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    with pytest.warns(stoker.StokerWarning, match=f"attribute '{name}' changed"):
+        assert dataset[3] == source[3] != 3
+    source.check(dataset)
+    assert dataset._stoker_batch([3]) is NotImplemented
+    setattr(owner, name, before)
+    assert dataset._stoker_batch([3, 2]).tolist() == [3, 2]
+
+
+def test_workers_and_copies_notice_a_changed_setting(tmp_path):
+    source = Adjustable(tmp_path / "log")
+    dataset = stoker.cached(source)
+    loader = stoker.DataLoader(Subset(dataset, range(40)), 8, num_workers=2)
+    assert torch.cat(list(loader)).tolist() == list(range(40))
+    source.offset = 100
+    with pytest.warns(stoker.StokerWarning, match="'offset' changed"):
+        assert torch.cat(list(loader)).tolist() == list(range(100, 140))
+        assert pickle.loads(pickle.dumps(dataset))[3] == 103
+
+
+def test_counters_cost_no_reads_and_a_harmless_change_costs_few(tmp_path):
+    source = Adjustable(tmp_path / "log")
+    dataset = stoker.cached(source)
+    source.reads()
+    source.check(dataset)
+    assert source.reads() == list(range(40))
+    source.calls, source.history = 0, []
+    source.check(dataset)
+    assert source.reads() == []
+    source.note = "second epoch"
+    source.check(dataset)
+    assert 0 < len(source.reads()) <= 8
 
 
 @pytest.mark.parametrize(

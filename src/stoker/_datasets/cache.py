@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from stoker._datasets import cache_entry
 from stoker._datasets.cache_home import Home, named_home, reopen, unnamed_home
-from stoker._datasets.cache_source import Source
+from stoker._datasets.cache_source import Settings, Source
 from stoker._datasets.definitions import code_digest
 from stoker._datasets.digests import sample_digest
 from stoker._datasets.keys import position, positions
@@ -79,6 +79,7 @@ class Cached(Dataset[Any]):
             return sample
 
         self._probed = probe(self._dataset, self._length, measure)
+        self._settings = Settings(self._dataset, self._probed)
         if self._probed.randomness:
             self._warn(f"{self._probed.randomness}, so nothing is cached.", _ADVICE)
             return
@@ -99,14 +100,25 @@ class Cached(Dataset[Any]):
         if length != self._length and self._home is not None:
             self._home = None
             self._warn("has changed its length, so its cache is stale.", "Call cached() again.")
+        self._usable_home()  # A sampler asks, so this check is made once rather than by each worker.
         return length
+
+    def _usable_home(self) -> Home | None:
+        if self._home is not None and (name := self._settings.culprit()):
+            self._warn(
+                f"gives other samples since its attribute {name!r} changed, so its cache is stale "
+                "and is not used.",
+                "Call cached() again, or move what varies into cached(..., transform=).",
+            )
+            return None
+        return self._home
 
     def __getitem__(self, key: Any) -> Any:
         sample = self._sample(key)
         return sample if self._transform is None else self._transform(sample)
 
     def _sample(self, key: Any) -> Any:
-        home = self._home
+        home = self._usable_home()
         if home is None:
             return self._dataset[key]
         try:
@@ -120,9 +132,12 @@ class Cached(Dataset[Any]):
             except Exception as error:
                 self._warn("has cached samples that no longer load:", f"{error!r}.")
                 return self._dataset[index]
-        if self._full and self._transform is None:
-            return self._dataset[index]
-        return self._fill(home, index)
+        try:
+            if self._full and self._transform is None:
+                return self._dataset[index]
+            return self._fill(home, index)
+        finally:
+            self._settings.blame_reading()
 
     def _fill(self, home: Home, index: int) -> Any:
         if self._source is None or self._source.pid != os.getpid():
@@ -166,7 +181,7 @@ class Cached(Dataset[Any]):
             )
 
     def _stoker_batch(self, keys: Any) -> Any:
-        home = self._home
+        home = self._usable_home()
         if home is None or self._transform is not None:
             return NotImplemented
         indices = positions(keys, self._length)

@@ -1,4 +1,4 @@
-"""Reads the samples that a cache lacks, and judges whether each may be kept."""
+"""Watches a cache's dataset: whether a sample may be kept, and whether kept ones still hold."""
 
 from __future__ import annotations
 
@@ -8,11 +8,37 @@ from typing import Any
 
 import torch
 
+from stoker._datasets.attributes import Attributes
 from stoker._datasets.digests import sample_digest
 from stoker._datasets.draws import Generators, drawing
-from stoker._datasets.probe import varying
+from stoker._datasets.probe import Findings, still_gives, varying
 
 _MOST_SECOND_READS = 64
+
+
+class Settings:
+    """Compares the probed samples again whenever an attribute of the dataset has changed."""
+
+    def __init__(self, dataset: Any, probed: Findings, culprit: str = "") -> None:
+        self._dataset, self._probed, self._culprit = dataset, probed, culprit
+        self._attributes = Attributes(dataset)
+
+    def culprit(self) -> str:
+        """The attribute since whose change the samples are others, if there is one."""
+        if not self._attributes.look_the_same():
+            if names := self._attributes.changed() - self._probed.restless:
+                same = still_gives(self._dataset, self._probed.digests)
+                self._culprit = "" if same else self._culprit or min(names)
+            self._attributes.accept()
+        return self._culprit
+
+    def blame_reading(self) -> None:
+        """What has changed since `culprit`, with only a read in between, is no setting."""
+        if not self._attributes.look_the_same():
+            self._probed.restless |= self._attributes.changed()
+
+    def __reduce__(self) -> Any:
+        return Settings, (self._dataset, self._probed, self.culprit())
 
 
 class Source:

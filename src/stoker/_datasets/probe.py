@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from stoker._datasets.attributes import Attributes
 from stoker._datasets.digests import sample_digest
 from stoker._datasets.draws import Generators, drawing, streams_kept
 
@@ -24,13 +26,15 @@ class Findings:
     randomness: str = ""  # completes "the dataset ..."; empty if none was seen
     # Generators that the dataset seeds itself before it draws, so that its samples repeat.
     self_seeded: frozenset[str] = frozenset()
+    # Attributes that reading changes: counters, handles, memos.
+    restless: frozenset[str] = frozenset()
 
 
 def probe(dataset: Any, length: int, convert: Callable[[Any], Any]) -> Findings:
     """Digest a few of the first `length` samples, after `convert`, except those that raise."""
     indices = sorted({round(place * (length - 1)) for place in _PLACES}) if length else []
     source = _stand_in(dataset, {})
-    generators, findings = Generators(source), Findings()
+    generators, attributes, findings = Generators(source), Attributes(source), Findings()
 
     def read(index: int) -> tuple[str | None, frozenset[str]]:
         before = generators.states()
@@ -58,7 +62,18 @@ def probe(dataset: Any, length: int, convert: Callable[[Any], Any]) -> Findings:
             if findings.randomness:
                 break
             findings.digests[index] = digest
+    findings.restless = attributes.changed()
     return findings
+
+
+def still_gives(dataset: Any, digests: dict[int, str]) -> bool:
+    """Whether the samples that were probed are as they were, except those that now raise."""
+    source = _stand_in(dataset, {})
+    for index, digest in digests.items():
+        with contextlib.suppress(Exception):
+            if sample_digest(source[index]) != digest:
+                return False
+    return True
 
 
 def varying(index: int) -> str:

@@ -1,0 +1,60 @@
+"""Noticing that a dataset, or a transform that it holds, was given a new attribute value."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from stoker._datasets.definitions import reachable
+
+_MOST_OWNERS = 16  # Each costs every read a fraction of a microsecond.
+_SMALL = (bool, int, float, str, tuple)
+
+
+class Attributes:
+    """Goes by identity, so it is quick whatever the values are, and keeps no large one alive."""
+
+    def __init__(self, dataset: Any) -> None:
+        parts = (part for part in reachable(dataset) if _has_settings(part, dataset))
+        self._owners = list(itertools.islice(parts, _MOST_OWNERS))
+        self.accept()
+
+    def accept(self) -> None:
+        """Take the attributes as they are now for the usual ones."""
+        copies = [vars(owner).copy() for owner in self._owners]
+        # A value that stays alive cannot pass its id on to a later one.
+        self._held = [v for one in copies for v in one.values() if type(v) in _SMALL or callable(v)]
+        self._marks = _marks(copies)
+        self._ids = [list(map(id, one.values())) for one in copies]
+
+    def look_the_same(self) -> bool:
+        try:
+            return [list(map(id, vars(owner).values())) for owner in self._owners] == self._ids
+        except RuntimeError:  # Another thread is adding one.
+            return False
+
+    def changed(self) -> frozenset[str]:
+        """The names that have another value, or a container of another length."""
+        now = _marks(vars(owner).copy() for owner in self._owners)
+        return frozenset(mark[1] for mark in now ^ self._marks)
+
+
+def _has_settings(part: Any, dataset: Any) -> bool:
+    kind = type(part)
+    is_transform = callable(part) and kind.__module__ != "builtins"
+    try:
+        matters = part is dataset or issubclass(kind, Dataset) or is_transform
+        return matters and type(vars(part)) is dict
+    except Exception:  # It has slots, or a `__getattr__` that raises something of its own.
+        return False
+
+
+def _marks(owners: Iterable[dict[str, Any]]) -> set[tuple[int, str, int, int]]:
+    return {
+        (number, name, id(value), len(value) if issubclass(type(value), list | dict | set) else 0)
+        for number, attributes in enumerate(owners)
+        for name, value in attributes.items()
+    }
