@@ -12,6 +12,7 @@ if _typing.TYPE_CHECKING:
     from stoker._datasets.records import Records
     from stoker._datasets.windows import Windows
     from stoker._doctor.api import doctor
+    from stoker._integrations.install import install
     from stoker._loader import DataLoader
     from stoker._order.mix import Mix
     from stoker._zip import Zip
@@ -28,6 +29,7 @@ __all__ = [
     "Zip",
     "cached",
     "doctor",
+    "install",
     "pack",
 ]
 

@@ -1,29 +1,39 @@
 """`stoker.DataLoader`: torch's arguments, stoker's engine."""
 
+import copy
 import importlib
 import inspect
-import os
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 import torch
+from torch.utils.data import BatchSampler, Dataset, Sampler
 from torch.utils.data import DataLoader as StockLoader
-from torch.utils.data import Dataset, Sampler
 
 from stoker import _torch_private
 from stoker._engine import checkpoint, events
 from stoker._engine.backends import pool_makers
 from stoker._engine.iterator import BatchIterator
-from stoker._engine.ledger import ledger_of
-from stoker._engine.settings import check_options, count_workers, index_sampler_of, read_settings
+from stoker._engine.ledger import Ledger, ledger_of
+from stoker._engine.settings import (
+    DEFAULT_OPTIONS,
+    check_options,
+    count_workers,
+    index_sampler_of,
+    read_settings,
+)
 from stoker._engine.stats import Stats
 from stoker._errors import StokerError
 from stoker._gather import gather
-from stoker._order.source_batches import SourceBatches
+from stoker._integrations import fallback, is_disabled, watch_frameworks
+from stoker._order.source_batches import SourceBatches, index_sampler_for
+from stoker._transport.device import OnDevice
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 _Self = TypeVar("_Self", bound="DataLoader[Any]")
 _STOCK_HAS_IN_ORDER = "in_order" in inspect.signature(StockLoader.__init__).parameters
+_STAND_IN = "_stoker_stand_in"
 
 
 class DataLoader(StockLoader[_Sample_co]):
@@ -41,6 +51,7 @@ class DataLoader(StockLoader[_Sample_co]):
     """
 
     __module__ = "stoker"
+    _prefetch_chosen = False
 
     def __init__(
         self,
@@ -68,39 +79,88 @@ class DataLoader(StockLoader[_Sample_co]):
         on_error: Literal["raise", "skip"] = "raise",
         backend: Literal["local", "ray"] = "local",
     ) -> None:
-        check_options(threads, memory, device, on_error, backend)
-        # Plain attributes under the arguments' names: Lightning rebuilds a loader from them.
-        self.threads = threads
-        self.memory = memory
-        self.device = device
-        self.on_error = on_error
-        self.backend = backend
-        self.in_order = in_order
-        self._prefetch_chosen = prefetch_factor is not None
+        options = {
+            "threads": threads,
+            "memory": memory,
+            "device": device,
+            "on_error": on_error,
+            "backend": backend,
+        }
+        check_options(**options)
+        self._stoker_set_options(options)
+        # Lightning rebuilds a loader from the arguments of the outermost `__init__` that it has
+        # seen, and from what was assigned after that. If this module is first imported inside one
+        # of its hooks, that is torch's: hence keywords, and the options again afterwards.
         super().__init__(
             dataset,
-            batch_size,
-            shuffle,
-            sampler,
-            batch_sampler,
-            count_workers(num_workers),
-            collate_fn,
-            pin_memory,
-            drop_last,
-            timeout,
-            worker_init_fn,
-            multiprocessing_context,
-            generator,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=count_workers(num_workers),
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
             **({"in_order": in_order} if _STOCK_HAS_IN_ORDER else {}),
         )
+        self.in_order = in_order
+        self._prefetch_chosen = prefetch_factor is not None
+        self._stoker_set_options(options)
         index_sampler_of(self)  # Refuses a sampler that a Mix cannot follow.
 
-    def __iter__(self) -> Any:
+    def _stoker_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name, value) for name, value in DEFAULT_OPTIONS.items()}
+
+    def _stoker_set_options(self, options: Mapping[str, Any]) -> None:
+        """Plain attributes under the arguments' names: Lightning rebuilds a loader from them."""
+        for name, value in options.items():
+            setattr(self, name, value)
+
+    def _stoker_take_after(self, model: "DataLoader[Any]", *, stands_in: bool) -> None:
+        """Finish a framework's copy of `model`. The model's books are then a stand-in's."""
+        self._stoker_set_options(model._stoker_options())
+        self._prefetch_chosen = model._prefetch_chosen
+        if stands_in:
+            vars(model)[_STAND_IN] = _StandIn(self)
+
+    def _stoker_ledger(self) -> Ledger:
+        stand_in = vars(self).get(_STAND_IN)
+        return ledger_of(self if stand_in is None or stand_in() is None else stand_in())
+
+    def _stoker_spelled_out(self, sampler: Any = None) -> "DataLoader[Any]":
+        """A twin for code that knows nothing of a Mix's `batch_sizes`; without those, itself."""
+        batches = index_sampler_of(self)
+        if not isinstance(batches, SourceBatches):
+            return self
+        if sampler is not None:
+            batches = index_sampler_for(self.dataset, BatchSampler(sampler, 1, self.drop_last))
+        twin = copy.copy(self)
+        collate_fn = read_settings(self).job.collate_fn
+        vars(twin).update(batch_sampler=batches, batch_size=None, collate_fn=collate_fn)
+        return twin
+
+    def _stoker_before_iter(self) -> None:
+        """For `install`'s subclass, which has no `__iter__` of its own so that it stays plain."""
+
+    def _stoker_state(self, end_epoch: bool) -> dict[str, Any]:
         if uses_stock_engine(self):
-            return super().__iter__()
+            return {}
+        return checkpoint.save(read_settings(self), ledger_of(self), end_epoch)
+
+    def __iter__(self) -> Any:
+        self._stoker_before_iter()
+        vars(self).pop(_STAND_IN, None)
+        if uses_stock_engine(self):
+            batches = super(DataLoader, self._stoker_spelled_out()).__iter__()
+            device = self._stoker_options()["device"]
+            return batches if device is None else OnDevice(batches, device)
         events.emit("iter_begin", loader=self)
         try:
             settings, length = read_settings(self), _torch_private.reported_stream_length(self)
@@ -117,7 +177,8 @@ class DataLoader(StockLoader[_Sample_co]):
             events.emit("iter_end", loader=self)
 
     def check_worker_number_rationality(self) -> None:
-        if self.backend == "local" and not isinstance(self.num_workers, str):
+        is_local = self._stoker_options()["backend"] == "local"
+        if is_local and not isinstance(self.num_workers, str):
             super().check_worker_number_rationality()
 
     def __len__(self) -> int:
@@ -126,7 +187,7 @@ class DataLoader(StockLoader[_Sample_co]):
 
     def stats(self) -> Stats:
         """Totals over all epochs so far."""
-        return ledger_of(self).stats._copy()
+        return self._stoker_ledger().stats._copy()
 
     def gather(self, values: Any) -> Any:
         """All ranks' values in the sampler's order, without its padding.
@@ -134,20 +195,18 @@ class DataLoader(StockLoader[_Sample_co]):
         Call it on every rank after a pass, with a value per sample in the order that they came:
         a tensor, a dict of tensors or a list. With no process group it returns its input.
         """
-        return gather(ledger_of(self).log, values)
+        return gather(self._stoker_ledger().log, values)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop stands. After an epoch's last batch, that is the next epoch's start."""
-        if uses_stock_engine(self):
-            return {}
-        return checkpoint.save(read_settings(self), ledger_of(self))
+        return self._stoker_state(False)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter()` carry on from `state`. An empty one means a fresh start."""
         if uses_stock_engine(self) and state:
             raise StokerError(
                 "this loader runs on torch's own engine, which cannot resume: its dataset is a "
-                "DataPipe, or STOKER_DISABLE is set"
+                "DataPipe, it uses torch's private iterator, or STOKER_DISABLE is set"
             )
         checkpoint.load(read_settings(self), ledger_of(self), state)
 
@@ -155,6 +214,7 @@ class DataLoader(StockLoader[_Sample_co]):
         """Stop the workers and free shared memory. Batches stay valid, and the loader usable."""
         _torch_private.take_persistent_iterator(self)
         ledger_of(self).close()
+        self._stoker_ledger().close()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -163,13 +223,18 @@ class DataLoader(StockLoader[_Sample_co]):
         self.close()
 
 
+class _StandIn(weakref.ref[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
 def _make_ray_pool(*arguments: Any) -> Any:
     return importlib.import_module("stoker._integrations.ray.pool").make_pool(*arguments)
 
 
-pool_makers["ray"] = _make_ray_pool
-
-
 def uses_stock_engine(loader: StockLoader[Any]) -> bool:
-    disabled = os.environ.get("STOKER_DISABLE", "") not in ("", "0")
-    return disabled or _torch_private.is_datapipe(loader.dataset)
+    return is_disabled() or _torch_private.is_datapipe(loader.dataset) or fallback.applies(loader)
+
+
+pool_makers["ray"] = _make_ray_pool
+watch_frameworks()

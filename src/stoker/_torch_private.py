@@ -103,3 +103,37 @@ def stock_sampling() -> tuple[Any, str]:
 
 def stock_pinning() -> tuple[Any, str]:
     return _pin_memory, "pin_memory"
+
+
+STOCK_ITERATOR: type = torch.utils.data.dataloader._BaseDataLoaderIter
+# What a subclass overrides to change how torch's iterators load.
+LOADER_EXTENSION_POINTS = ("_get_iterator", "_index_sampler", "_auto_collation")
+# Names that only code which makes or rewinds one of torch's iterators has a use for.
+ITERATOR_MAKERS = frozenset(
+    {"_get_iterator", "_reset", "_MultiProcessingDataLoaderIter", "_SingleProcessDataLoaderIter"}
+)
+# Attributes of torch's iterators that stoker's lacks, and that little else would be named.
+ITERATOR_INTERNALS = frozenset(
+    {
+        "_base_seed",
+        "_data_queue",
+        "_dataset_fetcher",
+        "_index_queues",
+        "_next_data",
+        "_next_index",
+        "_num_yielded",
+        "_pin_memory_thread",
+        "_rcvd_idx",
+        "_sampler_iter",
+        "_send_idx",
+        "_task_info",
+        "_tasks_outstanding",
+        "_try_get_data",
+        "_try_put_index",
+        "_worker_pids_set",
+        "_worker_queue_idx_cycle",
+        "_worker_result_queue",
+        "_workers_done_event",
+        "_workers_status",
+    }
+)

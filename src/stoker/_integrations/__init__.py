@@ -1,1 +1,28 @@
-"""stoker inside other tools: `stoker run`, Lightning, Accelerate, Ray."""
+"""stoker inside other people's code. Importing this package imports neither torch nor them."""
+
+import functools
+import importlib
+import os
+
+from stoker._launch.hooks import after_import
+
+# The module of a framework that must have run -> our module that then adapts it.
+_ADAPTERS = {
+    "accelerate.data_loader": "accelerate",
+    "lightning.pytorch.trainer.trainer": "lightning",
+    "pytorch_lightning.trainer.trainer": "lightning",
+}
+
+
+def is_disabled() -> bool:
+    return os.environ.get("STOKER_DISABLE", "").strip().lower() not in ("", "0", "false", "no")
+
+
+def watch_frameworks() -> None:
+    """Adapt each framework once it is imported, whether that was before stoker or comes later."""
+    for module, adapter in _ADAPTERS.items():
+        after_import(module, functools.partial(_adapt, adapter, module))
+
+
+def _adapt(adapter: str, module: str) -> None:
+    importlib.import_module(f"{__name__}.{adapter}").adapt(module)

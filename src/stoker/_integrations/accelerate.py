@@ -1,0 +1,80 @@
+"""Keeps stoker's engine and options in the loaders that Accelerate rebuilds.
+
+Accelerate copies torch's arguments into a wrapper around a new stock loader. It is left to do so,
+sharding included, and that inner loader is then made stoker's.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch.utils.data
+from torch.utils.data import DistributedSampler
+
+import stoker
+from stoker._integrations.patching import divert
+from stoker._order.samplers import sharder, shuffles
+
+_ALONE = {"split_batches": False, "dispatch_batches": False}
+
+
+def adapt(module: str) -> None:
+    divert(sys.modules[module].prepare_data_loader, _prepare)
+    divert(sys.modules[module].skip_first_batches, _skip)
+
+
+def _prepare(prepare: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    settings = inspect.signature(prepare).bind(*arguments, **options).arguments
+    given = settings.pop("dataloader")
+    model = _inner(given)
+    if not _is_ours(model):
+        return prepare(given, **settings)
+    # stoker's loader has a state of its own, so torchdata's is not needed in its place.
+    stateful = settings.pop("use_stateful_dataloader", False)
+    if given is model and model._stoker_spelled_out() is not model:
+        given = model._stoker_spelled_out(_sampler_for_mix(prepare, model, settings))
+        settings |= _ALONE | {"num_processes": 1, "process_index": 0, "torch_device_mesh": None}
+        settings = {k: v for k, v in settings.items() if k in inspect.signature(prepare).parameters}
+    return _keep_engine(prepare(given, **settings), model, stateful, stands_in=True)
+
+
+def _sampler_for_mix(prepare: Callable[..., Any], loader: Any, settings: dict[str, Any]) -> Any:
+    """A Mix with `batch_sizes` shards itself, so that all ranks take the same source at a step."""
+    probe = prepare(torch.utils.data.DataLoader([0]), **settings | _ALONE).batch_sampler
+    world, rank = getattr(probe, "num_processes", 1), getattr(probe, "process_index", 0)
+    if sharder(loader.sampler) or (world == 1 and not settings.get("use_seedable_sampler")):
+        return None
+    seed = settings.get("data_seed") or 0
+    return DistributedSampler(loader.dataset, world, rank, shuffles(loader.sampler), seed)
+
+
+def _skip(skip: Callable[..., Any], dataloader: Any, *arguments: Any, **options: Any) -> Any:
+    model = _inner(dataloader)
+    if not _is_ours(model):
+        return skip(dataloader, *arguments, **options)
+    given = model._stoker_spelled_out() if dataloader is model else dataloader
+    return _keep_engine(skip(given, *arguments, **options), model, False, stands_in=False)
+
+
+def _is_ours(loader: Any) -> bool:
+    return issubclass(type(loader), stoker.DataLoader)  # A wrapper's `__class__` is its loader's.
+
+
+def _wrapper(loader: Any) -> Any:
+    is_on_xla = type(loader).__name__ == "MpDeviceLoaderWrapper"
+    return loader.dataloader if is_on_xla else loader
+
+
+def _inner(loader: Any) -> Any:
+    return getattr(_wrapper(loader), "__dict__", {}).get("base_dataloader", loader)
+
+
+def _keep_engine(rebuilt: Any, model: Any, stateful: bool, *, stands_in: bool) -> Any:
+    wrapper, inner = _wrapper(rebuilt), _inner(rebuilt)
+    inner.__class__ = stoker.DataLoader
+    inner._stoker_take_after(model, stands_in=stands_in)
+    if wrapper is not inner:
+        wrapper.use_stateful_dataloader = stateful
+        wrapper.dl_state_dict = inner.state_dict()
+    return rebuilt

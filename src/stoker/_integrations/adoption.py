@@ -1,0 +1,86 @@
+"""The class that `install` puts beneath loaders that were written for torch's DataLoader."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader as StockLoader
+
+from stoker import _loader, _torch_private
+from stoker._engine.ledger import ledger_of
+from stoker._engine.settings import DEFAULT_OPTIONS
+from stoker._integrations import fallback
+from stoker._integrations.install import run_options
+
+
+class _Option:
+    """Shows an option, unless the loader's own code has given the name another meaning."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, loader: Any, owner: type | None = None) -> Any:
+        return self if loader is None else loader._stoker_options()[self._name]
+
+
+class DataLoader(_loader.DataLoader[Any]):
+    """Keeps its options apart: code written for torch may have a `device` or `backend` of its own.
+
+    It has torch's class's name, which shows in messages and logs.
+    """
+
+    _stoker_chosen: Mapping[str, Any] = {}
+    threads, memory, on_error = _Option(), _Option(), _Option()
+
+    def _stoker_options(self) -> dict[str, Any]:
+        return {**DEFAULT_OPTIONS, **run_options(), **self._stoker_chosen}
+
+    def _stoker_set_options(self, options: Mapping[str, Any]) -> None:
+        self._stoker_chosen = {k: v for k, v in options.items() if v != DEFAULT_OPTIONS[k]}
+
+    def _stoker_resumes_unasked(self) -> bool:
+        """Whether resuming is sure to work, and at once. The script did not ask for it."""
+        position = ledger_of(self).position
+        order = position and position.order
+        plain = type(self).__iter__ is _loader.DataLoader.__iter__
+        return plain and order is not None and order.predictable
+
+    def _stoker_before_iter(self) -> None:
+        fallback.check_caller(self)
+        if _torch_private.is_datapipe(self.dataset):
+            fallback.announce(type(self), "its dataset is a DataPipe")
+
+
+_ADDED_NAMES = frozenset(dir(DataLoader)) - frozenset(dir(StockLoader))
+
+
+def class_to_make(kind: Any) -> Any:
+    """What a call of `kind`, torch's loader or a subclass, is to return an instance of."""
+    if kind is StockLoader:
+        return DataLoader
+    if not issubclass(kind, _loader.DataLoader) and not fallback.applies_to_class(kind):
+        _rebase(kind)
+    return kind
+
+
+def _rebase(kind: type) -> None:
+    later = kind.__mro__[kind.__mro__.index(StockLoader) + 1 :]
+    for owner in later:
+        if hidden := [name for name in vars(owner) if name in _ADDED_NAMES]:
+            fallback.announce(kind, f"stoker's {hidden[0]} would hide {owner.__name__}'s")
+            return
+    try:
+        for owner in reversed(kind.__mro__):
+            if StockLoader in owner.__bases__:
+                bases = (DataLoader if base is StockLoader else base for base in owner.__bases__)
+                owner.__bases__ = tuple(bases)
+    except TypeError:
+        fallback.announce(kind, "its base classes cannot be changed")
+
+
+def iterate_adopted(loader: Any, stock_iter: Callable[[Any], Any]) -> Any:
+    """In place of torch's `__iter__`: a loader may be older than `install`, or call it by name."""
+    if not isinstance(loader, _loader.DataLoader):
+        loader.__class__ = class_to_make(type(loader))
+    if not isinstance(loader, _loader.DataLoader) or _loader.uses_stock_engine(loader):
+        return stock_iter(loader)
+    return _loader.DataLoader.__iter__(loader)

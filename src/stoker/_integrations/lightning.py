@@ -1,0 +1,70 @@
+"""Adapts Lightning, under either of its package names, where its own protocols fall short.
+
+It passes a `Zip` by when it shards loaders, keeps only rank 0's loader states, and asks for those
+after it has read a stream one batch ahead. Where a release lacks a name used here, Lightning
+treats stoker's loader as it does any other.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import stoker
+from stoker._integrations import lightning_checkpoints
+from stoker._integrations.patching import divert, wrap
+
+
+def adapt(trainer_module: str) -> None:
+    package = trainer_module.removesuffix(".trainer.trainer")
+
+    def find(module: str, name: str) -> Any:
+        return getattr(sys.modules.get(f"{package}.{module}"), name, None)
+
+    if process := find("trainer.connectors.data_connector", "_process_dataloader"):
+        divert(process, _process)
+    if iterators := find("utilities.combined_loader", "_ModeIterator"):
+        wrap(iterators, "__reduce_ex__", _reduce)
+    lightning_checkpoints.adapt(
+        find("trainer.trainer", "Trainer"),
+        find("loops.fit_loop", "_FitLoop"),
+        find("loops.fetchers", "_DataFetcher"),
+    )
+
+
+def _process(
+    process: Callable[..., Any], trainer: Any, trainer_fn: Any, stage: Any, dataloader: Any
+) -> Any:
+    """Lightning shards a loader here, by rebuilding it, and seeds its workers."""
+    if type(dataloader) is stoker.Zip:
+        return _process_zip(dataloader, lambda x: _process(process, trainer, trainer_fn, stage, x))
+    if not issubclass(type(dataloader), stoker.DataLoader):
+        return process(trainer, trainer_fn, stage, dataloader)
+    is_mix = isinstance(vars(dataloader).get("dataset"), stoker.Mix)
+    if is_mix and stage == stage.PREDICTING and dataloader._stoker_spelled_out() is not dataloader:
+        stage = stage.TESTING  # It makes its own batches, where predicting would impose others.
+    rebuilt = process(trainer, trainer_fn, stage, dataloader)
+    if rebuilt is not dataloader and issubclass(type(rebuilt), stoker.DataLoader):
+        # Lightning drops the options of a subclass that takes them as `**kwargs`.
+        rebuilt._stoker_take_after(dataloader, stands_in=True)
+    return rebuilt
+
+
+def _process_zip(zipped: Any, process: Callable[[Any], Any]) -> Any:
+    zipped.close()  # Lightning has just started it, to see whether it is iterable.
+    loaders = [process(loader) for loader in zipped._loaders]
+    if all(new is old for new, old in zip(loaders, zipped._loaders, strict=True)):
+        return zipped
+    named = dict(zip(zipped._names, loaders, strict=True))
+    return stoker.Zip(named if zipped._keyed else loaders, mode=zipped._mode)
+
+
+def _reduce(reduce: Callable[..., Any], combined: Any, protocol: int) -> Any:
+    """Lightning leaves torch's live iterators out of a pickled trainer; ours go the same way."""
+    reduced = reduce(combined, protocol)
+    state = reduced[2]
+    if isinstance(state, dict) and "iterators" in state:
+        ours = [type(one).__module__.startswith("stoker.") for one in state["iterators"]]
+        state["iterators"] = [
+            None if o else x for o, x in zip(ours, state["iterators"], strict=True)
+        ]
+    return reduced

@@ -1,0 +1,58 @@
+"""`stoker run`: a command in whose every Python process torch's DataLoader is stoker's."""
+
+import argparse
+import json
+import os
+from collections.abc import Sequence
+
+from stoker._integrations import is_disabled
+from stoker._integrations.install import HOOK, OPTIONS_VARIABLE, run_options
+from stoker._launch import target
+from stoker._launch.hooks import hooked_environment
+from stoker._launch.process import become
+from stoker._probes.host import parse_bytes
+
+_MOST_THREADS = 4096
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags, command = target.parse(_parser(), arguments)
+    if is_disabled():
+        return become(command, os.environ)
+    given = {name: value for name, value in vars(flags).items() if value is not None}
+    options = json.dumps(run_options() | given)
+    return become(command, hooked_environment(HOOK, {OPTIONS_VARIABLE: options}))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="stoker run",
+        usage=f"%(prog)s [--threads N] [--memory SIZE] [--on-error skip] {target.FORMS}",
+        description="Run a script as it is, with stoker's loader in place of torch's.",
+        epilog="With STOKER_DISABLE=1 the script runs on torch's loader.",
+    )
+    add = parser.add_argument
+    add("--threads", type=_threads, metavar="N", help="concurrent __getitem__ calls per worker")
+    add("--memory", type=_memory, metavar="SIZE", help="each loader's budget, such as 2GB")
+    add(
+        "--on-error",
+        "--on_error",
+        choices=("raise", "skip"),
+        help="skip: report a sample that raises, and go on without it",
+    )
+    return parser
+
+
+def _threads(argument: str) -> int:
+    if argument.isdecimal() and 1 <= int(argument) <= _MOST_THREADS:
+        return int(argument)
+    raise argparse.ArgumentTypeError(f"{argument!r} is not a number from 1 to {_MOST_THREADS}")
+
+
+def _memory(argument: str) -> int | str:
+    try:
+        if argument != "auto":
+            parse_bytes(argument)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return int(argument) if argument.isdecimal() else argument
