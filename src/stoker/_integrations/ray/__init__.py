@@ -1,0 +1,1 @@
+"""`backend="ray"`: the engine's pool on Ray actors."""

@@ -1,0 +1,204 @@
+"""The engine's `Pool` on Ray actors."""
+
+import pickle
+import sys
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import ray
+
+from stoker._engine import events
+from stoker._engine.local import wire
+from stoker._engine.messages import (
+    Allowance,
+    Begin,
+    CannotStart,
+    Command,
+    Died,
+    Done,
+    Job,
+    Note,
+    Reply,
+    Retiring,
+    Task,
+    Vitals,
+)
+from stoker._engine.pool import UnsendableKeys
+from stoker._integrations.ray import crew as crews
+from stoker._integrations.ray import paths, surroundings
+from stoker._integrations.ray.payload import Payload
+from stoker._integrations.ray.remote import Call, Order, Remote
+from stoker._transport.platform import current_platform
+from stoker._transport.segment import copy_bytes
+from stoker._transport.slots import Slot, SlotPool
+
+Replies = list[tuple[int, Reply, Slot | None]]
+
+_SETTLING_SECONDS = 10.0  # For an idle actor to drop its dataset.
+
+
+class Warmth:
+    """What a loader keeps between epochs: memory for batches, and a claim on idle actors."""
+
+    def __init__(self) -> None:
+        self.slots = SlotPool(current_platform())
+        self.crew: crews.Crew | None = None
+
+    def close(self) -> None:
+        self.slots.close()
+        if self.crew is not None:
+            self.crew.leave(id(self))
+
+
+class ActorPool:
+    slots: SlotPool | None = None
+
+    def __init__(self, jobs: Sequence[Job], size: int, warmth: Warmth) -> None:
+        self.size = size
+        self._landing = warmth.slots
+        self._patience = crews.patience()
+        started = time.perf_counter()
+        payload = Payload(jobs)
+        names, seconds = [job.name for job in jobs], time.perf_counter() - started
+        events.emit("jobs_pickled", names=names, seconds=seconds, nbytes=payload.nbytes)
+        self._payload: Payload | None = payload
+        threads = max(1 if job.is_stream else job.threads for job in jobs)
+        install = threads, pickle.dumps(surroundings.here(payload.reads_s3)), payload.ref
+        self._node = ray.get_runtime_context().get_node_id()
+        self._crew = warmth.crew = crews.current()
+        actors = self._crew.hire(id(warmth), size, threaded=threads > 1)
+        self._remotes = [Remote(self._crew, actor, install) for actor in actors]
+        self._unflushed: set[int] = set()
+        self._silenced: set[int] = set()  # Dead or retiring, and not yet restarted.
+        self._job = 0  # One whose lane is open, to take the pool's own warnings.
+        self._budgeted = False
+
+    def send(self, process: int, command: Command, slot: Slot | None = None) -> None:
+        remote = self._remotes[process]
+        if isinstance(command, Begin):
+            self._job = command.job
+            if command.round and self._payload and (refresh := self._payload.refresh()):
+                remote.send(Order(_encode(refresh), None))
+        self._budgeted |= isinstance(command, Allowance)
+        remote.send(Order(_encode(command), command if isinstance(command, Task) else None))
+        self._unflushed.add(process)
+
+    def flush(self) -> None:
+        if self._unflushed and self._crew.is_connected():
+            while self._unflushed:
+                self._remotes[self._unflushed.pop()].flush()
+
+    def wait(self, timeout: float) -> None:
+        remotes = [r for process, r in enumerate(self._remotes) if process not in self._silenced]
+        refs = [remote.calls[0].ref for remote in remotes if remote.calls]
+        refs += [remote.inquest for remote in remotes if remote.inquest is not None]
+        if refs and self._crew.is_connected():
+            ray.wait(refs, timeout=max(timeout, 0))
+        else:
+            time.sleep(max(timeout, 0))
+
+    def poll(self) -> Replies:
+        if not self._crew.is_connected():
+            return [(0, CannotStart("Ray was shut down while the loader was using it."), None)]
+        remotes = [(p, r) for p, r in enumerate(self._remotes) if p not in self._silenced]
+        refs = [call.ref for _, remote in remotes for call in remote.calls]
+        refs += [remote.inquest for _, remote in remotes if remote.inquest is not None]
+        # Asking also has Ray start to fetch each finished batch to this node.
+        ready = set(ray.wait(refs, num_returns=len(refs), timeout=0)[0]) if refs else set()
+        replies: Replies = []
+        due = [(call, p) for p, remote in remotes for call in remote.calls if call.ref in ready]
+        landed = False
+        for call, process in sorted(due):
+            calls = self._remotes[process].calls
+            # The other large batches wait in the object store, rather than in memory of ours too.
+            if calls and calls[0] is call and (call.urgent or not landed):
+                landed |= self._receive(process, call, replies)
+        for process, remote in remotes:
+            if remote.needs_attention() and (news := remote.attend(ready, self._patience)):
+                self._pass_on(process, news, None, replies)
+        if landed:
+            self._landing.trim(0, keep_count=len(refs) + 2)
+        return replies
+
+    def _receive(self, process: int, call: Call, replies: Replies) -> bool:
+        """True if a large batch came."""
+        remote = self._remotes[process]
+        answer = None if process in self._silenced else remote.take()
+        if isinstance(answer, CannotStart):
+            self._pass_on(process, answer, None, replies)
+        elif answer is not None:
+            assert remote.inquiry is not None
+            identity, (pickled, batches) = remote.inquiry.identity, answer
+            for (reply, missing), batch in zip(pickle.loads(pickled), batches, strict=True):
+                if isinstance(reply, Done):
+                    remote.task_seconds = max(reply.seconds, 0.7 * remote.task_seconds, 1e-6)
+                    remote.task_bytes = reply.nbytes
+                    reply = paths.judge(reply, missing, call.asked_at, identity.place())
+                    batch = None if reply.parcel is None else batch
+                elif isinstance(reply, Vitals) and not self._budgeted:
+                    # An "auto" budget is a share of this host's memory.
+                    reply = reply if identity.node == self._node else reply._replace(growth=0)
+                self._pass_on(process, reply, None if batch is None else self._land(batch), replies)
+            return any(batch is not None for batch in batches)
+        return False
+
+    def _pass_on(self, process: int, reply: Reply, slot: Slot | None, replies: Replies) -> None:
+        if isinstance(reply, Died | Retiring | CannotStart):
+            self._silenced.add(process)
+        elif isinstance(reply, Note) and reply.topic == "warning" and not reply.job:
+            reply = reply._replace(job=self._job)
+        replies.append((process, reply, slot))
+
+    def _land(self, batch: np.ndarray) -> Slot:
+        """The store's memory is read-only and scarce, so the loop gets a copy in a reused slot."""
+        slot = self._landing.take(batch.nbytes)
+        if slot is None:
+            slot = self._landing.grow(batch.nbytes, sys.maxsize)
+            slot.segment.unshare()
+        slot.segment.warm(0, batch.nbytes)
+        copy_bytes(slot.segment.address, batch.ctypes.data, batch.nbytes)
+        return slot
+
+    def restart(self, process: int) -> None:
+        self._remotes[process] = self._remotes[process].successor()
+        self._silenced.discard(process)
+
+    def activity(self, process: int) -> list[tuple[int, int]]:
+        return self._remotes[process].activity() if self._crew.is_connected() else []
+
+    def stack(self, process: int) -> str:
+        inquiry = self._remotes[process].inquiry
+        return inquiry.stack() if inquiry is not None and self._crew.is_connected() else ""
+
+    def label(self, process: int) -> str:
+        inquiry = self._remotes[process].inquiry
+        if inquiry is None:
+            return "not yet started by Ray"
+        return f"pid {inquiry.identity.pid} on Ray {inquiry.identity.place()}"
+
+    def is_stuck_from_fork(self, process: int) -> bool:
+        return False
+
+    def avoid_forking(self, process: int) -> str | None:
+        return None
+
+    def close(self, grace: float, reusable: bool) -> None:
+        remotes, self._remotes, self._payload = self._remotes, [], None
+        self._unflushed.clear()
+        self._landing.trim(0, keep_count=2 if reusable else 0)
+        if not self._crew.is_connected():
+            return
+        for remote in remotes:
+            for call in reversed(remote.calls):
+                if call.task:
+                    ray.cancel(call.ref)
+        actors = [remote.actor for remote in remotes]
+        self._crew.give_back(actors, _SETTLING_SECONDS if reusable else grace)
+
+
+def _encode(command: object) -> bytes:
+    try:
+        return wire.encode_with_user_objects(command, 0, main_is_shared=False)
+    except Exception as error:
+        raise UnsendableKeys(error) from error

@@ -1,0 +1,217 @@
+"""This process's actors. They outlive epochs, and its loaders pass them to each other."""
+
+import itertools
+import math
+import os
+import threading
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from stoker._errors import StokerError
+from stoker._integrations.ray import session
+from stoker._integrations.ray.actor import INBOX, StokerWorker
+from stoker._integrations.ray.witness import StokerWitness
+
+WAIT_VARIABLE = "STOKER_RAY_WAIT_SECONDS"
+_WAIT_SECONDS = 20
+_INSTALL_SECONDS = 600  # Ray's own limit for building a runtime environment.
+
+
+def patience() -> float:
+    """Seconds that an actor may wait for a CPU."""
+    if text := os.environ.get(WAIT_VARIABLE):
+        try:
+            if not math.isnan(seconds := float(text)):
+                return seconds
+        except ValueError:
+            pass
+        raise StokerError(f"{WAIT_VARIABLE} is {text!r}, which is not a number")
+    slow = {"pip", "uv", "conda", "image_uri"} & ray.get_runtime_context().runtime_env.keys()
+    return _INSTALL_SECONDS if slow else _WAIT_SECONDS
+
+
+def total_cpus() -> int:
+    return int(ray.cluster_resources().get("CPU", 0))
+
+
+def free_cpus() -> int:
+    return int(ray.available_resources().get("CPU", 0))
+
+
+@dataclass(eq=False)
+class Actor:
+    threaded: bool  # It takes commands during a batch, and so does not load in its main thread.
+    reserves: bool  # It holds a CPU. If not, it shares another actor's.
+    may_share: bool  # Its loader can do without that CPU.
+    handle: Any = None
+    node: str | None = None  # Once it has answered.
+    busy: bool = True
+    calls: int = 0
+    settling: tuple[Any, float] | None = None  # Its `release`, and when that is due.
+
+
+class Crew:
+    def __init__(self) -> None:
+        self.session = session.current()
+        self.last_arrival = 0.0
+        self._actors: list[Actor] = []
+        self._wanted: dict[int, int] = {}  # By loader: its number of workers.
+        self._witnesses: dict[str, Any] = {}
+        self._turns = itertools.count()
+        self._lock = threading.RLock()
+        # A call is never retried by Ray: only the engine knows what a new process must be told.
+        options: dict[str, Any] = {"max_restarts": -1, "max_task_retries": 0}
+        self._classes = {
+            False: ray.remote(**options)(StokerWorker),
+            True: ray.remote(**options, concurrency_groups={INBOX: 1})(StokerWorker),
+        }
+        self._witness_class: Any = ray.remote(num_cpus=0)(StokerWitness)
+
+    def is_connected(self) -> bool:
+        return session.current() == self.session
+
+    def hire(self, loader: int, size: int, threaded: bool) -> list[Actor]:
+        """Idle actors first. New ones take free CPUs, or share those that this process holds."""
+        with self._lock:
+            idle = [actor for actor in self._actors if not actor.busy]
+            idle.sort(key=lambda actor: (not actor.reserves, actor.threaded != threaded))
+            taken, free = idle[:size], 0
+            if len(taken) < size:
+                _refuse_if_too_small(size)
+            if len(taken) < size or not all(actor.reserves for actor in taken):
+                starting = sum(a.reserves and a.node is None for a in self._actors)
+                free = min(free_cpus() - starting, total_cpus() - self.reserved())
+            self._wanted[loader] = size
+            for actor in taken:
+                actor.busy = True
+            for actor in taken:
+                upgrades = not actor.reserves and free > 0
+                if upgrades or actor.threaded != threaded or not _has_settled(actor):
+                    free -= upgrades
+                    actor.reserves |= upgrades
+                    actor.threaded = threaded
+                    self.respawn(actor)
+            while len(taken) < size:
+                needed = self.reserved() < size
+                actor = Actor(threaded, reserves=needed or free > 0, may_share=not needed)
+                free -= actor.reserves
+                self.respawn(actor)
+                self._actors.append(actor)
+                taken.append(actor)
+            return taken
+
+    def reserved(self) -> int:
+        return sum(actor.reserves for actor in self._actors)
+
+    def respawn(self, actor: Actor) -> None:
+        """A new process, also for an actor that has none yet."""
+        if actor.handle is not None:
+            ray.kill(actor.handle)
+        # Naming a strategy also keeps it out of the placement group of a Ray Train worker.
+        strategy: Any = "SPREAD"
+        hosts = [a.node for a in self._actors if a is not actor and a.reserves and a.node]
+        if hosts and not actor.reserves:
+            host = hosts[next(self._turns) % len(hosts)]
+            strategy = NodeAffinitySchedulingStrategy(host, soft=True)
+        actor.node = actor.settling = None
+        actor.handle = (
+            self._classes[actor.threaded]
+            .options(num_cpus=int(actor.reserves), scheduling_strategy=strategy)
+            .remote()
+        )
+
+    def arrived(self, actor: Actor, node: str) -> None:
+        actor.node, actor.may_share = node, True
+        self.last_arrival = time.monotonic()
+
+    def give_back(self, actors: list[Actor], grace: float) -> None:
+        """One that is still at work after `grace` seconds is replaced when it is next needed."""
+        with self._lock:
+            for actor in actors:
+                if actor.node is None and not actor.may_share:
+                    self._dismiss(actor)  # It would go on asking the cluster for a CPU.
+                else:
+                    actor.settling = actor.handle.release.remote(), time.monotonic() + grace
+                    actor.busy = False
+            self._trim()
+
+    def leave(self, loader: int) -> None:
+        if self.is_connected():
+            with self._lock:
+                self._wanted.pop(loader, None)
+                self._trim()
+
+    def _trim(self) -> None:
+        """Keep as many actors as the open loaders may ask for."""
+        sizes = list(self._wanted.values())
+        for actor in sorted(reversed(self._actors), key=lambda actor: actor.reserves):
+            spare = not actor.reserves or self.reserved() > max(sizes, default=0)
+            if spare and not actor.busy and len(self._actors) > sum(sizes):
+                self._dismiss(actor)
+        if not self._actors:
+            for node in list(self._witnesses):
+                self.drop_witness(node)
+
+    def _dismiss(self, actor: Actor) -> None:
+        if actor in self._actors:
+            self._actors.remove(actor)
+            ray.kill(actor.handle)
+
+    def has_witness(self, node: str) -> bool:
+        return node in self._witnesses
+
+    def witness(self, node: str) -> Any:
+        """Started on first need, which a healthy loader with quick batches never has."""
+        with self._lock:
+            if node not in self._witnesses:
+                there = NodeAffinitySchedulingStrategy(node, soft=False)
+                self._witnesses[node] = self._witness_class.options(
+                    scheduling_strategy=there
+                ).remote()
+            return self._witnesses[node]
+
+    def drop_witness(self, node: str) -> None:
+        if (witness := self._witnesses.pop(node, None)) is not None:
+            ray.kill(witness)
+
+
+def _has_settled(actor: Actor) -> bool:
+    settling, actor.settling = actor.settling, None
+    if settling is None:
+        return True
+    return bool(ray.wait([settling[0]], timeout=max(0.0, settling[1] - time.monotonic()))[0])
+
+
+def _refuse_if_too_small(size: int) -> None:
+    if os.environ.get(WAIT_VARIABLE) or size <= (total := total_cpus()):
+        return
+    if session.was_started_here():
+        fix = (
+            "No cluster was running, so Ray was started on this machine alone. Lower "
+            "num_workers, or first connect to a cluster with ray.init(address=...)."
+        )
+    else:
+        fix = (
+            f"Lower num_workers, or add nodes. If the cluster grows on demand, set {WAIT_VARIABLE} "
+            "to the time that this may take."
+        )
+    raise StokerError(
+        f"The Ray cluster is too small: num_workers={size} needs {size} CPUs, and it has "
+        f"{total}. {fix}"
+    )
+
+
+_crew: Crew | None = None
+_forming = threading.Lock()
+
+
+def current() -> Crew:
+    global _crew
+    with _forming:
+        if _crew is None or not _crew.is_connected():
+            _crew = Crew()
+        return _crew

@@ -1,0 +1,79 @@
+"""The trainer's questions to a node's witness, about one actor."""
+
+import re
+import time
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from stoker._engine.messages import Died
+from stoker._integrations.ray.actor import Identity
+from stoker._integrations.ray.crew import Crew
+from stoker._integrations.ray.witness import Testimony
+
+_ANSWER_SECONDS = 10.0  # A witness may have to start first, or its node may be gone.
+_FATAL = re.compile(r"Fatal Python error: (.+)")
+_FOREIGN_FRAME = re.compile(r'^  File ".*[/\\](?:stoker|ray)[/\\].*\n?', re.MULTILINE)
+_HEADINGS = ("The actor died unexpectedly before", "\t")
+
+
+class Inquiry:
+    def __init__(self, crew: Crew, identity: Identity, name: str) -> None:
+        self.identity = identity
+        self._crew = crew
+        self._name = name
+        self._unanswered: Any = None
+
+    def activity(self, unless: Any) -> list[tuple[int, int]] | None:
+        """None if there is no answer, or once `unless` is ready."""
+        return self._ask("activity", (), [unless])
+
+    def stack(self) -> str:
+        return _tidy(self._ask("stack", (self.identity.pid,), []) or "")
+
+    def _ask(self, question: str, arguments: tuple[Any, ...], unless: list[Any]) -> Any:
+        if self._unanswered is not None and not ray.wait([self._unanswered], timeout=0)[0]:
+            return None
+        witness = self._crew.witness(self.identity.node)
+        answer = getattr(witness, question).remote(self._name, *arguments)
+        ready = ray.wait([answer, *unless], timeout=_ANSWER_SECONDS)[0]
+        self._unanswered = None if ready else answer
+        return self._read(answer) if answer in ready else None
+
+    def _read(self, answer: Any) -> Any:
+        try:
+            return ray.get(answer)
+        except RayError:
+            self._crew.drop_witness(self.identity.node)
+            return None
+
+    def open_inquest(self, cause: str) -> Any:
+        """Begin to ask how the actor died. The result is ready when `verdict` has one."""
+        self._cause, self._due = cause, time.monotonic() + _ANSWER_SECONDS
+        self._inquest = self._crew.witness(self.identity.node).post_mortem.remote(self._name)
+        return self._inquest
+
+    def verdict(self, answered: bool) -> Died | None:
+        if not answered and time.monotonic() < self._due:
+            return None
+        activity, words = (self._read(self._inquest) if answered else None) or Testimony([], "")
+        who, place = f"(pid {self.identity.pid})", self.identity.place()
+        if fatal := _FATAL.search(words):
+            how = f"{who} is killed by signal: {fatal[1]}, on Ray {place}"
+            return Died(how, activity, _tidy(words))
+        return Died(f"{who} on Ray {place} is lost ({self._cause})", activity)
+
+
+def cause_of(error: BaseException) -> str:
+    """Ray's account of a failure, without its table of ids."""
+    lines = [line for line in str(error).splitlines() if line and not line.startswith(_HEADINGS)]
+    if isinstance(error, ray.exceptions.RayTaskError):
+        lines = lines[-1:]
+    text = " ".join(lines).partition(" Some common causes")[0].partition(" There are some")[0]
+    return f"{type(error).__name__}: {text[:400].rstrip('.')}"
+
+
+def _tidy(stacks: str) -> str:
+    threads = _FOREIGN_FRAME.sub("", stacks.partition("\nExtension modules:")[0]).split("\n\n")
+    return "\n\n".join(part for part in threads if "File" in part or "Fatal" in part).strip()
