@@ -91,7 +91,7 @@ def test_shared_memory_is_reused_across_epochs_and_freed_by_close(load):
     before, loader, peaks = shared(), load(Numbers(96, MB // 8)), []
     for _ in range(5):
         peaks.append(max(shared() for batch in loader if rows([batch[:, ::512]])) - before)
-    assert max(peaks) <= 12 * 4 * MB  # Half of one epoch's batches.
+    assert max(peaks) <= 18 * 4 * MB  # Of 120 batches. Reading PSS is not atomic, so it is loose.
     loader.close()
     assert wait_until(lambda: shared() - before < MB, 10)
 

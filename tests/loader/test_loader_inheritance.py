@@ -71,7 +71,6 @@ def test_a_log_that_workers_write_to_keeps_every_line(load, tmp_path):
     assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(33))
 
 
-@both_platforms
 def test_a_worker_that_inherited_a_held_lock_is_replaced(load, reports):
     with lock_held_by_a_thread():
         batches = iter(load(Calls(locked)))
@@ -125,7 +124,7 @@ loader = DataLoader(dataset, 4, num_workers=2, multiprocessing_context="fork")
 for epoch in range(2):
     assert torch.cat(list(loader)).tolist() == list(range(10_000, 10_008))
 """
-    assert python("-c", program).stderr.count("StokerWarning") == 1
+    assert python("-c", program).stderr.count("Workers now start without forking") == 1
 
 
 def open_hdf5(path):

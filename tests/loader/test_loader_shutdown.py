@@ -35,7 +35,7 @@ class Stalls(Numbers):
         self.tally = tally
 
     def __getitem__(self, index):
-        if index >= 4:
+        if index >= 8:
             self.tally.add(pid())
             time.sleep(200)
         return super().__getitem__(index)

@@ -56,7 +56,7 @@ def test_a_child_reads_a_deleted_file_at_its_own_offset(tmp_path):
         file.seek(3)
 
         def read():
-            reopen_read_files()
+            reopen_read_files({})
             os._exit(file.read(4) != b"3456" or os.get_inheritable(file.fileno()))
 
         with child(read) as process:

@@ -1,5 +1,6 @@
 """Getting a batch's samples out of a map-style dataset, in a worker or in the trainer."""
 
+import contextlib
 import functools
 import operator
 import time
@@ -26,6 +27,7 @@ class Fetcher:
         self.by_sample = not (job.batched and wrappers.fetches_whole_batches(job.dataset))
         self.skips: list[Skip] = []
         self.read_ahead: ReadAhead | None = None
+        self.declined = False  # The dataset's batch hook did, and is left alone for this epoch.
         self._board = board
         self._seeder = seeder
         self._timed = isinstance(job.dataset, Mix)
@@ -38,32 +40,31 @@ class Fetcher:
         self._filler = wrappers.batch_filler(job.dataset) if uses_default else None
 
     def fills(self) -> bool:
-        return self._filler is not None and not custom_collate_types()
+        return self._filler is not None and not self.declined and not custom_collate_types()
 
     def fill(self, task: Task) -> Any:
         """The collated batch from the dataset's own hook, or NotImplemented."""
-        if self._filler is None or task.excluded or not self.fills():
+        if self._filler is None or not self.fills():
             return NotImplemented
-        self._board.enter(task.id, WHOLE_BATCH)
-        try:
-            batch = self._filler(task.keys)
-        except Exception:  # Sample by sample, the same error will name its index.
-            return NotImplemented
-        if batch is NotImplemented:
-            self._filler = None
+        batch = NotImplemented
+        if not task.excluded:
+            self._board.enter(task.id, WHOLE_BATCH)
+            with contextlib.suppress(Exception):  # Sample by sample, the error names its index.
+                batch = self._filler(task.keys)
+        self.declined = batch is NotImplemented
         return batch
 
     def _rows(self, task: Task) -> Iterator[tuple[int, Any]]:
         return enumerate(task.keys if self.job.batched else [task.keys], task.first_row)
 
-    def calls(self, task: Task, skip_first: bool) -> list[Call]:
+    def calls(self, task: Task) -> list[Call]:
         """What threads can do ahead of `samples` or `whole_batch`."""
         if not self.by_sample:
             return [((task.id, WHOLE_BATCH), functools.partial(self._get_all, task, task.keys))]
         return [
             ((task.id, row), functools.partial(self._get_in_thread, task, row, key))
             for row, key in self._rows(task)
-            if row not in task.excluded and not (skip_first and row == 0)
+            if row not in task.excluded
         ]
 
     def _get_in_thread(self, task: Task, row: int, key: Any, thread: int) -> Any:

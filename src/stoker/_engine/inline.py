@@ -148,7 +148,7 @@ class InlineReader:
             self._watch.all_samples()
             return samples, None
         if threads is not None:
-            threads.plan(fetcher.calls(task, skip_first=False))
+            threads.plan(fetcher.calls(task))
         self._watch.before_threads()
         try:
             if not fetcher.by_sample:

@@ -71,7 +71,8 @@ class Lane:
         self._tickets = 0
         self._seconds = 1.0
         self._by_sample = job.batched and not wrappers.fetches_whole_batches(job.dataset)
-        probes = self._by_sample and not job.is_stream
+        # A probe loads one sample alone, which would keep a worker's threads waiting.
+        probes = self._by_sample and not job.is_stream and job.threads == 1
         splits = probes and job.collate_fn is default_collate and pool.slots is not None
         rules = Rules(
             number,
@@ -145,7 +146,7 @@ class Lane:
         else:
             most = min(8, 32 // self.job.workers, SPLIT_BYTES // 2 // scheduler.estimate)
         stretch = min(most, int(_QUEUED_SECONDS / self._seconds))
-        if self.job.threads > 1 and scheduler.parts == 1:
+        if self.job.threads > 1:
             stretch = max(stretch, self.job.threads // (batch_rows or 1 if self._by_sample else 1))
         scheduler.stretch = stretch
 
@@ -283,6 +284,8 @@ class Lane:
                 if self._stager is not None:
                     value = self._stager.finish(self._stager.start(value, _lender(cargo)))
                 elif (lender := _lender(cargo)) is not None:
+                    if lender.unpin is not None:  # By another loader of a Zip.
+                        lender.unpin()
                     self.scheduler.hold()
                     lender.on_free = self.on_release
         finally:

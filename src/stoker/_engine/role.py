@@ -60,13 +60,14 @@ class Role:
         self._seeder.begin(begin.round)
         self._probed.clear()
         self._epoch_failure = None
+        self.fetcher.declined = False
         if self.job.is_stream and self._setup_failure is None:
             self._open_stream(begin)
         events.emit("worker_ready", name=self.job.name, worker=begin.worker)
 
     def seed_threads(self, task: Task) -> None:
         """Threads share the generators, so a task is the least that can have its own seed."""
-        self._seeder.seed_batch(task.position + task.first_row, task.keys, 0)
+        self._seeder.seed_batch(task.position, task.keys, 0)
 
     def _open_stream(self, begin: Begin) -> None:
         self._stream = Stream(self.job, self._board, in_worker=True)
@@ -86,15 +87,13 @@ class Role:
     def calls(self, task: Task) -> list[Call]:
         if self._setup_failure is not None or self.fetcher.fills():
             return []
-        return self.fetcher.calls(task, task.batch in self._probed)
+        return self.fetcher.calls(task)
 
     def probe(self, task: Task) -> Sized:
         """Load the first sample, and keep it for the task that goes on with this batch."""
         if self._setup_failure is not None or not task.size or self.fetcher.fills():
             return Sized(task.id, 0, False, False)
-        self._watch.before_threads()
         first = self._probed[task.batch] = self.fetcher.first(task)
-        self._watch.after_threads()
         try:
             sample = first()
             layout = learn(sample)
@@ -148,11 +147,14 @@ class Role:
         self, task: Task, space: Space, slot: Segment | None
     ) -> tuple[Done, Segment | None]:
         job, fetcher = self.job, self.fetcher
+        unplanned = fetcher.read_ahead is not None and fetcher.fills()
         if self._stream is not None:
             samples: Iterator[tuple[int, Any]] = enumerate(self._stream.items(task.id))
         elif (batch := fetcher.fill(task)) is not NotImplemented:
             return self._ship(task, batch, task.size, space)
         else:
+            if unplanned and fetcher.read_ahead is not None and not task.serial:
+                fetcher.read_ahead.plan(self.calls(task))
             self._watch.before_threads()
             if not fetcher.by_sample:
                 fetched = fetcher.whole_batch(task)
@@ -259,7 +261,7 @@ class Role:
                 blame = blame_collation(self.job, error, [key], [sample], None)
                 raise Blame(error, blame.note, row) from None
         done, segment = self._ship(task, share, len(share.placed) + len(share.loose), space)
-        return done._replace(nbytes=end, in_place=True), segment
+        return done._replace(nbytes=end - rows.CLAIM_BYTES, in_place=True), segment
 
     def _ship(
         self,

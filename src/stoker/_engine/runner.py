@@ -141,9 +141,7 @@ class Runner:
         if all(isinstance(task, Task) and task.id in self._planned for task, _ in self._queue):
             self._link.poll()
         for task, _ in self._queue:
-            if not isinstance(task, Task) or task.job != current.job:
-                return
-            if task.mode == Mode.PROBE or task.serial:
+            if not isinstance(task, Task) or task.job != current.job or task.serial:
                 return
             if task.id not in self._planned:
                 self._planned.add(task.id)

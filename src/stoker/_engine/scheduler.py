@@ -126,7 +126,8 @@ class Scheduler:
             return True  # The loop is never made to wait for memory that only it can free.
         budget = self._account.budget
         if not self.estimate:
-            return self._admitted < (self.rules.workers if budget.automatic else 1)
+            first_round = self.rules.workers * (1 + self.stretch)
+            return self._admitted < (first_round if budget.automatic else 1)
         if not self._admitted and not self._in_use():
             return True
         frugal = self.rules.frugal and self.parts > 1

@@ -80,9 +80,9 @@ class Settings:
 
 def read_settings(loader: DataLoader[Any]) -> Settings:
     """It reads torch's own loader too."""
-    options: dict[str, Any] = {
-        name: getattr(loader, name, default) for name, default in DEFAULT_OPTIONS.items()
-    }
+    # A subclass of torch's may well have a `device` of its own, which means something else.
+    own_options = getattr(type(loader), "_stoker_options", None)
+    options: dict[str, Any] = own_options(loader) if own_options else DEFAULT_OPTIONS
     check_options(**options)
     workers, index_sampler = count_workers(loader.num_workers), index_sampler_of(loader)
     prefetch = 2 if loader.prefetch_factor is None else loader.prefetch_factor

@@ -25,6 +25,7 @@ class Skipping:
         self._ledger = ledger
         self._failures = self._read = 0
         self._last_good: Any = None
+        self._last_skip = ""
 
     def record(self, ticket: Ticket, skips: Sequence[Skip], loaded: int) -> None:
         """Raises once so many samples fail that the data cannot be what is wrong."""
@@ -32,6 +33,7 @@ class Skipping:
         self._failures += len(skips)
         for skip in skips:
             self._report(ticket, skip)
+            self._last_skip = f"The last was {skip.where}: {skip.reason}"
         if loaded and not self._job.is_stream:
             rows = {skip.row for skip in skips}
             self._last_good = [
@@ -44,7 +46,7 @@ class Skipping:
                 f'on_error="skip" gives up: {self._failures} of the {self._read} samples read in '
                 f"this epoch failed, more than {_TOLERATED_FAILURES} and more than "
                 f"{_TOLERATED_SHARE:.0%}. So many point at the code or the storage, not the data. "
-                f"The last was {skips[-1].where}: {skips[-1].reason}"
+                f"{self._last_skip}"
             )
 
     def _judged(self) -> int:
@@ -85,5 +87,5 @@ class Skipping:
     def no_substitute(self, ticket: Ticket) -> StokerError:
         return StokerError(
             f"every sample of batch {ticket.number} failed, and so did all that were tried as its "
-            "substitute; see the warnings above for the cause"
+            f"substitute. {self._last_skip}"
         )

@@ -133,8 +133,9 @@ class Supervisor:
             self._unchanged[process] = activity, seconds
             if seconds >= self._stall_seconds and self._reported.get(process) != activity:
                 self._reported[process] = activity
+                is_loading = any(row != board.STARTING for _, row in activity)
                 notices.report(
-                    "stall",
+                    ("stall", is_loading),  # A slow start does not use up the warning.
                     f"The DataLoader has stalled: no progress for {seconds:.0f} s. It keeps "
                     "waiting; pass timeout= to get an error instead.\n" + self.account([process]),
                 )

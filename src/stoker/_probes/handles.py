@@ -1,9 +1,11 @@
 """Open files and connections that a forked worker inherits."""
 
+import functools
+import io
 import os
 import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stoker._probes.walk import is_a, package_of, walk
@@ -44,25 +46,36 @@ def _open_kind(value: Any) -> str | None:
     return None
 
 
-def reopen_read_files() -> None:
-    """In a forked child, give every regular file that is open for reading its own offset."""
+def reopen_read_files(roots: Mapping[str, Any]) -> None:
+    """In a forked child, give every regular file that is open for reading its own offset.
+
+    One that is open for writing too may be a shared log, and counts only if `roots` hold it.
+    """
     try:
         names = os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")
     except OSError:
         return
+    held = functools.cache(lambda: _descriptors_in(roots))
     for name in names:
         try:
-            _reopen(int(name))
+            _reopen(int(name), held)
         except OSError:  # The listing's own descriptor, or a file that may not be opened again.
             continue
 
 
-def _reopen(descriptor: int) -> None:
-    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-    if flags & os.O_ACCMODE != os.O_RDONLY:
+def _descriptors_in(roots: Mapping[str, Any]) -> set[int]:
+    found = set()
+    for node in walk(roots, budget=400, share=3):
+        if type(node.value) in (io.FileIO, io.BufferedRandom) and not node.value.closed:
+            found.add(node.value.fileno())
+    return found
+
+
+def _reopen(descriptor: int, held: Callable[[], set[int]]) -> None:
+    flags, status = fcntl.fcntl(descriptor, fcntl.F_GETFL), os.fstat(descriptor)
+    if flags & os.O_ACCMODE == os.O_WRONLY or not stat.S_ISREG(status.st_mode):
         return
-    status = os.fstat(descriptor)
-    if not stat.S_ISREG(status.st_mode):
+    if flags & os.O_ACCMODE == os.O_RDWR and (descriptor <= 2 or descriptor not in held()):
         return
     position = os.lseek(descriptor, 0, os.SEEK_CUR)
     if sys.platform == "darwin":

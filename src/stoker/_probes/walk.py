@@ -190,7 +190,7 @@ class _Walker:
             positions = [key for key in self.keys if type(key) is int and 0 <= key < length]
             positions = positions or _spread(length, share)
         picked = [base.__getitem__(value, position) for position in positions]
-        if length <= _NAMED_PARTS and picked and self.is_part(picked[0]):
+        if length <= _NAMED_PARTS and any(map(self.is_part, picked[:8])):
             children = [(f"[{at}]", item, 1.0) for at, item in zip(positions, picked, strict=True)]
         elif base is tuple and length <= 8:
             children = [(f"[{at}]", item, 1.0) for at, item in enumerate(picked)]

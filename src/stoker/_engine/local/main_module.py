@@ -36,14 +36,20 @@ def importable_main() -> MainScript | None:
     if script is None:
         return None
     # A script may have a guard and still reach this loader from outside it.
-    for frame in sys._current_frames().values():
-        walker: types.FrameType | None = frame
-        while walker is not None:
-            top_level = walker.f_code.co_name == "<module>" and walker.f_globals is vars(main)
-            if top_level and not any(walker.f_lineno in span for span in script.guarded_lines):
-                return None
-            walker = walker.f_back
-    return script
+    lines = _running_lines(vars(main))
+    guarded = all(any(line in span for span in script.guarded_lines) for line in lines)
+    return script if guarded else None
+
+
+def _running_lines(module: dict[str, Any]) -> list[int]:
+    """Where a module's top level stands, in any thread."""
+    # No variable here may outlast the loop with a frame in it: that cycle would hold the callers.
+    lines, frames = [], list(sys._current_frames().values())
+    while frames:
+        if frames[-1].f_code.co_name == "<module>" and frames[-1].f_globals is module:
+            lines.append(frames[-1].f_lineno)
+        frames += filter(None, [frames.pop().f_back])
+    return lines
 
 
 @functools.cache
