@@ -87,15 +87,6 @@ def stock_fetchers() -> tuple[Any, Any]:
     return _fetch._MapDatasetFetcher, _fetch._IterableDatasetFetcher
 
 
-def time_stock_sampler(wrap: Callable[[Any], Any]) -> None:
-    iterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter
-    iterator._next_index = wrap(iterator._next_index)
-
-
-def time_pinning(wrap: Callable[[Any], Any]) -> None:
-    _pin_memory.pin_memory = wrap(_pin_memory.pin_memory)
-
-
 def stock_sampling() -> tuple[Any, str]:
     """The class and the name of the method through which torch's iterators pull their keys."""
     return torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index"
@@ -137,3 +128,8 @@ ITERATOR_INTERNALS = frozenset(
         "_workers_status",
     }
 )
+
+
+def generator_address(generator: torch.Generator) -> int:
+    """Where a generator's C++ object lies, or 0."""
+    return int(getattr(generator, "_cdata", 0))

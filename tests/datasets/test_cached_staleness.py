@@ -15,6 +15,7 @@ from sample_kit import Logged
 from torch.utils.data import Dataset, Subset
 
 import stoker
+from stoker._datasets import draws
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 MODULE_GENERATOR = np.random.default_rng(0)
@@ -50,6 +51,25 @@ def test_a_random_dataset_is_noticed_and_not_frozen(draw):
         dataset = stoker.cached(Drawing(draw))
     assert torch.equal(state[0], torch.get_rng_state()) and state[1] == random.getstate()
     assert len({dataset[3] for _ in range(4)}) == 4
+
+
+@pytest.mark.parametrize("knows_torch", [True, False])
+def test_every_draw_moves_a_generator_and_a_restored_state_does_not(monkeypatch, knows_torch):
+    if not knows_torch:
+        monkeypatch.setattr(draws, "_torch_offset", lambda: 0)
+    generators = draws.Generators([])
+    for name, draw in [
+        *[("torch", lambda: torch.randn(1))] * 2,  # The second was held back by the first.
+        ("torch", lambda: torch.randint(9, (624,))),  # a whole turn of the twister
+        ("numpy.random", lambda: np.random.rand(312)),
+        ("random", lambda: random.getrandbits(32 * 624)),
+    ] * 3:
+        before = generators.states()
+        with draws.streams_kept():
+            draw()
+        assert not generators.moved_since(before)
+        draw()
+        assert generators.moved_since(before) == {name}
 
 
 def test_a_draw_that_rarely_shows_is_noticed():

@@ -28,11 +28,12 @@ class Attributes:
         # A value that stays alive cannot pass its id on to a later one.
         self._held = [v for one in copies for v in one.values() if type(v) in _SMALL or callable(v)]
         self._marks = _marks(copies)
-        self._ids = [list(map(id, one.values())) for one in copies]
+        self._ids = [id(value) for one in copies for value in one.values()]
+        self._live = [vars(owner).values() for owner in self._owners]
 
     def look_the_same(self) -> bool:
         try:
-            return [list(map(id, vars(owner).values())) for owner in self._owners] == self._ids
+            return list(map(id, itertools.chain.from_iterable(self._live))) == self._ids
         except RuntimeError:  # Another thread is adding one.
             return False
 

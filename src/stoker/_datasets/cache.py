@@ -100,7 +100,7 @@ class Cached(Dataset[Any]):
         if length != self._length and self._home is not None:
             self._home = None
             self._warn("has changed its length, so its cache is stale.", "Call cached() again.")
-        self._usable_home()  # A sampler asks, so this check is made once rather than by each worker.
+        self._usable_home()  # A sampler asks, which saves later workers this check.
         return length
 
     def _usable_home(self) -> Home | None:

@@ -16,6 +16,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+import torch
 from torch.utils.data import default_collate
 
 from stoker._datasets.arrays import array_type, dtype_name, is_simple, raw_bytes
@@ -27,7 +28,7 @@ _ATOMS = {int, float, str, bytes, bool, type(None)}
 
 
 def encode(sample: Any) -> bytes:
-    arrays: list[memoryview] = []
+    arrays: list[Any] = []
     others: list[Any] = []
     plan = marshal.dumps(_split(sample, arrays, others), 2)  # Later versions vary with identity.
     return b"".join([_PLAN_SIZE.pack(len(plan)), plan, *arrays, _pickle(others)])
@@ -52,11 +53,19 @@ def _head(entry: memoryview) -> bytes:
     return bytes(entry[: _PLAN_SIZE.size + _PLAN_SIZE.unpack_from(entry)[0]])
 
 
-def _split(value: Any, arrays: list[memoryview], others: list[Any]) -> Any:
+def _split(value: Any, arrays: list[Any], others: list[Any]) -> Any:
     kind = type(value)
     if kind in _ATOMS:
         others.append(value)
         return None
+    if kind is torch.Tensor and not value.__dict__:
+        try:  # One call checks what `is_plain_tensor` does, which would cost a third of a write.
+            array = value.numpy()
+        except (TypeError, RuntimeError):
+            pass
+        else:
+            arrays.append(array if array.flags.c_contiguous else array.tobytes())
+            return "tensor", dtype_name(value.dtype), array.shape
     if is_plain_tensor(value):
         arrays.append(raw_bytes(value))
         return "tensor", dtype_name(value.dtype), tuple(value.shape)

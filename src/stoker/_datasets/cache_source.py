@@ -48,16 +48,17 @@ class Source:
         self.pid = os.getpid()
         self._dataset = dataset
         self._generators = Generators(dataset, self_seeded)
-        self._threaded = False
+        self._main_thread, self._threaded = threading.main_thread().ident, False
         self._second_reads = 0
 
     def read(self, index: int, has_transform: bool) -> tuple[Any, str]:
         """The sample, and what speaks against keeping it, which completes "the dataset ..."."""
-        self._threaded |= threading.current_thread() is not threading.main_thread()
+        self._threaded |= threading.get_ident() != self._main_thread
         if self._threaded and (has_transform or self._second_reads >= _MOST_SECOND_READS):
             # Other threads draw all the time, so the generators would tell nothing.
             return self._dataset[index], ""
-        seed, before = torch.initial_seed(), self._generators.states()
+        seed = torch.initial_seed() if self._threaded else None
+        before = self._generators.states()
         sample = self._dataset[index]
         moved = self._generators.moved_since(before)
         if not moved:

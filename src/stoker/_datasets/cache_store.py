@@ -30,6 +30,7 @@ _RETIRED_AT = 12
 _SLOTS_AT = 4096
 _SLOT = struct.Struct("<QQQ")  # offset, size, checksum seeded with the index
 _ZEROS = bytes(1 << 20)
+_LOCK, _UNLOCK = (getattr(fcntl, name, 0) for name in ("LOCK_EX", "LOCK_UN"))
 
 _appending = threading.Lock()  # A POSIX record lock keeps out other processes only.
 
@@ -106,17 +107,18 @@ class Store:
         """Add an entry. False means that the file would outgrow `limit`."""
         if self._retired:
             return True
+        digest = checksum(entry, index)
         with _appending:
-            self._lock("LOCK_EX")
+            self._lock(_LOCK)
             try:
                 offset = max(self.file.size(), self._entries_at)
                 if offset + len(entry) > limit:
                     return False
                 self.file.write_at(offset, entry)
-                slot = _SLOT.pack(offset, len(entry), checksum(entry, index))
+                slot = _SLOT.pack(offset, len(entry), digest)
                 self.file.write_at(_SLOTS_AT + _SLOT.size * index, slot)
             finally:
-                self._lock("LOCK_UN")
+                self._lock(_UNLOCK)
         return True
 
     def retire(self) -> None:
@@ -125,10 +127,10 @@ class Store:
         with contextlib.suppress(OSError), _appending:
             self.file.write_at(_RETIRED_AT, b"\1")
 
-    def _lock(self, operation: str) -> None:
+    def _lock(self, operation: int) -> None:
         if self._has_locks:
             try:
-                fcntl.lockf(self.file.fd, getattr(fcntl, operation))
+                fcntl.lockf(self.file.fd, operation)
             except OSError as error:  # Some network file systems have none.
                 self._has_locks = error.errno == errno.EDEADLK
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import _random
 import contextlib
 import ctypes
+import functools
 import random
+import struct
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,35 +15,60 @@ import numpy as np
 import torch
 
 from stoker._datasets.definitions import reachable
+from stoker._torch_private import generator_address
 
 _OWN_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_MERSENNE_BYTES = 625 * 4  # 624 words and a position
+# Enough of a Mersenne Twister to change with every draw: its position, and a few of its words.
+_PYTHON_MARK = struct.Struct("=4I")
+_NUMPY_MARK = struct.Struct(f"={621 * 4}x4I")
+# torch's seed, words left, position and two words; then whether a normal draw is held back.
+_TORCH_MARK = struct.Struct("=Qi4x3I2496x?11x?")
 
 
 def _state_reader(generator: Any) -> Callable[[], Any]:
     """A function whose value changes with each draw.
 
     Two states are taken for every sample that a cache stores. The official ways to a Mersenne
-    Twister's state copy it word by word, so its memory is read instead.
+    Twister's state cost as much as storing the sample does, so its memory is read instead.
     """
     if isinstance(generator, torch.Generator):
+        if generator.device.type == "cpu" and (offset := _torch_offset()):
+            return _memory_reader(generator, generator_address(generator) + offset, _TORCH_MARK)
         return lambda: generator.get_state().numpy().tobytes()
     if isinstance(generator, random.Random):
         if sys.implementation.name != "cpython":
             return lambda: random.Random.getstate(generator)
-        header, size = object.__basicsize__, _random.Random.__basicsize__
-        return _memory_reader(generator, id(generator) + header, size - header)
+        return _memory_reader(generator, id(generator) + object.__basicsize__, _PYTHON_MARK)
     if isinstance(generator, np.random.RandomState):
         return lambda: _frozen(generator.get_state(legacy=False))
     bits = getattr(generator, "bit_generator", generator)
     if type(bits) is np.random.MT19937:
-        return _memory_reader(bits, bits.ctypes.state_address, _MERSENNE_BYTES)
+        return _memory_reader(bits, bits.ctypes.state_address, _NUMPY_MARK)
     return lambda: _frozen(bits.state)
 
 
-def _memory_reader(owner: Any, address: int, size: int) -> Callable[[], bytes]:
-    memory = (ctypes.c_char * size).from_address(address)
-    return lambda alive=owner: memory.raw  # type: ignore[misc]
+def _memory_reader(owner: Any, address: int, mark: struct.Struct) -> Callable[[], Any]:
+    memory: Any = (ctypes.c_char * mark.size).from_address(address)
+    memory.owner = owner
+    return functools.partial(mark.unpack, memory)
+
+
+@functools.cache
+def _torch_offset() -> int:
+    """Where in a CPU generator its mark lies, or 0 if this torch is laid out otherwise."""
+    seed = 0x5EED_0123_4567_89AB
+    generator = torch.Generator().manual_seed(seed)
+    address = generator_address(generator)
+    offset = ctypes.string_at(address, 256).find(struct.pack("=Q", seed)) if address else 0
+    if offset <= 0:
+        return 0
+    read = _memory_reader(generator, address + offset, _TORCH_MARK)
+    for holds_normal in (False, True, False):
+        official = struct.unpack_from("=Qi4x3Q", generator.get_state().numpy().tobytes())
+        if read()[:5] != official or any(read()[5:]) != holds_normal:
+            return 0
+        torch.randn(1, generator=generator, device="cpu")
+    return offset
 
 
 def _frozen(state: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.utils.data import Dataset, IterableDataset
@@ -16,6 +16,7 @@ from stoker._datasets.plain import to_plain
 from stoker._errors import warn
 
 Frames = Generator[bytes, None, None]
+Workers = int | Literal["auto"]
 
 _FRAME_BYTES = 1 << 21
 _FRAME_SECONDS = 0.25  # A kill loses the frames in flight, and the progress bar moves by frames.
@@ -81,7 +82,7 @@ def _frame(samples: list[Any]) -> tuple[int, bytes]:
     return len(samples), make_frame(samples)
 
 
-def frames(dataset: Any, start: int, num_workers: int | str, threads: int) -> Frames:
+def frames(dataset: Any, start: int, num_workers: Workers, threads: int) -> Frames:
     """The samples from `start` on, in order."""
     from stoker import DataLoader
 

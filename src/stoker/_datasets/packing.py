@@ -21,7 +21,7 @@ from stoker._datasets.definitions import code_digest
 from stoker._datasets.digests import sample_digest
 from stoker._datasets.draft import PROGRESS, Draft, is_draft
 from stoker._datasets.object_store import ObjectStore, locate
-from stoker._datasets.pack_reading import frames, is_stream, stream_frames
+from stoker._datasets.pack_reading import Workers, frames, is_stream, stream_frames
 from stoker._datasets.packed import Packed
 from stoker._datasets.places import own_folder
 from stoker._datasets.plain import as_stored
@@ -37,7 +37,7 @@ class _Progress(tqdm):
 
 
 def pack(
-    dataset: Any, path: str | os.PathLike[str], *, num_workers: int | str = "auto", threads: int = 1
+    dataset: Any, path: str | os.PathLike[str], *, num_workers: Workers = "auto", threads: int = 1
 ) -> Packed:
     """Write every sample of `dataset` to the folder or URL `path`, and return the open pack.
 
@@ -143,7 +143,7 @@ def _difference(dataset: Any, count: int, stored: Callable[[int], Any]) -> str:
     return f"sample {changed[0]} differs" if changed else ""
 
 
-def _fill(draft: Draft, dataset: Any, num_workers: int | str, threads: int, place: str) -> None:
+def _fill(draft: Draft, dataset: Any, num_workers: Workers, threads: int, place: str) -> None:
     length = None if is_stream(dataset) else len(dataset)
     about = {"length": length, "code": code_digest(dataset)}
     with _writing(place):

@@ -55,8 +55,13 @@ class SharedFile:
 
     def write_at(self, offset: int, data: Any) -> None:
         """Write all of `data`. Where the system lacks pwrite, threads must take turns."""
+        done = 0
+        if type(data) is bytes and hasattr(os, "pwrite"):  # twice for each sample of a cache
+            done = os.pwrite(self.fd, data, offset)
+            if done == len(data):
+                return
         rest = memoryview(data)
-        rest = rest.cast("B") if rest.nbytes else memoryview(b"")
+        offset, rest = offset + done, rest.cast("B")[done:] if rest.nbytes else memoryview(b"")
         while rest:
             if hasattr(os, "pwrite"):
                 count = os.pwrite(self.fd, rest, offset)
