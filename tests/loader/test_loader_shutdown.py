@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from multiprocessing import resource_tracker
 
 import psutil
 import pytest
@@ -50,6 +51,7 @@ def test_a_signalled_trainer_leaves_nothing(load, tally, tmp_path, monkeypatch, 
     monkeypatch.setattr("tempfile.tempdir", None)
 
     def train():
+        vars(resource_tracker._resource_tracker).update(_fd=None, _pid=None)  # Not pytest's.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             list(load(Stalls(tally)))

@@ -75,6 +75,12 @@ def _storage_from(elements: np.ndarray) -> torch.UntypedStorage:
     return torch.from_numpy(elements).untyped_storage()
 
 
+def _can_map_again(array: Any) -> bool:
+    """Whether a `memmap` is a whole mapping of a file that holds all of its changes."""
+    whole = isinstance(array.base, mmap.mmap) and array.mode != "c"
+    return bool(whole and array.filename and os.path.exists(array.filename))
+
+
 class _Pickler(cloudpickle.Pickler):
     """multiprocessing's rules first; by value only what a new process could not import."""
 
@@ -105,17 +111,9 @@ class _Pickler(cloudpickle.Pickler):
         elif kind is torch.UntypedStorage and value.device.type == "cpu" and not value.is_shared():
             # torch would move it to /dev/shm, at a descriptor for each tensor.
             return _storage_from, (storage_bytes(value).numpy(),)
-        elif kind is np.memmap and isinstance(value.base, mmap.mmap) and value.mode == "r":
-            if value.filename and os.path.exists(value.filename):
-                order = "F" if np.isfortran(value) else "C"
-                return np.memmap, (
-                    value.filename,
-                    value.dtype,
-                    "r",
-                    value.offset,
-                    value.shape,
-                    order,
-                )
+        elif kind is np.memmap and _can_map_again(value):
+            mode, order = "r" if value.mode == "r" else "r+", "F" if np.isfortran(value) else "C"
+            return np.memmap, (value.filename, value.dtype, mode, value.offset, value.shape, order)
         elif kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
             raise TypeError("cannot pickle an open file")  # cloudpickle would read all of it.
         return NotImplemented

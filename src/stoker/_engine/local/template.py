@@ -29,7 +29,7 @@ class _Request(NamedTuple):
 class Template:
     """Shared by the loaders of a process, and ended when the last of them lets go."""
 
-    _running: "ClassVar[weakref.WeakValueDictionary[Any, Template]]" = weakref.WeakValueDictionary()
+    _running: ClassVar["weakref.WeakValueDictionary[Any, Template]"] = weakref.WeakValueDictionary()
 
     @classmethod
     def shared(cls, platform: Platform, script: MainScript | None) -> "Template":
