@@ -1,59 +1,99 @@
 """`loader.gather`: all ranks' per-sample values in the sampler's order, with no repeats."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from stoker._errors import StokerError
-from stoker._order.passes import REPEAT, PassLog
+from stoker._errors import StokerError, warn
+from stoker._order.passes import REPEAT, PassLog, Places
+from stoker._probes.repeats import digest
 from stoker._transport.parcel import Parcel, pack, unpack
+
+
+class _Share(NamedTuple):
+    found: Places
+    values: Parcel
 
 
 def gather(log: PassLog | None, values: Any) -> Any:
     if not (dist.is_available() and dist.is_initialized()):
         return _alone(log, values)
-    share: Any
+    share: _Share | str
     try:
         share = _share(log, values)
     except Exception as error:  # Every rank must reach the collective, or the others would hang.
         share = str(error)
     shares: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(shares, share)
+    with torch.inference_mode(False):  # gloo fills its tensors from a thread that is outside it.
+        dist.all_gather_object(shares, share)
     for rank, one in enumerate(shares):
         if isinstance(one, str):
             raise StokerError(f"gather failed on rank {rank}: {one}")
-    places = np.concatenate([one[0] for one in shares])
-    chosen = np.argsort(places, kind="stable")
-    chosen = chosen[places[chosen] != REPEAT]
-    if all(one[1] is not None for one in shares):
-        indices = np.concatenate([one[1] for one in shares])[chosen]
-        first = np.zeros(len(chosen), bool)
-        first[np.unique(indices, return_index=True)[1]] = True
-        chosen = chosen[first | (indices == REPEAT)]
-    filled = [unpack(one[2]) for one in shares if len(one[0])]
-    return _select(filled, chosen, values) if filled else values
+    passes = [one.found for one in shares if len(one.found.places)]
+    filled = [unpack(one.values) for one in shares if len(one.found.places)]
+    return _select(filled, _choose(passes, filled), values) if filled else values
+
+
+def _choose(passes: list[Places], filled: list[Any]) -> np.ndarray:
+    """The rows to return, of all ranks' values laid end to end."""
+    places = np.concatenate([one.places for one in passes])
+    # Ranks that share a place in the sampler, as under tensor parallelism, have the same places.
+    unique, chosen = np.unique(places, return_index=True)
+    chosen = chosen[unique != REPEAT]
+    keys = [one.keys for one in passes if one.keys is not None]
+    if len(keys) < len(passes) or _read_different_data(passes, filled):
+        return chosen
+    all_keys = np.concatenate(keys)
+    kept = all_keys[chosen] == REPEAT
+    kept[np.unique(all_keys[chosen], return_index=True)[1]] = True
+    chosen = chosen[kept]
+    if all(one.may_be_blocks for one in passes):
+        by_rank = np.sort(chosen)
+        ranks = np.repeat(np.arange(len(keys)), [len(one) for one in keys])[by_rank]
+        if np.all((np.diff(all_keys[by_rank]) > 0) | (np.diff(ranks) > 0)):
+            return chosen[np.argsort(all_keys[chosen], kind="stable")]
+    return chosen
+
+
+def _read_different_data(passes: list[Places], filled: list[Any]) -> bool:
+    """Unsharded ranks use the same indices for one dataset, and for a dataset each."""
+    if len(passes) < 2 or any(one.whole is None for one in passes):
+        return False
+    if len({one.whole for one in passes}) > 1:
+        return True
+    marks = set()
+    for one, values in zip(passes, filled, strict=True):
+        assert one.keys is not None
+        marks.add(digest(_select([values], np.argsort(one.keys, kind="stable"), None)))
+    if len(marks) > 1:
+        warn(
+            "This loader has no DistributedSampler, and the ranks' values differ for the same "
+            "indices, so gather takes each rank to have a dataset of its own and keeps them all. "
+            "If the ranks read one dataset, shard it with a DistributedSampler."
+        )
+    return len(marks) > 1
 
 
 def _alone(log: PassLog | None, values: Any) -> Any:
     """Only a substitute batch makes one process's values differ from its input."""
     if log is None or not log.has_substitutes():
         return values
-    places = log.places(drop_padding=False)[0]
-    _check_length(values, len(places), "values")
-    return _select([values], np.flatnonzero(places != REPEAT), values)
+    positions = log.positions()
+    _check_length(values, len(positions), "values")
+    return _select([values], np.flatnonzero(positions != REPEAT), values)
 
 
-def _share(log: PassLog | None, values: Any) -> tuple[np.ndarray, np.ndarray | None, Parcel]:
+def _share(log: PassLog | None, values: Any) -> _Share:
     if log is None:
-        raise StokerError("this loader has not been iterated; call gather after a pass")
+        raise StokerError("there is no record of a pass over this loader; call gather after one")
     if log.too_long:
         raise StokerError("the pass was too long to keep a record of its samples")
-    places, indices = log.places()
-    _check_length(values, len(places), "values")
-    return places, indices, pack(_on_host(values))[0]
+    found = log.places()
+    _check_length(values, len(found.places), "values")
+    return _Share(found, pack(_on_host(dict(values) if isinstance(values, Mapping) else values))[0])
 
 
 def _check_length(values: Any, count: int, name: str) -> None:
@@ -77,10 +117,12 @@ def _check_length(values: Any, count: int, name: str) -> None:
 def _on_host(values: Any) -> Any:
     if isinstance(values, torch.Tensor):
         return values.detach().cpu()
-    if isinstance(values, Mapping):
+    if type(values) is dict:
         return {key: _on_host(item) for key, item in values.items()}
     if type(values) in (list, tuple):
         return type(values)(map(_on_host, values))
+    if isinstance(values, tuple) and hasattr(values, "_make"):
+        return values._make(map(_on_host, values))
     return values
 
 

@@ -1,20 +1,19 @@
 """`Zip`: one batch from each of several loaders per step."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
-import torch
 from torch.utils.data import DataLoader as StockLoader
 
 from stoker import _torch_private
 from stoker._engine import checkpoint
 from stoker._engine.ledger import ledger_of
-from stoker._engine.settings import read_settings
-from stoker._engine.zip_iterator import Progress, ZipIterator, at_end
+from stoker._engine.settings import index_sampler_of
+from stoker._engine.zip_iterator import Progress, ZipIterator, settings_in_zip
 from stoker._errors import StokerError
 from stoker._loader import DataLoader, uses_stock_engine
-from stoker._order import samplers, stored
+from stoker._order import replay, samplers, stored
+from stoker._order.source_batches import chosen_sampler
 
 _FORMAT = "stoker.Zip"
 
@@ -61,7 +60,7 @@ class Zip:
     def __iter__(self) -> Iterator[Any]:
         self._warn_if_unsharded()
         if not self._resumes or self._progress is None:
-            self._progress = Progress([0] * len(self._loaders), [0] * len(self._loaders))
+            self._progress = Progress.fresh(len(self._loaders))
         self._resumes = False
         iterator = self._iterator or ZipIterator(
             dict(zip(self._names, self._loaders, strict=True)),
@@ -77,17 +76,11 @@ class Zip:
     def _warn_if_unsharded(self) -> None:
         notices, world = ledger_of(self).notices, samplers.rank_and_world()[1]
         for name, loader in zip(self._names, self._loaders, strict=True):
-            sampler = samplers.unbatched(read_settings(loader).index_sampler)
-            whole = type(sampler) in (
-                torch.utils.data.RandomSampler,
-                torch.utils.data.SequentialSampler,
-            )
-            if world > 1 and whole:
+            if world > 1 and samplers.is_unsharded(chosen_sampler(index_sampler_of(loader))):
                 notices.once(
                     "unsharded",
                     f"Loader {name!r} of this Zip is not sharded, so each of the {world} ranks "
-                    "reads all of its samples. Give every loader a DistributedSampler; Lightning "
-                    "does not inject one inside a Zip.",
+                    "reads all of its samples. Give every loader a DistributedSampler.",
                 )
         notices.flush()
 
@@ -105,48 +98,66 @@ class Zip:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop stands. After an epoch's last step, that is the next epoch's start."""
+        return self._stoker_state(False)
+
+    def _stoker_state(self, end_epoch: bool) -> dict[str, Any]:
+        state = {"format": _FORMAT, "version": stored.VERSION, "mode": self._mode}
         if not all(map(_is_ours, self._loaders)):
-            return {"format": _FORMAT, "version": stored.VERSION, "names": None}
-        progress = self._progress
-        over = progress is None or progress.over
-        if progress is not None and not over and not self._resumes:
-            ended = [at_end(loader) for loader in self._loaders]
-            done = [end or count > 0 for end, count in zip(ended, progress.restarts, strict=True)]
-            over = any(ended) if self._mode == "shortest" else all(done)
-        return {
-            "format": _FORMAT,
-            "version": stored.VERSION,
-            "names": list(map(str, self._names)),
-            "mode": self._mode,
-            "progress": None if over or progress is None else dataclasses.asdict(progress),
-            "loaders": [
-                checkpoint.save(read_settings(x), ledger_of(x), over) for x in self._loaders
-            ],
-        }
+            return state  # A checkpoint can still be written. Loading this says what is wrong.
+        ledgers = list(map(ledger_of, self._loaders))
+        positions = [ledger.position for ledger in ledgers]
+        progress = self._progress or Progress([], [], over=True)
+        over, restarts = end_epoch or progress.over, progress.restarts[:]
+        if not (over or progress.before):
+            over = progress.is_complete(positions, self._mode == "cycle")
+        # After a timeout or an interrupt, some loaders are one batch ahead of the loop.
+        for number, (position, count) in () if over else progress.before.items():
+            now = positions[number]
+            if position.live_cursor and (now is None or now.delivered != position.delivered):
+                raise StokerError(
+                    f"the Zip is in the middle of a step, and loader {self._names[number]!r} "
+                    "cannot take its batch back; take the state between steps"
+                )
+            positions[number], restarts[number] = position, count
+        if not (over or progress.steps):
+            replay.forecast([one.order for one in positions if one and one.order])
+        places = zip(settings_in_zip(self._loaders), ledgers, positions, strict=True)
+        members = [checkpoint.save_at(*place, over) for place in places]
+        counts = {"restarts": restarts, "seeds": progress.seeds[:], "steps": progress.steps}
+        names = list(map(str, self._names))
+        return state | {"names": names, "progress": None if over else counts, "loaders": members}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter()` carry on from `state`. An empty one means a fresh start."""
-        states: list[Any] = [{}] * len(self._loaders)
+        settings = settings_in_zip(self._loaders)
+        members: list[Any] = [None] * len(settings)
+        counts = None
         if not isinstance(state, Mapping) or state:
-            self._require_resumable()
-            stored.check_format(state, _FORMAT, ("names", "mode", "progress", "loaders"))
-            ours = list(map(str, self._names)), self._mode
-            if (state["names"], state["mode"]) != ours:
-                raise StokerError(
-                    f"the state is from another Zip: it has loaders {state['names']} and mode "
-                    f"{state['mode']!r}, and this one has {ours[0]} and {ours[1]!r}"
-                )
-            states = state["loaders"]
-            for name, loader, one in zip(self._names, self._loaders, states, strict=True):
+            counts = self._read(state)
+            for number, name in enumerate(self._names):
                 try:
-                    checkpoint.check(read_settings(loader), one)
+                    members[number] = checkpoint.read(settings[number], state["loaders"][number])
                 except StokerError as error:
                     raise StokerError(f"loader {name!r}: {error}") from None
-        for loader, one in zip(self._loaders, states, strict=True):
-            checkpoint.load(read_settings(loader), ledger_of(loader), one)
-        saved = state.get("progress")
-        self._progress = saved and Progress(saved["restarts"][:], saved["seeds"][:], saved["steps"])
-        self._resumes = saved is not None
+        if self._iterator is not None:  # Persistent workers have seeds of their own by now.
+            self._iterator.close()
+            self._iterator = None
+        for loader, one, member in zip(self._loaders, settings, members, strict=True):
+            checkpoint.adopt(one, ledger_of(loader), member)
+        self._progress = counts and Progress(counts["restarts"], counts["seeds"], counts["steps"])
+        self._resumes = counts is not None
+
+    def _read(self, state: Mapping[str, Any]) -> Any:
+        """The progress in a state that is this Zip's."""
+        self._require_resumable()
+        own = stored.read(state, _FORMAT, ("names", "mode", "progress", "loaders"))
+        names = list(map(str, self._names))
+        if (own["names"], own["mode"], len(own["loaders"])) != (names, self._mode, len(names)):
+            raise StokerError(
+                f"the state is from another Zip: it has loaders {own['names']} and mode "
+                f"{own['mode']!r}, and this one has {names} and {self._mode!r}"
+            )
+        return own["progress"]
 
     def close(self) -> None:
         """Stop the workers and free shared memory. Batches stay valid, and the Zip usable."""

@@ -1,147 +1,186 @@
 """Starting an epoch, afresh or from a saved state, and saving that state."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
 from stoker._engine.ledger import Ledger
 from stoker._engine.settings import Settings
-from stoker._order import generators, samplers, stored
+from stoker._engine.stream_state import state_loses_samples
+from stoker._order import generators, plain, replay, samplers, stored
 from stoker._order.cursor import Cursor
 from stoker._order.order import Order
 from stoker._order.position import Position
+from stoker._order.stored import State
 
 _FORMAT = "stoker.DataLoader"
-_FIELDS = ("loader", "rank", "world", "generators", "persistent", *stored.BEFORE_FIRST_EPOCH)
+_FIELDS = ("loader", "rank", "world", "persistent", "in_order", "generators", "seeds")
 
 
 def _describe(settings: Settings) -> dict[str, Any]:
     return stored.describe(settings.job.dataset, settings.index_sampler, settings.job.batch_size)
 
 
+def _keeper(settings: Settings) -> Any:
+    job = settings.job
+    return samplers.epoch_keeper(job.dataset if job.is_stream else settings.index_sampler)
+
+
 def _own_generators(settings: Settings) -> dict[str, Any]:
-    found = {
-        "loader": settings.generator,
-        "sampler": samplers.own_generator(settings.index_sampler),
-    }
-    if found["sampler"] is found["loader"]:
-        del found["sampler"]
-    return {name: one for name, one in found.items() if one is not None}
+    own = samplers.own_generators(settings.index_sampler)
+    if generators.is_private(settings.generator) and settings.generator not in own.values():
+        own["loader"] = settings.generator
+    return own
 
 
-def _restore_generators(settings: Settings, state: Mapping[str, Any]) -> None:
-    for name, generator in _own_generators(settings).items():
-        if name in state["generators"] and generator is not generators.GLOBAL:
-            generators.set_state(generator, state["generators"][name])
+def save(settings: Settings, ledger: Ledger, end_epoch: bool = False) -> State:
+    return save_at(settings, ledger, ledger.position, end_epoch or None)
 
 
-def save(settings: Settings, ledger: Ledger, end_epoch: bool = False) -> dict[str, Any]:
-    if ledger.loaded_state is not None:
-        return copy.deepcopy(ledger.loaded_state)
-    place = dict(stored.BEFORE_FIRST_EPOCH)
-    if ledger.position is not None:
-        place = ledger.position.save(settings.persistent or not settings.job.workers, end_epoch)
+def save_at(
+    settings: Settings, ledger: Ledger, position: Position | None, over: bool | None
+) -> State:
+    """`over` overrules the position's own view of whether its epoch has ended."""
+    if position is None and ledger.loaded_state is not None:
+        return plain.encode(ledger.loaded_state)
+    if position is None:
+        place = _before_first_epoch(settings)
+    else:
+        place = position.save(settings.persistent or not settings.job.workers, over)
     rank, world = samplers.rank_and_world(settings.index_sampler)
     own = _own_generators(settings)
-    return {
+    state = {
         "format": _FORMAT,
         "version": stored.VERSION,
         "loader": _describe(settings),
         "rank": rank,
         "world": world,
         "persistent": settings.persistent,
-        "generators": {name: generators.state_of(one) for name, one in own.items()},
-        **place,
+        "in_order": settings.in_order or not settings.job.workers,
+        "generators": generators.capture(own),
+        "seeds": stored.initial_seeds(own),
+    }
+    return plain.encode(state | place)
+
+
+def _before_first_epoch(settings: Settings) -> State:
+    unread = _new_position(settings, 0)
+    return {
+        **stored.BEFORE_FIRST_EPOCH,
+        "sampler_epoch": unread.keeper_epoch(),
+        "order": unread.order and replay.save_end(unread.order),
     }
 
 
-def check(settings: Settings, state: Mapping[str, Any]) -> None:
-    stored.check_format(state, _FORMAT, _FIELDS)
+def read(settings: Settings, state: Mapping[str, Any]) -> State | None:
+    """A checked copy of a stored state. An empty one means a fresh start, and gives None."""
+    if isinstance(state, Mapping) and not state:
+        return None
+    own = stored.read(state, _FORMAT, (*_FIELDS, *stored.BEFORE_FIRST_EPOCH))
+    stored.check_place(own)
+    _check_fits(settings, own)
+    return own
+
+
+def _check_fits(settings: Settings, state: State) -> None:
     copies = max(1, settings.job.workers)
     stored.check_fits(state, _describe(settings), settings.index_sampler, copies)
 
 
 def load(settings: Settings, ledger: Ledger, state: Mapping[str, Any]) -> None:
-    """An empty state means a fresh start."""
-    fresh = isinstance(state, Mapping) and not state
-    if not fresh:
-        check(settings, state)
-    ledger.position = None
-    ledger.loaded_state = None if fresh else copy.deepcopy(dict(state))
+    adopt(settings, ledger, read(settings, state))
+
+
+def adopt(settings: Settings, ledger: Ledger, state: State | None) -> None:
+    """Generators are set at once, since other loaders may draw from them before this one does."""
+    ledger.position, ledger.loaded_state = None, state
+    if state is None:
+        return
+    own: generators.Generators = _own_generators(settings)
+    rank = samplers.rank_and_world(settings.index_sampler)[0]
+    if rank != state["rank"]:
+        shared = stored.shares_draws(settings.index_sampler)
+        sampler = samplers.own_generators(settings.index_sampler) if shared else {}
+        own = {**stored.alike_generators(state, own), **sampler}
+    generators.restore(own, state["generators"])
 
 
 def begin_epoch(settings: Settings, ledger: Ledger, served: Position | None) -> Position:
     """`served` is the last epoch of persistent workers that are still running."""
     state, previous = ledger.loaded_state, ledger.position
-    epoch = 0 if previous is None else previous.following_epoch()
-    if state is not None:
-        check(settings, state)  # The process group may have come into being since.
-        _restore_generators(settings, state)
-        epoch = state["epoch"]
-    position = None
-    if state is not None and state["midway"]:
+    if state is None:
+        position = _new_position(settings, 0 if previous is None else previous.following_epoch())
+        _start(settings, position, served, None)
+    elif state["midway"]:
+        _check_fits(settings, state)  # The process group may have come into being since.
         position = _resume(settings, ledger, state)
-        if position.order is not None and state["delivered"] and position.order.peek() is None:
-            # Only now does it show that the state was taken after the last batch.
-            position.finished = True
-            state = {**state, **position.save(False)}
-            position, epoch = None, state["epoch"]
-    if position is None:
-        position = _start(settings, epoch, served, state)
-    ledger.position, ledger.loaded_state = position, None
+        ledger.loaded_state = None
+    else:
+        _check_fits(settings, state)
+        # The state stays until a batch is asked for, since Lightning may call `iter()` twice.
+        if previous is None:
+            state["generators"] = generators.capture(_own_generators(settings))
+        generators.restore(_own_generators(settings), state["generators"])
+        position = _follow(settings, state)
+    ledger.position = position
     return position
 
 
 def _new_position(settings: Settings, epoch: int) -> Position:
     job, sampler = settings.job, settings.index_sampler
     order = None if sampler is None else Order(sampler, job.batched, job.dataset, epoch)
-    return Position(order, epoch, max(1, job.workers))
+    return Position(order, _keeper(settings), epoch, max(1, job.workers))
 
 
-def _start(
-    settings: Settings, epoch: int, served: Position | None, ended: Mapping[str, Any] | None
-) -> Position:
-    """Draws what the stock loader draws, in its order."""
-    position = _new_position(settings, epoch)
-    position.is_restored = ended is not None
-    carried = None if served is None else (served.base_seed, served.round)
-    if served is not None:
-        position.cursors = [cursor.next_epoch() or Cursor() for cursor in served.cursors]
-    elif ended is not None:
-        if ended["persistent"] and settings.persistent and ended["base_seed"] is not None:
-            carried = ended["base_seed"], ended["round"]
-        if len(ended["streams"]) == len(position.cursors):
-            position.cursors = [Cursor(**cursor) for cursor in ended["streams"]]
-        if position.order is not None and ended["order"] is not None:
-            position.order.follow(ended["order"])
-    if position.order is not None:
-        position.order.open()
-    if carried is None:
-        position.base_seed = generators.draw_seed(settings.generator)
-        position.opens_twice = settings.job.workers > 0
-    else:
-        position.base_seed, position.round = carried[0], carried[1] + 1
+def _follow(settings: Settings, ended: State) -> Position:
+    position, keeper = _new_position(settings, ended["epoch"]), _keeper(settings)
+    position.is_restored = True
+    asked = position.keeper_epoch()
+    if position.order is not None and ended["order"] is not None:
+        replay.follow(position.order, ended["order"])
+    wanted = asked or ended["sampler_epoch"]  # At 0, nobody has called `set_epoch`.
+    if keeper is not None and wanted and wanted != keeper.epoch:
+        keeper.set_epoch(wanted)
+    position.note_stream_epoch()
+    if len(ended["streams"]) == len(position.cursors):
+        position.cursors = [Cursor(**cursor) for cursor in ended["streams"]]
+    carries = ended["persistent"] and settings.persistent and ended["base_seed"] is not None
+    _start(settings, position, None, (ended["base_seed"], ended["round"]) if carries else None)
     return position
 
 
-def _resume(settings: Settings, ledger: Ledger, state: dict[str, Any]) -> Position:
-    position = _new_position(settings, state["epoch"])
-    position.resume(state)
-    order = position.order
-    if order is None:
-        replayed = any(cursor.batches and cursor.saved is None for cursor in position.cursors)
-        what, cost = type(settings.job.dataset).__name__, "loads and drops every item up to there"
+def _start(
+    settings: Settings, position: Position, served: Position | None, seeded: tuple[int, int] | None
+) -> None:
+    """Draws what the stock loader draws, in its order. Persistent workers are `seeded` once."""
+    if served is not None:
+        seeded = served.base_seed, served.round
+        position.cursors = [cursor.next_epoch() for cursor in served.cursors]
+    if position.order is not None:
+        position.order.open()
+    if seeded is None:
+        position.base_seed = generators.draw_seed(settings.generator)
+        position.opens_twice = settings.job.workers > 0
     else:
-        if state["order"]["pulled"]:
-            _restore_generators(settings, state)
-        replayed = state["delivered"] and not order.predictable and not state["order"]["sampler"]
-        what = type(samplers.unbatched(settings.index_sampler)).__name__
-        cost = "pulls and drops every index up to there"
+        position.base_seed, position.round = seeded[0], seeded[1] + 1
+
+
+def _resume(settings: Settings, ledger: Ledger, state: State) -> Position:
+    position = _new_position(settings, state["epoch"])
+    position.resume(state, stored.deals_again(state, settings.index_sampler))
+    order, dataset = position.order, settings.job.dataset
+    fix = "Give it state_dict() and load_state_dict() to resume at once."
+    if order is None:
+        replayed = any(c.batches and c.saved is None and not c.ended for c in position.cursors)
+        what, cost = type(dataset).__name__, "loads and drops every item up to there"
+        if state_loses_samples(dataset):
+            fix = "Its own state leaves out the shuffle buffer, whose samples would be lost."
+    else:
+        replayed = state["delivered"] and not order.predictable and not state["order"]["snapshot"]
+        what, cost = type(order.sampler).__name__, "pulls and drops every index up to there"
     if replayed:
         ledger.notices.once(
             "replay",
             f"{what} has no state that says exactly where it was, so it is replayed from the "
-            f"epoch's start, which {cost}. Give it state_dict() and load_state_dict() to resume "
-            "at once.",
+            f"epoch's start, which {cost}. {fix}",
         )
     return position

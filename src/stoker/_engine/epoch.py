@@ -1,5 +1,6 @@
 """The books of one pass, kept alike with workers and without."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,10 +25,11 @@ class Epoch:
         self.position = checkpoint.begin_epoch(settings, ledger, served)
         self.order = self.position.order
         self.skipping = Skipping(self.job, ledger) if self.job.skips_errors else None
-        # A stream's end shows only when it is read, so its state may have been taken at the end.
-        self.may_be_over = self.order is None and self.position.delivered > 0
-        self._log = ledger.log = PassLog(self.order)
+        # An end may show only when it is read, so a state can have been taken after the last batch.
+        self.may_be_over = self.position.may_be_over
+        self._log = ledger.log = PassLog(self.order, self.job.dataset)
         self._checks_set_epoch = True
+        self._requested = False
         ledger.guards.begin_epoch(self.job)
 
     def is_repeat(self) -> None:
@@ -36,8 +38,15 @@ class Epoch:
 
     def before_request(self) -> None:
         """Not at `iter()`, which Lightning calls before `set_epoch`."""
+        if self._requested:
+            return
+        self._requested = True
+        if self.ledger.position is self.position:
+            self.ledger.loaded_state = None
+        iterates = getattr(self.job.dataset, "__iter__", None) if self.order is None else None
+        if not self.job.workers and inspect.isgeneratorfunction(iterates):
+            self.position.note_stream_epoch()  # Only now does that stream begin.
         if self._checks_set_epoch:
-            self._checks_set_epoch = False
             text = self.ledger.guards.set_epoch.begin_epoch(self.settings.index_sampler)
             self.ledger.notices.once("set_epoch", text)
 
@@ -74,6 +83,8 @@ class Epoch:
 
     def finish(self) -> None:
         self.position.finished = True
+        if self.may_be_over:
+            self.position.hand_epoch_back()
         self.ledger.guards.set_epoch.end_epoch()
 
     def close(self) -> None:

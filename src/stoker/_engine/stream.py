@@ -1,36 +1,22 @@
 """Reading one copy of an iterable dataset, and picking it up again where it stood."""
 
+import contextlib
 import copy
 import itertools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from stoker._engine.board import Board
 from stoker._engine.failures import Blame, summary
 from stoker._engine.messages import Job, Skip
+from stoker._engine.stream_state import StreamState
 from stoker._errors import StokerError
+from stoker._order import generators
 from stoker._order.cursor import Cursor
-from stoker._order.generators import capture_globals, restore_globals
-from stoker._order.samplers import is_stateful
+from stoker._order.throttle import Throttle
 from stoker._probes.repeats import digest
 
 _NOTHING = object()
-
-
-def _is_hugging_face(dataset: Any) -> bool:
-    return any(kind.__module__.startswith("datasets.") for kind in type(dataset).__mro__)
-
-
-def _state_loses_samples(dataset: Any) -> bool:
-    """A Hugging Face stream leaves its shuffle buffer out of its state, so it is replayed."""
-    pending = [getattr(dataset, "_ex_iterable", None)] if _is_hugging_face(dataset) else []
-    while pending:
-        if (stage := pending.pop()) is not None:
-            if type(stage).__name__.startswith("BufferShuffled"):
-                return True
-            pending += [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
-    return False
 
 
 class Stream:
@@ -45,40 +31,38 @@ class Stream:
         self._batches = self._items = 0
         self._check: int | None = None
         self._last: Any = _NOTHING
-        self._peeked: list[Any] = []
-        self._keeps_state = not _state_loses_samples(job.dataset)
-        self._next_save = 0.0
-        self._resumed = False
+        self._state = StreamState(job.dataset)
+        self._throttle = Throttle()
+        self._opened_at = Cursor()
+        self._moved = False
+        self._at_start: generators.States = {}  # In the trainer: what a replay has to draw from.
 
-    def open(self, cursor: Cursor | None, collate: Callable[[Any], Any]) -> None:
+    def open(self, cursor: Cursor | None, collate: object = None) -> None:
         """Start an epoch, or pick one up at `cursor`."""
-        dataset, cursor = self._job.dataset, cursor or Cursor()
+        cursor = self._opened_at = cursor or Cursor()
+        saved, states = cursor.saved or {}, cursor.generators or {}
+        self._state.load(saved)
+        if self._in_worker:
+            generators.restore(generators.GLOBALS, states)
         if cursor.ended:
             self.ended, self._batches, self._check = True, cursor.batches, cursor.check
-            if cursor.saved is None:
-                return
-        saved = copy.deepcopy(cursor.saved) or {}
-        if "dataset" in saved:
-            dataset.load_state_dict(saved["dataset"])
-            if _is_hugging_face(dataset):
-                dataset._stoker_resumed = True
-        elif _is_hugging_face(dataset) and vars(dataset).pop("_stoker_resumed", False):
-            dataset.load_state_dict(None)  # It would start every epoch from the loaded state.
-        if cursor.generators is not None and self._in_worker:
-            restore_globals(cursor.generators)
-        if cursor.ended:
-            return
-        self._iterator = iter(dataset)
-        if "iterator" in saved and cursor.batches:
-            self._iterator.load_state_dict(saved["iterator"])  # type: ignore[attr-defined]
-        if saved and not cursor.batches:
-            self._peeked = [item for _, item in zip(range(1), self._iterator, strict=False)]
-            if not self._peeked:  # The state said "at the end", and the next epoch is wanted.
-                self.open(None, collate)
-        if cursor.batches:
-            self._resumed = True
-            self._batches = cursor.saved_at
-            self._replay(cursor, collate)
+        elif not cursor.batches:
+            with generators.borrowed({} if self._in_worker else states):
+                self._iterator = self._state.begin(saved)
+            if not self._in_worker:
+                self._at_start = self._state.at_iter
+                self._opened_at = cursor._replace(generators=self._at_start or None)
+        else:
+            with contextlib.ExitStack() as stack:
+                if not self._in_worker:  # The training process's generators are not ours to move.
+                    stack.enter_context(generators.globals_preserved())
+                    generators.restore(generators.GLOBALS, states)
+                    self._at_start = states
+                self._batches = cursor.saved_at
+                start = self._state.carry_on if cursor.saved_at else self._state.begin
+                self._iterator = start(saved)
+                self._replay(cursor, self._job.collate_fn)
+            self._moved = False
 
     def _replay(self, cursor: Cursor, collate: Callable[[Any], Any]) -> None:
         if self._batches == cursor.batches:
@@ -88,7 +72,7 @@ class Stream:
         while self._batches < cursor.batches and not self.ended:
             try:
                 items = list(self.items(0))
-                if items and self._in_worker:
+                if items:
                     collate(items if self._job.batched else items[0])  # For its random draws.
             except Exception:  # It was reported when it first happened.
                 continue
@@ -107,16 +91,16 @@ class Stream:
         """The items of the next batch; none if the stream is used up."""
         if self.ended:
             return
-        self._batches += 1
+        self._begin_batch()
         self._last, failure, count = _NOTHING, None, 0
         size = self._job.batch_size or 1
         while count < size:
             self._board.enter(task, count)
             try:
-                self._last = self._peeked.pop() if self._peeked else next(self._iterator)
+                self._last = self._next_early() if self._state.early else next(self._iterator)
             except StopIteration:
                 self.ended = True
-                self._batches -= not self._items and not self._resumed
+                self._batches -= not self._items and not self._opened_at.batches
                 if failure is not None:
                     self.skips.pop()
                     lost = "The stream cannot go on after it, so it was not skipped."
@@ -140,12 +124,29 @@ class Stream:
                 self._digest_last()  # Before a collate function can change the item.
             yield self._last
 
+    def _begin_batch(self) -> None:
+        if not (self._batches or self._in_worker or self._opened_at.batches):
+            self._at_start = generators.capture_globals() | self._at_start
+        self._batches += 1
+        self._moved = True
+
+    def _next_early(self) -> Any:
+        try:
+            return self._state.next_early(self._iterator)
+        except StopIteration:
+            if not self._state.was_at_end():
+                raise
+        self._state.load({})
+        self._iterator = self._state.begin({})
+        self._state.was_at_end()  # A second time it is simply empty.
+        return self._state.next_early(self._iterator)
+
     def take(self) -> list[Any]:
         """As `items`, for the trainer, where nothing watches each item."""
-        if self._job.skips_errors or self._peeked or self.ended:
+        if self._job.skips_errors or self._state.early or self.ended:
             return list(self.items(0))
         size, items = self._job.batch_size or 1, []
-        self._batches += 1
+        self._begin_batch()
         try:
             items.extend(itertools.islice(self._iterator, size))
         except Exception as error:
@@ -171,30 +172,26 @@ class Stream:
         return self._check
 
     def cursor(self) -> Cursor:
-        """Where the stream stands. A state that is dear to take is taken less often."""
-        cursor = Cursor(self._batches, self._check, ended=self.ended)
-        started = time.perf_counter()
+        """Where the stream stands."""
+        if not self._moved:  # A lazy stream has not yet looked at the state that it was given.
+            return self._opened_at
         if not self._in_worker:
-            cursor = cursor._replace(check=self._digest_last())
-        elif started < self._next_save and not self.ended:
+            return self._cursor_in_trainer()
+        cursor = Cursor(self._batches, self._check, ended=self.ended)
+        if not (self._throttle.allows() or self.ended):
             return cursor
-        saved = self._own_state()
+        saved = self._state.take(self._iterator, self.ended)
+        self._throttle.taken()
         if saved is None and not self.ended:
             return cursor
-        generators = capture_globals() if self._in_worker else None
-        took = time.perf_counter() - started
-        self._next_save = started + 20 * took if took > 0.005 else 0.0
-        return cursor._replace(saved=saved, saved_at=self._batches, generators=generators)
+        states = self._state.worker_generators()
+        return cursor._replace(saved=saved, saved_at=self._batches, generators=states)
 
-    def _own_state(self) -> dict[str, Any] | None:
-        if not self._keeps_state or self._peeked:
-            return None
-        owners = {"dataset": self._job.dataset, "iterator": self._iterator}
-        if self._iterator is self._job.dataset:
-            del owners["iterator"]
-        try:
-            states = {n: o.state_dict() for n, o in owners.items() if is_stateful(o)}
-        except Exception:  # Nobody may ever ask for the state; a replay serves if they do.
-            states = {}
-        self._keeps_state = bool(states)
-        return states or None
+    def _cursor_in_trainer(self) -> Cursor:
+        cursor = Cursor(self._batches, self._digest_last(), ended=self.ended)
+        if (saved := self._state.take(self._iterator, self.ended)) is not None:
+            return cursor._replace(saved=copy.deepcopy(saved), saved_at=self._batches)
+        if self.ended:
+            return cursor
+        drawn = generators.changed(self._at_start, generators.capture_globals())
+        return cursor._replace(generators=self._at_start if self._opened_at.batches else drawn)

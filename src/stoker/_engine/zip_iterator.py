@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, NoReturn
 
+import torch
 from torch.utils.data import DataLoader as StockLoader
 
 from stoker._engine import events
@@ -14,6 +15,7 @@ from stoker._engine.ledger import Ledger, ledger_of
 from stoker._engine.settings import Settings, read_settings
 from stoker._errors import StokerError
 from stoker._order import generators
+from stoker._order.position import Position
 from stoker._order.seeds import mix
 
 
@@ -22,16 +24,30 @@ class Progress:
     """One epoch of a Zip; the lists have an entry per loader."""
 
     restarts: list[int]
-    seeds: list[int]  # The base seed of its first pass, from which its restarts are seeded.
+    seeds: list[int]  # Of its first pass, from which its restarts are seeded.
     steps: int = 0
     over: bool = False
+    # While a step is being taken: where each loader that it has reached stood, and its restarts.
+    before: dict[int, tuple[Position, int]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def fresh(cls, loaders: int) -> "Progress":
+        return cls([0] * loaders, [0] * loaders)
+
+    def is_complete(self, positions: list[Position | None], cycles: bool) -> bool:
+        """Whether the epoch is known to have no further step."""
+        ended = [position is not None and position.is_over() for position in positions]
+        if not cycles:
+            return any(ended)
+        return all(end or restarts for end, restarts in zip(ended, self.restarts, strict=True))
 
 
-def at_end(loader: StockLoader[Any]) -> bool:
-    ledger = ledger_of(loader)
-    if ledger.loaded_state is not None:
-        return not ledger.loaded_state["midway"]
-    return ledger.position is not None and ledger.position.is_over()
+def settings_in_zip(loaders: list[StockLoader[Any]]) -> list[Settings]:
+    """Workers that are shared persist only if all loaders want them to."""
+    members = [read_settings(loader) for loader in loaders]
+    if all(one.persistent for one in members if one.job.workers):
+        return members
+    return [dataclasses.replace(one, persistent=False) for one in members]
 
 
 class ZipIterator:
@@ -59,8 +75,22 @@ class ZipIterator:
         self._progress, self._closed = progress, False
         self._may_be_over = progress.steps > 0
         self._step.clear()
-        self._settings = [read_settings(loader) for loader in self._loaders]
-        # A stream needs a fresh copy for each pass, and so workers of its own.
+        try:
+            self._prepare_pool()
+            for number in range(len(self._loaders)):
+                self._open(number)
+                if (position := self._position(number)) is not None and not progress.steps:
+                    progress.seeds[number] = mix(position.base_seed, position.round)
+        except BaseException:
+            self.close()
+            raise
+
+    def _prepare_pool(self) -> None:
+        self._settings = settings_in_zip(self._loaders)
+        self.persistent = any(one.persistent for one in self._settings)
+        if self.persistent and self._engine is not None and self._engine.is_usable():
+            return
+        # A stream has a process's generators to itself, and a fresh copy for each pass.
         pooled = {
             number: settings
             for number, settings in enumerate(self._settings)
@@ -68,123 +98,120 @@ class ZipIterator:
         }
         backend = next((settings.backend for settings in pooled.values()), None)
         pooled = {number: one for number, one in pooled.items() if one.backend == backend}
-        self.persistent = bool(pooled) and all(one.persistent for one in pooled.values())
-        if not (self.persistent and self._engine is not None and self._engine.is_usable()):
+        if pooled or not self.persistent:
             self._release()
-            self._lanes = {number: lane for lane, number in enumerate(pooled)}
-            self._engine = make_engine(list(pooled.values()), self._ledger) if pooled else None
-            self._ledger.notices.flush()
-        for number, loader in enumerate(self._loaders):
-            if progress.steps and at_end(loader):
-                self._members[number] = None  # It restarts when its next batch is wanted.
-                continue
-            member = self._open(number)
-            if isinstance(member, BatchIterator) and not progress.steps:
-                progress.seeds[number] = member.epoch.position.base_seed
+        self._lanes = {number: lane for lane, number in enumerate(pooled)}
+        self._engine = make_engine(list(pooled.values()), self._ledger) if pooled else None
+        self._ledger.notices.flush()
+
+    def _position(self, number: int) -> Position | None:
+        member = self._members[number]
+        return member.epoch.position if self._ours[number] and member is not None else None
 
     def _open(self, number: int) -> Any:
-        loader, member, settings = (
-            self._loaders[number],
-            self._members[number],
-            self._settings[number],
-        )
+        loader, settings = self._loaders[number], self._settings[number]
         if not self._ours[number]:
             self._members[number] = iter(loader)
             return self._members[number]
         events.emit("iter_begin", loader=loader)
         try:
-            if member is not None:
+            if (member := self._members[number]) is not None:
                 member.restart(settings)
             else:
                 lane = self._lanes.get(number)
                 lent = None if lane is None or self._engine is None else (self._engine, lane)
-                member = self._members[number] = BatchIterator(
-                    settings, ledger_of(loader), None, lent
-                )
-                member.rolls_over = False
+                member = BatchIterator(settings, ledger_of(loader), None, lent)
+                member.rolls_over, self._members[number] = False, member
         finally:
             events.emit("iter_end", loader=loader)
         return member
 
-    def _restart(self, number: int) -> Any:
+    def _restart(self, number: int) -> None:
         """The new order follows from the first one, so a resumed run restarts in the same way."""
         progress = self._progress
         progress.restarts[number] += 1
         if not self._ours[number]:
-            return next(self._open(number), END)
-        with generators.globals_preserved():
-            generators.GLOBAL.manual_seed(mix(progress.seeds[number], progress.restarts[number]))
-            member = self._open(number)
-            member.epoch.is_repeat()
-            if member.epoch.order is not None:
-                member.epoch.order.peek()
-        return next(member, END)
+            self._open(number)
+            return
+        with generators.preserved(generators.TORCH_GLOBAL):
+            seed = mix(progress.seeds[number], progress.restarts[number])
+            torch.default_generator.manual_seed(seed)
+            epoch = self._open(number).epoch
+            epoch.is_repeat()
+            if epoch.order is not None:
+                epoch.order.peek()
 
     def __iter__(self) -> "ZipIterator":
         return self
 
     def __next__(self) -> Any:
         progress = self._progress
-        if self._closed and not progress.over:
-            raise StokerError("the Zip was closed; iterate over it again")
-        if progress.over or not self._fill_step():
-            if self._may_be_over:  # Resumed from a state taken after the last step.
-                count = len(self._loaders)
-                vars(progress).update(vars(Progress([0] * count, [0] * count)))
-                self._release()
-                self.begin(progress)
-                return next(self)
-            progress.over = True
-            self._step.clear()
-            for member in self._members:
-                if isinstance(member, BatchIterator):
-                    member.epoch.finish()
-            if not self.persistent:
-                self._release()
+        if progress.over:
             raise StopIteration
-        progress.steps += 1
-        self._may_be_over = False
+        if self._closed:
+            raise StokerError("the Zip was closed; iterate over it again")
+        if not self._fill_step():
+            self._finish()
+            if not self._may_be_over:
+                raise StopIteration
+            # It was resumed from a state taken after the last step.
+            vars(progress).update(vars(Progress.fresh(len(self._loaders))))
+            self.begin(progress)
+            return next(self)
         step = [self._step.pop(number) for number in range(len(self._loaders))]
+        progress.steps += 1
+        progress.before.clear()
+        self._may_be_over = False
         for item in step:
             if isinstance(item, _Failed):
                 raise item.errors.pop()
         return dict(zip(self._names, step, strict=True)) if self._keyed else step
 
+    def _finish(self) -> None:
+        self._progress.over = True
+        self._progress.before.clear()
+        self._step.clear()
+        for number, member in enumerate(self._members):
+            if self._ours[number]:
+                member.epoch.may_be_over = self._may_be_over
+                member.epoch.finish()
+                ledger_of(self._loaders[number]).notices.flush()
+        if not self.persistent:
+            self._release()
+
     def _fill_step(self) -> bool:
         """False at the epoch's end. After a timeout, the batches taken so far are kept."""
-        numbers, restarts = range(len(self._loaders)), self._progress.restarts
+        numbers, progress = range(len(self._loaders)), self._progress
+        if not self._step and progress.is_complete([*map(self._position, numbers)], self._cycles):
+            return False
         for number in numbers:
-            if not restarts[number] and self._take(number) is END and not self._cycles:
+            if not progress.restarts[number] and self._take(number) is END and not self._cycles:
                 return False
         if all(item is END for item in self._step.values()):
             return False  # Every loader has now been read to its end once.
         for number in numbers:
-            if self._take(number) is END and self._take(number, restart=True) is END:
-                raise StokerError(
-                    f"loader {self._names[number]!r} is empty, so it cannot be cycled"
-                )
+            if self._take(number) is END:
+                del self._step[number]
+                self._restart(number)
+                if self._take(number) is END:
+                    name = self._names[number]
+                    raise StokerError(f"loader {name!r} is empty, so it cannot be cycled")
         return True
 
-    def _take(self, number: int, restart: bool = False) -> Any:
-        if restart or number not in self._step:
-            self._step.pop(number, None)
-            member = self._members[number]
-            ledger = ledger_of(self._loaders[number])
-            before = ledger.position, ledger.position and ledger.position.delivered
-            try:
-                if restart:
-                    self._step[number] = self._restart(number)
-                else:
-                    self._step[number] = END if member is None else next(member, END)
-            except Exception as error:
-                position = ledger.position
-                if not (position and position.delivered) or before == (
-                    position,
-                    position.delivered,
-                ):
-                    raise
-                # Its batch is used up, so the others' are too, and the loaders stay in step.
-                self._step[number] = _Failed([error])
+    def _take(self, number: int) -> Any:
+        if number in self._step:
+            return self._step[number]
+        progress, position = self._progress, self._position(number)
+        delivered = position and position.delivered
+        if position is not None and number not in progress.before:
+            progress.before[number] = position.frozen(), progress.restarts[number]
+        try:
+            self._step[number] = next(self._members[number], END)
+        except Exception as error:
+            if position is None or position.delivered == delivered:
+                raise
+            # Its batch is used up, so the others' are too, and the loaders stay in step.
+            self._step[number] = _Failed([error])
         return self._step[number]
 
     def _release(self) -> None:

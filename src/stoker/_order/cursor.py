@@ -13,10 +13,11 @@ class Cursor(NamedTuple):
 
     def then(self, later: "Cursor") -> "Cursor":
         """A worker leaves out what has not changed."""
-        if later.saved is None and later.generators is None:
-            return self._replace(batches=later.batches, check=later.check, ended=later.ended)
-        return later._replace(generators=later.generators or self.generators)
+        if later.saved is not None or later.ended:
+            return later
+        generators = self.generators if later.generators is None else later.generators
+        return self._replace(batches=later.batches, check=later.check, generators=generators)
 
-    def next_epoch(self) -> "Cursor | None":
+    def next_epoch(self) -> "Cursor":
         """What a copy that lives on carries into its next epoch."""
-        return Cursor(saved=self.saved, generators=self.generators) if self.ended else None
+        return Cursor(saved=self.saved, generators=self.generators) if self.ended else Cursor()

@@ -1,6 +1,5 @@
-"""Random generators' states, as values that `torch.load(weights_only=True)` accepts."""
+"""The states of random generators, as values that are cheap to take and to compare."""
 
-import base64
 import contextlib
 import random
 from collections.abc import Iterator, Mapping
@@ -9,42 +8,66 @@ from typing import Any
 import numpy as np
 import torch
 
+Generators = Mapping[str, Any]
 States = dict[str, Any]
-GLOBAL = torch.default_generator
+# The two modules answer to the same calls as the generators that they hide.
+GLOBALS: Generators = {"torch": torch.default_generator, "numpy": np.random, "random": random}
+TORCH_GLOBAL: Generators = {"torch": torch.default_generator}
+
+
+def is_private(value: Any) -> bool:
+    """Whether it is a generator with a state of its own."""
+    kinds = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+    shared = value is torch.default_generator or isinstance(value, random.SystemRandom)
+    return isinstance(value, kinds) and not shared
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return _frozen(generator.bit_generator.state)
+    if generator is random or isinstance(generator, random.Random):
+        return generator.getstate()
+    return _frozen(generator.get_state(legacy=False))
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = _thawed(state)
+    elif generator is random or isinstance(generator, random.Random):
+        version, words, gauss = state
+        generator.setstate((version, tuple(words), gauss))
+    else:
+        generator.set_state(_thawed(state))
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _frozen(item) for key, item in value.items()}
+    return [value.tobytes(), value.dtype.str] if isinstance(value, np.ndarray) else value
+
+
+def _thawed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _thawed(item) for key, item in value.items()}
+    return np.frombuffer(value[0], value[1]).copy() if isinstance(value, list) else value
+
+
+def capture(generators: Generators) -> States:
+    return {name: _state_of(generator) for name, generator in generators.items()}
 
 
 def capture_globals() -> States:
-    """Plain text and numbers, cheap to compare."""
-    numpy_state: Any = np.random.get_state(legacy=False)
-    if numpy_state["bit_generator"] == "MT19937":
-        numpy_state["state"]["key"] = _text(numpy_state["state"]["key"])
-    else:
-        numpy_state = _as_lists(numpy_state)
-    return {
-        "torch": state_of(torch.default_generator),
-        "numpy": numpy_state,
-        "random": random.getstate(),
-    }
+    return capture(GLOBALS)
 
 
-def _as_lists(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _as_lists(item) for key, item in value.items()}
-    return value.tolist() if isinstance(value, np.ndarray) else value
-
-
-def restore_globals(states: Mapping[str, Any]) -> None:
-    if "torch" in states:
-        set_state(torch.default_generator, states["torch"])
-    if "numpy" in states:
-        state = states["numpy"]
-        if state["bit_generator"] == "MT19937":
-            key = np.frombuffer(base64.b64decode(state["state"]["key"]), np.uint32)
-            state = {**state, "state": {**state["state"], "key": key}}
-        np.random.set_state(state)
-    if "random" in states:
-        version, words, gauss = states["random"]
-        random.setstate((version, tuple(words), gauss))
+def restore(generators: Generators, states: States) -> None:
+    for name, state in states.items():
+        if name in generators:
+            _set_state(generators[name], state)
 
 
 def changed(before: States, after: States) -> States:
@@ -53,24 +76,24 @@ def changed(before: States, after: States) -> States:
 
 
 @contextlib.contextmanager
-def globals_preserved() -> Iterator[None]:
-    states = capture_globals()
+def preserved(generators: Generators) -> Iterator[None]:
+    states = capture(generators)
     try:
         yield
     finally:
-        restore_globals(states)
+        restore(generators, states)
 
 
-def _text(array: np.ndarray) -> str:
-    return base64.b64encode(array.tobytes()).decode()
+def globals_preserved() -> contextlib.AbstractContextManager[None]:
+    return preserved(GLOBALS)
 
 
-def state_of(generator: torch.Generator) -> str:
-    return _text(generator.get_state().numpy())
-
-
-def set_state(generator: torch.Generator, state: str) -> None:
-    generator.set_state(torch.frombuffer(bytearray(base64.b64decode(state)), dtype=torch.uint8))
+@contextlib.contextmanager
+def borrowed(states: States) -> Iterator[None]:
+    """Put some global generators in these states for a while."""
+    with preserved({name: GLOBALS[name] for name in states}):
+        restore(GLOBALS, states)
+        yield
 
 
 def draw_seed(generator: torch.Generator | None) -> int:

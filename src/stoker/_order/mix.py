@@ -5,11 +5,15 @@ import itertools
 import math
 import numbers
 import operator
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset
+import numpy as np
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
+
+from stoker._errors import warn
 
 PerSource = Sequence[Any] | Mapping[Any, Any]
 
@@ -36,13 +40,13 @@ class Mix(Dataset[Any]):
         batch_sizes: PerSource | None = None,
         with_source: bool = False,
     ) -> None:
-        if isinstance(sources, Dataset):
+        indexed = hasattr(sources, "__getitem__") and not isinstance(sources, Sequence | Mapping)
+        if indexed or isinstance(sources, Dataset):
             raise TypeError("Mix takes a list or dict of datasets, not a single dataset")
         named = dict(sources if isinstance(sources, Mapping) else enumerate(sources))
         if not named:
             raise ValueError("Mix needs at least one source")
         self._names = list(named)
-        self._keyed = isinstance(sources, Mapping)
         self._sources = list(named.values())
         self._sizes = [_size(name, source) for name, source in named.items()]
         self._with_source = with_source
@@ -51,18 +55,34 @@ class Mix(Dataset[Any]):
             sizes = self._per_source("batch_sizes", batch_sizes)
             self._batch_sizes = [_positive(f"the batch size of source {n!r}", s) for n, s in sizes]
         total = sum(self._sizes) if length is None else _positive("length", length)
-        self._counts = _apportion(total, self._shares(weights, temperature))
+        shares = self._shares(weights, temperature)
+        self._counts = _apportion(total, shares)
         self._starts = [0, *itertools.accumulate(self._counts)]
         self._strides = [_even_stride(size) for size in self._sizes]
+        self._is_weighted = self._counts != self._sizes
+        self._reads_by_index = 0
+        names = [name if isinstance(name, str | int) else None for name in self._names]
+        self._checksum = zlib.crc32(repr((names, self._sizes, self._counts)).encode())
+        self._warn_of_unread(shares)
+
+    def _warn_of_unread(self, shares: Sequence[float]) -> None:
+        sources = zip(self._names, shares, self._counts, strict=True)
+        if unread := [name for name, share, count in sources if share and not count]:
+            more = f", and neither are {len(unread) - 1} more" if len(unread) > 1 else ""
+            warn(
+                f"The share of source {unread[0]!r} rounds to 0 of an epoch's {len(self)} samples, "
+                f"so it is never read{more}. Raise its weight, or the Mix's length."
+            )
 
     def _per_source(self, argument: str, values: PerSource) -> list[tuple[Any, Any]]:
         if isinstance(values, Mapping):
-            if unknown := [name for name in values if name not in self._names]:
+            known = set(self._names)
+            if unknown := [name for name in values if name not in known]:
                 raise ValueError(f"{argument} has an entry for {unknown[0]!r}, which is no source")
             if missing := [name for name in self._names if name not in values]:
                 raise ValueError(f"{argument} has no entry for source {missing[0]!r}")
             return [(name, values[name]) for name in self._names]
-        if not isinstance(values, Iterable):
+        if not isinstance(values, Iterable) or isinstance(values, str | set):
             raise TypeError(f"{argument} needs a list or dict with one entry per source")
         values = values.tolist() if hasattr(values, "tolist") else list(values)
         if len(values) != len(self._names):
@@ -86,6 +106,8 @@ class Mix(Dataset[Any]):
             return self._sizes
         shares = []
         for name, weight in self._per_source("weights", weights):
+            if getattr(weight, "ndim", None) == 0:
+                weight = weight.item()
             if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
                 raise ValueError(
                     f"the weight of source {name!r} must be a finite number, 0 or more, "
@@ -99,7 +121,7 @@ class Mix(Dataset[Any]):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def _locate(self, index: Any, epoch: int, spread: bool) -> tuple[int, int]:
+    def _locate(self, index: Any, epoch: int, spread: bool) -> tuple[int, Any]:
         """The source, and the index in it, that `index` stands for in `epoch`."""
         index, length = operator.index(index), self._starts[-1]
         if not -length <= index < length:
@@ -107,20 +129,70 @@ class Mix(Dataset[Any]):
         index %= length
         source = bisect.bisect_right(self._starts, index) - 1
         count, size = self._counts[source], self._sizes[source]
-        turn = epoch * count + index - self._starts[source]
-        # A shuffled epoch takes its share from all over a source, which may be sorted by class.
-        return source, turn * (self._strides[source] if spread and count % size else 1) % size
+        lap, inner = divmod(epoch * count + index - self._starts[source], size)
+        if spread and count % size:
+            # A shuffled epoch takes its share from all over a source, which may be sorted by class.
+            inner = inner * self._strides[source] % size
+        if type(nested := self._sources[source]) is Mix:
+            return source, nested._locate(inner, lap, spread)
+        return source, inner
+
+    def _laps(self, source: int, epoch: int) -> np.ndarray:
+        """How many of a source's samples in `epoch` belong to each of its passes over it."""
+        count, size = self._counts[source], self._sizes[source]
+        ends = np.arange(size - epoch * count % size, count, size)
+        return np.diff(ends, prepend=0, append=count)
+
+    def _lap_by_lap(self, source: int, places: np.ndarray, epoch: int) -> np.ndarray:
+        """Put shuffled `places` of a source's share in an order that uses it up before a repeat."""
+        laps = self._laps(source, epoch)
+        return places[_grouping(laps, places)] if len(laps) > 1 else places
+
+    def _in_laps(self, order: np.ndarray, epoch: int) -> np.ndarray:
+        """`_lap_by_lap` for every source, each of which keeps its steps in a shuffled `order`."""
+        laps = np.concatenate([self._laps(source, epoch) for source in range(len(self._sizes))])
+        if len(laps) > len(self._sizes):
+            order[_grouping(self._counts, order)] = order[_grouping(laps, order)]
+        return order
 
     def __getitem__(self, index: Any) -> Any:
         # The loader locates each index itself, since only it knows the epoch.
-        source, inner = index if type(index) is tuple else self._locate(index, 0, False)
+        if type(index) is not tuple:
+            index = self._locate(index, 0, False)
+            self._note_read_by_index()
+        source, inner = index
         sample = self._sources[source][inner]
         return (sample, source) if self._with_source else sample
+
+    def _note_read_by_index(self) -> None:
+        """A look at some samples is fine. A worker, or a second pass, means another loader."""
+        if self._reads_by_index < 0 or not (self._is_weighted or self._batch_sizes):
+            return
+        self._reads_by_index += 1
+        if self._reads_by_index <= len(self) and get_worker_info() is None:
+            return
+        self._reads_by_index = -1
+        shares = zip(self._counts, self._sizes, strict=True)
+        losses = ["its batch_sizes have no effect"] if self._batch_sizes else []
+        if any(0 < count < size for count, size in shares):
+            losses.append("every epoch reads the same part of each large source")
+        if losses:
+            warn(
+                "This Mix is read by another loader, or through a wrapper such as Subset, so "
+                f"{' and '.join(losses)}. Give the Mix itself to stoker.DataLoader, and split or "
+                "wrap its sources instead."
+            )
+
+
+def _grouping(lengths: Any, places: np.ndarray) -> np.ndarray:
+    """The stable sort of `places` by the run that each is in, given the runs' `lengths`."""
+    runs = np.arange(len(lengths), dtype=np.min_scalar_type(len(lengths)))  # Small ones sort fast.
+    return np.argsort(np.repeat(runs, lengths)[places], kind="stable")
 
 
 def _size(name: Any, source: Any) -> int:
     indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__")
-    if isinstance(source, IterableDataset) or not indexable:
+    if isinstance(source, IterableDataset | str | bytes) or not indexable:
         raise TypeError(
             f"source {name!r} ({type(source).__name__}) is not a map-style dataset: "
             "it needs __getitem__ and __len__"

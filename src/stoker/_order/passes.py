@@ -2,50 +2,64 @@
 
 import array
 import hashlib
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import DistributedSampler
 
 from stoker._order import samplers
 from stoker._order.order import Order, Ticket
-from stoker._order.seeds import key_number
+from stoker._order.source_batches import chosen_sampler
+from stoker._order.stored import subset_mark
 
 REPEAT = -1
-_MOST_KEYS = 1 << 24
+_MOST_KEYS = 1 << 22
+_MOST_RUNS = 1 << 20
+
+
+class Places(NamedTuple):
+    """One rank's pass. The arrays have an entry per delivered sample."""
+
+    places: np.ndarray  # In the order over all ranks, or REPEAT.
+    keys: np.ndarray | None  # Where padding cannot be worked out, it is a key that comes again.
+    may_be_blocks: bool  # The ranks may each have read one stretch of the dataset.
+    whole: str | None  # A mark of the dataset, if the rank read all of it.
 
 
 class PassLog:
     """Runs of consecutive positions: a pass in order with no skips takes a single one."""
 
-    def __init__(self, order: Order | None) -> None:
+    def __init__(self, order: Order | None, dataset: Any) -> None:
+        self.too_long = False
         self._order = order
-        index_sampler = order and order.index_sampler
+        self._dataset = dataset
         self._runs: list[list[int]] = []
         self._count = 0
-        sampler = samplers.unbatched(index_sampler)
-        self._strided = isinstance(sampler, DistributedSampler) and _deals_in_turn(sampler)
-        self._sampler = sampler
-        # Where the padding cannot be worked out, it shows as an index that comes again.
+        self._strided = order is not None and samplers.deals_in_turn(order.sampler)
         by_key = order is not None and not self._strided and samplers.rank_and_world()[1] > 1
         self._keys = array.array("q") if by_key else None
-        self.too_long = False
 
     def add(self, ticket: Ticket, rows: int, skipped: frozenset[int], batched: bool) -> None:
         if self._order is None:
-            self._extend(self._count, rows)
+            self.extend(self._count, rows)
             return
         kept = [row for row in range(ticket.rows) if row not in skipped] if skipped else None
         if kept is None:
-            self._extend(ticket.position, ticket.rows)
+            self.extend(ticket.position, ticket.rows)
         for row in kept or ():
-            self._extend(ticket.position + row, 1)
-        if self._keys is not None:
-            indices = ticket.indices if batched else [ticket.indices]
-            if self._count > _MOST_KEYS or not hasattr(indices, "__len__"):
-                self._keys, self.too_long = None, self._count > _MOST_KEYS
-                return
-            self._keys.extend(_identity(k) for row, k in enumerate(indices) if row not in skipped)
+            self.extend(ticket.position + row, 1)
+        if self._keys is None:
+            return
+        indices = ticket.indices if batched else [ticket.indices]
+        if self._count > _MOST_KEYS or not hasattr(indices, "__len__"):
+            self._keys, self.too_long = None, self._count > _MOST_KEYS
+            return
+        keys = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+        keys = keys if kept is None else [keys[row] for row in kept]
+        try:
+            self._keys.fromlist(keys)
+        except (TypeError, OverflowError):
+            self._keys.fromlist(list(map(_identity, keys)))
 
     def add_substitute(self, rows: int) -> None:
         self._runs.append([REPEAT, rows])
@@ -53,11 +67,11 @@ class PassLog:
         if self._keys is not None:
             self._keys.extend([REPEAT] * rows)
 
-    def _extend(self, start: int, rows: int) -> None:
+    def extend(self, start: int, rows: int) -> None:
         self._count += rows
         if self._runs and self._runs[-1][0] != REPEAT and sum(self._runs[-1]) == start:
             self._runs[-1][1] += rows
-        elif len(self._runs) < _MOST_KEYS >> 4:
+        elif len(self._runs) < _MOST_RUNS:
             self._runs.append([start, rows])
         else:
             self.too_long = True
@@ -65,31 +79,63 @@ class PassLog:
     def has_substitutes(self) -> bool:
         return any(start == REPEAT for start, _ in self._runs)
 
-    def places(self, drop_padding: bool = True) -> tuple[np.ndarray, np.ndarray | None]:
-        """Per delivered sample: its place over all ranks or REPEAT, and its index if needed."""
+    def positions(self) -> np.ndarray:
+        """Per delivered sample: its position in this rank's order, or REPEAT."""
         runs = [
             np.full(n, REPEAT) if at == REPEAT else np.arange(at, at + n) for at, n in self._runs
         ]
-        positions = np.concatenate([np.empty(0, np.int64), *runs])
-        rank, world = samplers.rank_and_world(self._sampler)
-        places = np.where(positions == REPEAT, REPEAT, positions * world + rank)
-        if self._strided and drop_padding:
-            assert self._order is not None
-            earlier = sum(ranks * samples for ranks, _, samples in self._order.deals)
-            places[places + earlier >= len(self._sampler.dataset)] = REPEAT
-        return places, None if self._keys is None else np.array(self._keys, np.int64)
+        return np.concatenate([np.empty(0, np.int64), *runs])
+
+    def places(self) -> Places:
+        order, positions = self._order, self.positions()
+        index_sampler = order and order.index_sampler
+        rank, world = samplers.rank_and_world(index_sampler if self._strided else None)
+        run = _dealt_at_once(index_sampler, world)
+        places = (positions // run * world + rank) * run + positions % run
+        places[positions == REPEAT] = REPEAT
+        if order is not None and self._strided:
+            earlier = sum(ranks * samples for ranks, _, samples in order.deals)
+            places[places + earlier >= len(order.sampler.dataset)] = REPEAT
+        if self._keys is None or order is None:
+            return Places(places, None, False, None)
+        sharding = samplers.sharder(index_sampler), samplers.batch_dealer(index_sampler)
+        whole = None
+        if samplers.is_unsharded(chosen_sampler(index_sampler)):
+            whole = f"{len(self._dataset)} {subset_mark(self._dataset)}"
+        blocks = whole is None and (
+            sharding == (None, None) or not samplers.shuffles(index_sampler)
+        )
+        return Places(places, np.array(self._keys, np.int64), blocks, whole)
 
 
-def _deals_in_turn(sampler: Any) -> bool:
-    """Lightning's wrapper has its own `__iter__`, but leaves the dealing to torch's."""
-    own_order = type(sampler).__iter__ is not DistributedSampler.__iter__
-    return not own_order or type(sampler).__name__.endswith("DistributedSamplerWrapper")
+def assumed_pass(sampler: Any, batch_size: int | None, drop_last: bool) -> PassLog | None:
+    """A whole pass on torch's own engine, which keeps no record. Only plain padding is known."""
+    if not samplers.deals_in_turn(sampler):
+        return None
+    log = PassLog(Order(sampler, False, None, 0), None)
+    log.extend(0, len(sampler) - (len(sampler) % (batch_size or 1) if drop_last else 0))
+    return log
+
+
+def _dealt_at_once(index_sampler: Any, world: int) -> int:
+    dealer = samplers.batch_dealer(index_sampler)
+    size = getattr(dealer, "batch_size", None)
+    return 1 if type(size) is not int else max(1, size // world if dealer.split_batches else size)
 
 
 def _identity(index: Any) -> int:
     """REPEAT stands for an index that cannot be told from others."""
-    if isinstance(index, str | bytes):
-        digest = hashlib.blake2b(repr(index).encode(), digest_size=8).digest()
-        return int.from_bytes(digest, "little") >> 1
-    number = key_number(index)
-    return number & (1 << 63) - 1 if number or hasattr(index, "__index__") else REPEAT
+    text = _spelling(index)
+    if text is None:
+        return REPEAT
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
+
+
+def _spelling(index: Any) -> str | None:
+    index = index.tolist() if hasattr(index, "tolist") else index
+    if isinstance(index, tuple | list):
+        parts = [_spelling(part) for part in index]
+        return None if None in parts else repr(parts)
+    if isinstance(index, str | bytes | float):
+        return repr(index)
+    return repr(operator.index(index)) if hasattr(index, "__index__") else None

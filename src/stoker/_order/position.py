@@ -1,9 +1,10 @@
 """How far the loop has got in an epoch."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
-from stoker._order import samplers
+from stoker._order import replay, samplers
 from stoker._order.cursor import Cursor
 from stoker._order.order import Order, Ticket
 
@@ -11,7 +12,8 @@ from stoker._order.order import Order, Ticket
 class Position:
     """Counts what the loop received, never what was prefetched."""
 
-    def __init__(self, order: Order | None, epoch: int, copies: int) -> None:
+    def __init__(self, order: Order | None, keeper: Any, epoch: int, copies: int) -> None:
+        """`keeper` is the sampler or the stream that `set_epoch` is called on, if any."""
         self.order = order  # None for an iterable dataset.
         self.epoch = epoch
         self.base_seed = 0
@@ -19,12 +21,27 @@ class Position:
         self.delivered = 0
         self.finished = False
         self.is_restored = False
+        self.may_be_over = False  # Restored from a state that the last batch may have come before.
         self.opens_twice = False  # As stock's first iterator does, once its workers run.
         self.cursors: list[Cursor] = [Cursor()] * copies
         self.turn = 0  # The copy of a stream that the next batch comes from.
         self.live_cursor: Callable[[], Cursor] | None = None
+        self._keeper = keeper
+        self._overruled: int | None = None  # The keeper's epoch before a state set another.
         self._last: Ticket | None = None
         self._out_of_turn: dict[int, Ticket] = {}
+        self.note_stream_epoch()
+
+    def note_stream_epoch(self) -> None:
+        self._stream_epoch = self.keeper_epoch()
+
+    def keeper_epoch(self) -> int | None:
+        return None if self._keeper is None else int(self._keeper.epoch)
+
+    def _begun_epoch(self) -> int | None:
+        if self.order is None:
+            return self._stream_epoch
+        return self.keeper_epoch() if self.order.at_pull is None else self.order.sampler_epoch
 
     def advance(self, ticket: Ticket) -> None:
         self.delivered += 1
@@ -40,6 +57,12 @@ class Position:
         self.delivered += delivered
         self.turn = (copy + 1) % len(self.cursors)
 
+    def frozen(self) -> "Position":
+        """A copy that later batches do not move, unless it has a `live_cursor`."""
+        frozen = copy.copy(self)
+        frozen.cursors, frozen._out_of_turn = self.cursors[:], dict(self._out_of_turn)
+        return frozen
+
     def is_over(self) -> bool:
         if self.order is not None and not self.finished:
             self.finished = self.order.ends_after(self.delivered)
@@ -50,43 +73,59 @@ class Position:
         epoch = self.order.epoch if self.order else self.epoch
         return epoch + (self.finished or self.delivered > 1)
 
-    def save(self, carries_over: bool, end_epoch: bool = False) -> dict[str, Any]:
-        """`carries_over`: the same copies of a stream serve the next epoch."""
+    def save(self, carries_over: bool, over: bool | None) -> dict[str, Any]:
+        """`carries_over`: the same copies of a stream serve the next epoch.
+
+        `over` overrules the position's own view of whether its epoch has ended.
+        """
         if self.live_cursor is not None:
             self.cursors[0] = self.live_cursor()
-        over = self.is_over() or end_epoch
-        cursors = self.cursors if self.order is None else []
-        state: dict[str, Any] = {"base_seed": self.base_seed, "round": self.round, "order": None}
-        if self.order is not None:
-            state["order"] = self.order.save(self._last, sorted(self._out_of_turn))
-            if over:
-                state["order"] = {
-                    "sampler_epoch": state["order"]["sampler_epoch"],
-                    "sampler": self.order.sampler_state(),
-                }
-        elif over:
-            cursors = [c.next_epoch() or Cursor() for c in cursors] if carries_over else []
-        return state | {
-            "epoch": self.following_epoch() if over else self.epoch,
+        order, cursors = self.order, self.cursors if self.order is None else []
+        if over is None:
+            over = self.is_over() or (order is None and all(one.ended for one in cursors))
+        epoch, begun = order.epoch if order else self.epoch, self._begun_epoch()
+        saved = None
+        if over:
+            saved = order and replay.save_end(order)
+            cursors = [one.next_epoch() for one in cursors] if carries_over else []
+            now = self.keeper_epoch()
+            begun = begun + 1 if begun and now == begun else now  # At 0 nobody may be counting.
+        elif order is not None:
+            saved = replay.save(order, self._last)
+        return {
             "midway": not over,
+            "epoch": epoch + over,
+            "sampler_epoch": begun,
+            "base_seed": self.base_seed,
+            "round": self.round,
             "delivered": 0 if over else self.delivered,
+            "out_of_turn": [] if over else sorted(self._out_of_turn),
             "turn": 0 if over else self.turn,
+            "order": saved,
             "streams": [cursor._asdict() for cursor in cursors],
         }
 
-    def resume(self, state: dict[str, Any]) -> None:
+    def resume(self, state: dict[str, Any], deals_again: bool) -> None:
         self.is_restored = True
         self.base_seed, self.round = state["base_seed"], state["round"]
         self.delivered, self.turn = state["delivered"], state["turn"]
+        self.may_be_over = bool(self.delivered or (self.order and state["order"]["deals"]))
+        if self._keeper is not None and state["sampler_epoch"] not in (None, self._keeper.epoch):
+            self._overruled = self.keeper_epoch()
+            self._keeper.set_epoch(state["sampler_epoch"])
+        self.note_stream_epoch()
         if self.order is None:
-            self.cursors = [Cursor(**cursor) for cursor in state["streams"]]
+            if len(state["streams"]) == len(self.cursors):  # Or nothing was read yet.
+                self.cursors = [Cursor(**cursor) for cursor in state["streams"]]
             return
-        rank, world = samplers.rank_and_world(self.order.index_sampler)
-        moved = world != state["world"] and self.order.can_deal_again()
-        self._last = self.order.resume(
-            state["order"], state["world"] if moved else world, rank == state["rank"]
-        )
-        if moved:
-            self.delivered = 0
-        else:
-            self._out_of_turn = self.order.withdraw(state["order"]["out_of_turn"])
+        same_rank = samplers.rank_and_world(self.order.index_sampler)[0] == state["rank"]
+        old_world = state["world"] if deals_again else None
+        self._last = replay.resume(self.order, state["order"], old_world, same_rank)
+        self.delivered = 0 if deals_again else self.delivered
+        self._out_of_turn = replay.withdraw(self.order, state["out_of_turn"])
+
+    def hand_epoch_back(self) -> None:
+        """The restored epoch had nothing left, so the user's `set_epoch` was for the next one."""
+        asked, begun, self._overruled = self._overruled, self._begun_epoch(), None
+        if asked is not None and begun is not None and self.keeper_epoch() == begun:
+            self._keeper.set_epoch(max(asked, begun + 1))

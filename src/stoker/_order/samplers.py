@@ -15,6 +15,8 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from stoker._order import generators
+
 _TORCH_SAMPLERS = (
     SequentialSampler,
     RandomSampler,
@@ -24,14 +26,23 @@ _TORCH_SAMPLERS = (
 )
 
 
+def _is_lightnings_wrapper(sampler: Any) -> bool:
+    """It has its own `__iter__`, but leaves the dealing to torch's."""
+    named = type(sampler).__name__.endswith("DistributedSamplerWrapper")
+    return named and isinstance(sampler, DistributedSampler)
+
+
 def layers(index_sampler: Any) -> Iterator[Any]:
     """A sampler, then those that it wraps."""
-    for _ in range(4):
+    for _ in range(8):
         if index_sampler is None:
             return
         yield index_sampler
         fields = getattr(index_sampler, "__dict__", {})
-        index_sampler = fields.get("sampler", fields.get("batch_sampler"))
+        if _is_lightnings_wrapper(index_sampler):
+            index_sampler = getattr(fields.get("dataset"), "_sampler", None)
+        elif (index_sampler := fields.get("batch_sampler")) is None:
+            index_sampler = fields.get("sampler")
 
 
 def is_torchs_own(sampler: Any) -> bool:
@@ -39,22 +50,38 @@ def is_torchs_own(sampler: Any) -> bool:
     return type(sampler) in _TORCH_SAMPLERS or type(sampler) in (list, tuple, range)
 
 
+def is_unsharded(sampler: Any) -> bool:
+    """Whether it is known to give every rank the whole dataset."""
+    return type(sampler) in (SequentialSampler, RandomSampler, WeightedRandomSampler)
+
+
+def covers(sampler: Any, length: int) -> bool:
+    """Whether it is torch's own, and gives the ranks together each of `length` indices once."""
+    if type(sampler) is DistributedSampler:
+        return len(sampler.dataset) == length  # type: ignore[arg-type]
+    if type(sampler) is RandomSampler:
+        return not sampler.replacement and len(sampler) == len(sampler.data_source) == length
+    return type(sampler) is SequentialSampler and len(sampler) == length
+
+
 def unbatched(index_sampler: Any) -> Any:
     return index_sampler.sampler if type(index_sampler) is BatchSampler else index_sampler
 
 
-def own_generator(index_sampler: Any) -> torch.Generator | None:
+def own_generators(index_sampler: Any) -> dict[str, Any]:
+    """The generators among the layers' attributes, by a name that other runs give them too."""
+    found: dict[int, tuple[str, Any]] = {}
     for layer in layers(index_sampler):
-        generator = getattr(layer, "generator", None)
-        if isinstance(generator, torch.Generator) and generator is not torch.default_generator:
-            return generator
-    return None
+        for name, value in getattr(layer, "__dict__", {}).items():
+            if generators.is_private(value):
+                found.setdefault(id(value), (f"{type(layer).__name__}.{name}", value))
+    return dict(found.values())
 
 
 def epoch_keeper(index_sampler: Any) -> Any:
     """The layer that `set_epoch` is called on, if there is one."""
     for layer in layers(index_sampler):
-        if hasattr(layer, "set_epoch") and isinstance(getattr(layer, "epoch", None), int):
+        if hasattr(layer, "set_epoch") and hasattr(getattr(layer, "epoch", None), "__index__"):
             return layer
     return None
 
@@ -63,9 +90,21 @@ def sharder(index_sampler: Any) -> DistributedSampler[Any] | None:
     return next((s for s in layers(index_sampler) if isinstance(s, DistributedSampler)), None)
 
 
+def batch_dealer(index_sampler: Any) -> Any:
+    """Accelerate's layer, which deals whole batches in turn from an order that all ranks share."""
+    marks = "process_index", "num_processes", "split_batches"
+    return next((s for s in layers(index_sampler) if all(hasattr(s, m) for m in marks)), None)
+
+
+def deals_in_turn(sampler: Any) -> bool:
+    """Whether rank r of n gets places r, r + n, ... of an order that all ranks share."""
+    inherited = getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
+    return inherited or _is_lightnings_wrapper(sampler)
+
+
 def shuffles(index_sampler: Any) -> bool:
     if (sharding := sharder(index_sampler)) is not None:
-        return sharding.shuffle
+        return getattr(sharding, "shuffle", True)
     return not isinstance([*layers(index_sampler)][-1], SequentialSampler | list | tuple | range)
 
 
@@ -75,27 +114,40 @@ def is_stateful(value: Any) -> bool:
 
 
 def rank_and_world(index_sampler: Any = None) -> tuple[int, int]:
-    if (sharding := sharder(index_sampler)) is not None:
-        return sharding.rank, sharding.num_replicas
+    sharding: Any = sharder(index_sampler)
+    if hasattr(sharding, "rank") and hasattr(sharding, "num_replicas"):
+        return int(sharding.rank), int(sharding.num_replicas)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     return (int(rank), int(world)) if rank.isdigit() and world.isdigit() else (0, 1)
 
 
-def deal(items: Any, rank: int, world: int, drop_last: bool) -> list[int]:
-    """One rank's share of `items`, evened out as `DistributedSampler` does it."""
-    items = list(items)
-    if drop_last:
-        del items[len(items) - len(items) % world :]
-    elif missing := -len(items) % world:
-        items += (items[:missing] * missing)[:missing]
-    return items[rank::world]
+def deal(items: list[Any], sampler: Any) -> list[Any]:
+    """This rank's share of `items`, evened out as a `DistributedSampler` does it."""
+    if not isinstance(sampler, DistributedSampler):
+        return items
+    world = sampler.num_replicas
+    if sampler.drop_last:
+        return items[sampler.rank : len(items) - len(items) % world : world]
+    share = items[sampler.rank :: world]
+    if len(share) * world < len(items):
+        share.append(items[(len(share) * world + sampler.rank) % len(items)])
+    return share
 
 
-def deal_remainder(sampler: DistributedSampler[Any], consumed: int) -> list[int]:
-    """This rank's share of an epoch whose first `consumed` samples, over all ranks, are done."""
+def shared_order(sampler: DistributedSampler[Any]) -> list[Any]:
+    """The order that a sampler which `deals_in_turn` deals out."""
     alone = copy.copy(sampler)
     alone.rank, alone.num_replicas = 0, 1
     alone.num_samples = alone.total_size = len(sampler.dataset)  # type: ignore[arg-type]
-    return deal(list(alone)[consumed:], sampler.rank, sampler.num_replicas, sampler.drop_last)
+    return list(alone)
+
+
+def permutation(sampler: Any, length: int) -> torch.Tensor:
+    """The order of a shuffling sampler that `covers` a length, without a list in between."""
+    if isinstance(sampler, DistributedSampler):
+        generator = torch.Generator().manual_seed(sampler.seed + sampler.epoch)
+    elif (generator := sampler.generator) is None:
+        generator = torch.Generator().manual_seed(generators.draw_seed(None))
+    return torch.randperm(length, generator=generator, device="cpu")

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
+from stoker._order import samplers
 from stoker._order.generators import draw_seed
 from stoker._order.mix import Mix
-from stoker._order.samplers import deal, shuffles
 from stoker._order.seeds import mix as mix_seeds
 
 
@@ -16,24 +17,18 @@ class SourceBatches:
     """A batch sampler that takes rank, seed, epoch and shuffling from the loader's sampler."""
 
     def __init__(self, mix: Mix, index_sampler: Any) -> None:
-        batched = type(index_sampler) is BatchSampler
-        self.sampler = index_sampler.sampler if batched else index_sampler
-        kind = type(self.sampler)
-        plain = kind in (SequentialSampler, RandomSampler, DistributedSampler)
-        if kind is RandomSampler:
-            plain = not self.sampler.replacement and len(self.sampler) == len(mix)
-        if not plain:
+        self.sampler = samplers.unbatched(index_sampler)
+        if not samplers.covers(self.sampler, len(mix)):
             raise ValueError(
                 "a Mix with batch_sizes makes its own batches, so it cannot follow this "
-                f"{kind.__name__}. Use shuffle=, or a SequentialSampler, a RandomSampler without "
-                "replacement or a DistributedSampler."
+                f"{type(self.sampler).__name__}. Use shuffle=, or a SequentialSampler, a "
+                "RandomSampler without replacement or a DistributedSampler over the whole Mix."
             )
         assert mix._batch_sizes is not None
         self._mix = mix
         self._sizes = mix._batch_sizes
-        self._drop_last = batched and index_sampler.drop_last
-        sharded = kind is DistributedSampler
-        self._rank = self.sampler.rank if sharded else 0
+        self._drop_last = type(index_sampler) is BatchSampler and index_sampler.drop_last
+        sharded = isinstance(self.sampler, DistributedSampler)
         self._world = self.sampler.num_replicas if sharded else 1
         self._drop_uneven = sharded and self.sampler.drop_last
 
@@ -46,46 +41,62 @@ class SourceBatches:
         return sum(self._steps(source, 0, self._world) for source in range(len(self._sizes)))
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self.after(())
+        return self.batches(0)
 
-    def after(self, deals: Sequence[tuple[int, int]]) -> Iterator[list[int]]:
-        """What is left of the epoch once other world sizes took these (world, steps)."""
+    def batches(
+        self, epoch: int, deals: Sequence[Sequence[int]] = (), skip: int = 0
+    ) -> Iterator[list[int]]:
+        """The epoch after other world sizes took their `deals`, and this one `skip` steps."""
         seed = self._seed()
         used = [0] * len(self._sizes)
-        for world, steps in deals:
-            for source in self._schedule(seed, used, world)[:steps]:
-                used[source] += self._sizes[source] * world
-        orders: dict[int, torch.Tensor] = {}
-        for source in self._schedule(seed, used, self._world):
+        for world, steps, _ in deals:
+            self._use(used, self._schedule(seed, used, world)[:steps], world)
+        schedule = self._schedule(seed, used, self._world)
+        self._use(used, schedule[:skip], self._world)
+        orders: dict[int, np.ndarray] = {}
+        for source in schedule[skip:].tolist():
             if source not in orders:
-                count = self._mix._counts[source]
-                orders[source] = _order(count, seed, source) + self._mix._starts[source]
+                places = _order(self._mix._counts[source], seed, source)
+                orders[source] = self._mix._lap_by_lap(source, places, epoch)
             start = used[source]
             used[source] += self._sizes[source] * self._world
-            step = orders[source][start : used[source]].tolist()
-            yield deal(step, self._rank, self._world, self._drop_uneven)
+            step = orders[source][start : used[source]] + self._mix._starts[source]
+            yield samplers.deal(step.tolist(), self.sampler)
+
+    def _use(self, used: list[int], schedule: np.ndarray, world: int) -> None:
+        for source, steps in enumerate(np.bincount(schedule).tolist()):
+            used[source] += steps * self._sizes[source] * world
 
     def _seed(self) -> int | None:
-        if not shuffles(self.sampler):
+        if not samplers.shuffles(self.sampler):
             return None
         if isinstance(self.sampler, DistributedSampler):
-            return mix_seeds(self.sampler.seed, self.sampler.epoch)
+            return mix_seeds(int(self.sampler.seed), int(self.sampler.epoch))
         return draw_seed(self.sampler.generator)
 
-    def _schedule(self, seed: int | None, used: list[int], world: int) -> list[int]:
+    def _schedule(self, seed: int | None, used: list[int], world: int) -> np.ndarray:
         """The source of each step."""
-        steps = [s for s, done in enumerate(used) for _ in range(self._steps(s, done, world))]
-        return [steps[at] for at in _order(len(steps), seed, -1).tolist()]
+        steps = [self._steps(source, done, world) for source, done in enumerate(used)]
+        return np.repeat(np.arange(len(steps)), steps)[_order(sum(steps), seed, -1)]
 
 
-def _order(count: int, seed: int | None, purpose: int) -> torch.Tensor:
+def _order(count: int, seed: int | None, purpose: int) -> np.ndarray:
     if seed is None:
-        return torch.arange(count, device="cpu")
+        return np.arange(count)
     generator = torch.Generator().manual_seed(mix_seeds(seed, purpose))
-    return torch.randperm(count, generator=generator, device="cpu")
+    return torch.randperm(count, generator=generator, device="cpu").numpy()
 
 
 def index_sampler_for(dataset: Any, index_sampler: Any) -> Any:
-    if isinstance(dataset, Mix) and dataset._batch_sizes is not None:
-        return SourceBatches(dataset, index_sampler)
-    return index_sampler
+    if not isinstance(dataset, Mix) or dataset._batch_sizes is None:
+        return index_sampler
+    if any(isinstance(layer, SourceBatches) for layer in samplers.layers(index_sampler)):
+        return index_sampler
+    return SourceBatches(dataset, index_sampler)
+
+
+def chosen_sampler(index_sampler: Any) -> Any:
+    """The sampler that the user chose, inside torch's batching or a Mix's."""
+    if isinstance(index_sampler, SourceBatches):
+        return index_sampler.sampler
+    return samplers.unbatched(index_sampler)

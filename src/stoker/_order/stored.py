@@ -1,26 +1,33 @@
 """The stored form of a loader's place, and the reasons to refuse one."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from torch.utils.data import DistributedSampler
+from torch.utils.data import Subset
 
 from stoker._errors import StokerError
-from stoker._order import samplers
+from stoker._order import generators, plain, replay, samplers
+from stoker._order.cursor import Cursor
 from stoker._order.mix import Mix
-from stoker._order.source_batches import SourceBatches
+from stoker._order.seeds import key_number
+from stoker._order.source_batches import SourceBatches, chosen_sampler
 
 VERSION = 1
+State = dict[str, Any]
 BEFORE_FIRST_EPOCH: Mapping[str, Any] = {
+    "midway": False,
+    "epoch": 0,
+    "sampler_epoch": None,
     "base_seed": None,
     "round": 0,
-    "order": None,
-    "epoch": 0,
-    "midway": False,
     "delivered": 0,
+    "out_of_turn": [],
     "turn": 0,
-    "streams": (),
+    "order": None,
+    "streams": [],
 }
+_ABOUT_DATA = "class", "length", "mix", "subset"
 
 
 def describe(dataset: Any, index_sampler: Any, batch_size: int | None) -> dict[str, Any]:
@@ -30,15 +37,29 @@ def describe(dataset: Any, index_sampler: Any, batch_size: int | None) -> dict[s
     except (TypeError, NotImplementedError):
         length = None
     sharding = samplers.sharder(index_sampler)
-    shuffled = sharding is not None and getattr(sharding, "shuffle", False)
+    seed = getattr(sharding, "seed", 0) if getattr(sharding, "shuffle", False) else None
+    mix = None
+    if isinstance(dataset, Mix):
+        mix = f"{len(dataset._sizes)} sources whose names, sizes and shares sum to "
+        mix += f"{dataset._checksum:08x}"
     return {
-        "dataset": type(dataset).__name__,
-        "dataset length": length,
-        "mix": [dataset._sizes[:], dataset._counts[:]] if isinstance(dataset, Mix) else None,
+        "class": type(dataset).__name__,
+        "mix": mix,
+        "length": length,
+        "subset": subset_mark(dataset),
         "batch size": _batch_size(dataset, index_sampler, batch_size),
         "sampler": " of ".join(type(layer).__name__ for layer in samplers.layers(index_sampler)),
-        "sampler seed": int(getattr(sharding, "seed", 0)) if shuffled else None,
+        "sampler seed": None if seed is None else key_number(seed),
     }
+
+
+def subset_mark(dataset: Any) -> str | None:
+    """Tells apart the parts that `random_split` makes under different seeds."""
+    if not isinstance(dataset, Subset):
+        return None
+    count = len(dataset.indices)
+    some = [dataset.indices[at] for at in range(0, count, count // 8 + 1)]
+    return f"a choice of indices that sums to {key_number(some) & 0xFFFFFFFF:08x}"
 
 
 def _batch_size(dataset: Any, index_sampler: Any, batch_size: int | None) -> Any:
@@ -48,7 +69,8 @@ def _batch_size(dataset: Any, index_sampler: Any, batch_size: int | None) -> Any
     return size if type(size) is int else None
 
 
-def check_format(state: Any, kind: str, fields: tuple[str, ...]) -> None:
+def read(state: Any, kind: str, fields: tuple[str, ...]) -> State:
+    """A private copy of a stored state of this `kind`."""
     if not isinstance(state, Mapping) or state.get("format") != kind:
         raise StokerError(f"this is not the state of a {kind}: pass what its state_dict() returned")
     if state.get("version") != VERSION:
@@ -56,57 +78,119 @@ def check_format(state: Any, kind: str, fields: tuple[str, ...]) -> None:
             f"the state has format version {state.get('version')!r}, and this release of stoker "
             f"reads version {VERSION}; upgrade stoker"
         )
-    if missing := [name for name in fields if name not in state]:
+    _require(state, fields)
+    try:
+        return {name: plain.decode(state[name]) for name in ("format", "version", *fields)}
+    except (KeyError, TypeError, ValueError, zlib.error) as error:
+        raise StokerError(f"the state is damaged: {error!r}") from None
+
+
+def _require(part: Any, fields: tuple[str, ...]) -> None:
+    if missing := [name for name in fields if not isinstance(part, Mapping) or name not in part]:
         raise StokerError(f"the state is damaged: it has no {missing[0]!r}")
 
 
+def check_place(state: State) -> None:
+    for name in ("epoch", "round", "delivered", "turn", "rank", "world"):
+        if type(state[name]) is not int or state[name] < 0:
+            raise StokerError(f"the state is damaged: its {name!r} is {state[name]!r:.50}")
+    for cursor in state["streams"]:
+        _require(cursor, Cursor._fields)
+    if state["order"] is not None or (state["midway"] and not state["streams"]):
+        _require(state["order"], replay.FIELDS if state["midway"] else ("snapshot", "cut"))
+
+
+def deals_again(state: State, index_sampler: Any) -> bool:
+    """Whether the rest of the state's epoch goes to another number of ranks."""
+    sampler = chosen_sampler(index_sampler)
+    moved = samplers.rank_and_world(index_sampler)[1] != state["world"]
+    return moved and samplers.deals_in_turn(sampler) and not samplers.is_stateful(sampler)
+
+
 def check_fits(
-    state: Mapping[str, Any], description: Mapping[str, Any], index_sampler: Any, copies: int
+    state: State, description: Mapping[str, Any], index_sampler: Any, copies: int
 ) -> None:
     """Raise unless this loader can carry on from `state`."""
-    midway = state["midway"]
-    for name, value in description.items():
-        saved = state["loader"].get(name)
-        about_data = name in ("dataset", "dataset length", "mix")
-        if saved != value and (about_data or midway):
-            raise StokerError(
-                f"the state is from another {'dataset' if about_data else 'loader'}: "
-                f"its {name} is {saved!r:.200}, and here it is {value!r:.200}"
-            )
-    streams = state["streams"]
-    own_streams = any(cursor["saved"] is not None for cursor in streams)
-    if streams and len(streams) != copies and (midway or own_streams):
-        raise StokerError(
-            f"the state holds the places of {len(streams)} copies of an iterable dataset, and "
-            f"this loader makes {copies}; resume with the same num_workers"
-        )
     rank, world = samplers.rank_and_world(index_sampler)
+    midway, streams = state["midway"], state["streams"]
     if rank != state["rank"] and (reason := _tie_to_rank(state, index_sampler)):
         raise StokerError(
             f"the state is specific to rank {state['rank']}, because {reason}, and this is rank "
             f"{rank}; save and load a state on every rank"
         )
-    if world != state["world"] and (own_streams or (midway and state["delivered"])):
-        sampler = samplers.unbatched(index_sampler)
-        sampler = sampler.sampler if isinstance(sampler, SourceBatches) else sampler
-        unsharded = samplers.is_torchs_own(sampler) and not samplers.sharder(sampler)
-        in_step = type(sampler) is DistributedSampler and not state["order"]["out_of_turn"]
-        if not (unsharded or in_step):
+    free = set() if midway else set(description) - {"class", "length", "mix"}
+    if rank != state["rank"]:
+        free.add("subset")  # It may be this rank's shard.
+    if deals_again(state, index_sampler) and not isinstance(index_sampler, SourceBatches):
+        free.add("batch size")
+    for name, value in description.items():
+        if (saved := state["loader"].get(name)) != value and name not in free:
             raise StokerError(
-                f"the state is from a world size of {state['world']}, and now it is {world}; only "
-                "torch's DistributedSampler, read in order, can deal an epoch out again"
+                f"the state is from another {'dataset' if name in _ABOUT_DATA else 'loader'}: "
+                f"its {name} is {saved!r:.200}, and here it is {value!r:.200}"
             )
+    own_streams = any(cursor["saved"] is not None for cursor in streams)
+    if streams and len(streams) != copies and (own_streams or state["delivered"]):
+        raise StokerError(
+            f"the state holds the places of {len(streams)} copies of an iterable dataset, and "
+            f"this loader makes {copies}; resume with the same num_workers"
+        )
+    order = state["order"] or {}
+    begun = own_streams or state["delivered"] or order.get("snapshot")
+    if world != state["world"] and begun and not _ignores_world(state, index_sampler):
+        raise StokerError(
+            f"the state is from a world size of {state['world']}, and now it is {world}; only "
+            "torch's DistributedSampler, read in order, can deal an epoch out again"
+        )
 
 
-def _tie_to_rank(state: Mapping[str, Any], index_sampler: Any) -> str | None:
+def _ignores_world(state: State, index_sampler: Any) -> bool:
+    if samplers.is_unsharded(chosen_sampler(index_sampler)):
+        return True
+    return deals_again(state, index_sampler) and state["in_order"]
+
+
+def shares_draws(index_sampler: Any) -> bool:
+    """Whether the ranks take parts of one order, and so must all draw alike."""
+    dealer = samplers.batch_dealer(index_sampler)
+    return dealer is not None or samplers.deals_in_turn(chosen_sampler(index_sampler))
+
+
+def _tie_to_rank(state: State, index_sampler: Any) -> str | None:
     order = state["order"]
     if order is None:
         begun = state["delivered"] or any(c["saved"] is not None for c in state["streams"])
         return "it holds that rank's place in an iterable dataset" if begun else None
-    if order["sampler"] is not None and samplers.sharder(index_sampler) is None:
-        return "it holds the state of that rank's sampler"
-    if order.get("out_of_turn"):
+    if state["delivered"] and not state["in_order"]:
         return "that rank's batches came out of order"
-    if order.get("at_iter") or order.get("at_pull"):
+    if order["snapshot"] and not _counts_alike(order["snapshot"], index_sampler):
+        return "it holds the state of that rank's sampler"
+    if shares_draws(index_sampler):
+        return None
+    drawn = {*order.get("at_iter", ()), *order.get("at_pull", ())}
+    if drawn - set(alike_generators(state, samplers.own_generators(index_sampler))):
         return "the order came from that rank's random generator"
     return None
+
+
+def _counts_alike(snapshot: Mapping[str, Any], index_sampler: Any) -> bool:
+    """A `DistributedSampler` that saves mere counts saves the same ones on every rank."""
+    if samplers.batch_dealer(index_sampler) is not None:
+        return True
+    return samplers.sharder(index_sampler) is not None and _is_counts(snapshot)
+
+
+def _is_counts(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all("rank" not in str(key) and _is_counts(item) for key, item in value.items())
+    return value is None or isinstance(value, int)
+
+
+def initial_seeds(own: generators.Generators) -> dict[str, int]:
+    return {name: one.initial_seed() for name, one in own.items() if hasattr(one, "initial_seed")}
+
+
+def alike_generators(state: State, own: generators.Generators) -> generators.Generators:
+    """Those of this rank's generators that were seeded as the state's rank seeded its own."""
+    seeds = initial_seeds(own)
+    return {name: own[name] for name in seeds if seeds[name] == state["seeds"].get(name)}
