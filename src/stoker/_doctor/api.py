@@ -36,21 +36,22 @@ class _Stop(BaseException):
     """Raised in the reading thread, to get it out of a hang."""
 
 
-def doctor(loader: DataLoader[Any]) -> Report:
+def doctor(loader: "DataLoader[Any] | stoker.Zip") -> Report:
     """Read `loader` for about six seconds, and report on its speed, leaks, stalls and repeats.
 
     The loader's position and workers, and the global random generators, are left as they were.
     """
-    if not isinstance(loader, DataLoader):
+    if not isinstance(loader, DataLoader | stoker.Zip):
         raise TypeError(
-            f"stoker.doctor takes a DataLoader, not a {type(loader).__name__}: pass "
+            f"stoker.doctor takes a DataLoader, not {type(loader).__name__}: pass "
             "DataLoader(dataset, ...) with the settings that training uses"
         )
     run = Run("stoker.doctor(loader)", has_step=False)
     with tempfile.TemporaryDirectory(prefix="stoker-doctor-", ignore_cleanup_errors=True) as folder:
         trace.prepare(folder)
         watcher = _Watcher(run, folder)
-        with _same_draws_afterwards(loader), watcher.watching(), patches.activated(folder, loader):
+        parts = loader._loaders if isinstance(loader, stoker.Zip) else [loader]
+        with _same_draws_afterwards(parts), watcher.watching(), patches.activated(folder, *parts):
             try:
                 _read(loader, watcher)
             except _Stop:
@@ -66,12 +67,21 @@ def doctor(loader: DataLoader[Any]) -> Report:
     return Report(run)
 
 
-def _read(original: DataLoader[Any], watcher: "_Watcher") -> None:
+def _twin(original: Any, folder: str, in_zip: bool = False) -> Any:
+    """Return a loader with the same settings, and a position and workers of its own."""
+    if isinstance(original, stoker.Zip):
+        twins = [_twin(one, folder, in_zip=True) for one in original._loaders]
+        return stoker.Zip(twins, mode=original._mode)
     loader = copy.copy(original)
     _torch_private.take_persistent_iterator(loader)
     loaders.copy_creation(original, loader)
-    if isinstance(loader, stoker.DataLoader) and loader.num_workers:
-        loader.worker_init_fn = Summons(watcher.folder, loader.worker_init_fn)
+    if (in_zip or isinstance(loader, stoker.DataLoader)) and loader.num_workers:
+        loader.worker_init_fn = Summons(folder, loader.worker_init_fn)
+    return loader
+
+
+def _read(original: Any, watcher: "_Watcher") -> None:
+    loader = _twin(original, watcher.folder)
     deadline, batches = time.monotonic() + SECONDS, 0
     try:
         watcher.reading = True
@@ -87,9 +97,10 @@ def _read(original: DataLoader[Any], watcher: "_Watcher") -> None:
                 return
     finally:
         watcher.reading = False
-        _torch_private.take_persistent_iterator(loader)
-        if isinstance(loader, stoker.DataLoader):
+        if isinstance(loader, stoker.DataLoader | stoker.Zip):
             loader.close()
+        else:
+            _torch_private.take_persistent_iterator(loader)
 
 
 class _Watcher:
@@ -136,15 +147,19 @@ class _Watcher:
         watch.conclude()
         if _WAKE and self._can_wake:
             signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
-        # torch gives each stuck worker five seconds, then ends it. Without a signal, only this helps.
+        # torch gives a stuck worker five seconds, then ends it. With no signal, only this helps.
         if not self._done.wait(1 if not self._can_wake else 15):
             workers = [one.handle for one in watch.traced.values() if one.parent]
             end_processes(list(filter(processes.is_alive, workers)))
 
 
 @contextlib.contextmanager
-def _same_draws_afterwards(loader: DataLoader[Any]) -> Iterator[None]:
-    samplers = loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None)
+def _same_draws_afterwards(parts: list[DataLoader[Any]]) -> Iterator[None]:
+    samplers = [
+        holder
+        for one in parts
+        for holder in (one, one.sampler, getattr(one.batch_sampler, "sampler", None))
+    ]
     found = [torch.default_generator, *(attributes(one).get("generator") for one in samplers)]
     generators = [(one, one.get_state()) for one in found if isinstance(one, torch.Generator)]
     python_state, numpy_state = random.getstate(), np.random.get_state()

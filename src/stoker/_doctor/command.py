@@ -17,6 +17,7 @@ from pathlib import Path
 from stoker._doctor import processes, trace
 from stoker._doctor.agent import HOOK
 from stoker._doctor.findings.finding import counted
+from stoker._doctor.findings.verdict import ENOUGH_SECONDS, has_enough_evidence
 from stoker._doctor.report import Report, page, text
 from stoker._doctor.run import Run
 from stoker._doctor.watch import TICK, Watch
@@ -26,7 +27,9 @@ from stoker._launch.hooks import hooked_environment
 from stoker._launch.process import Child, end_processes
 
 _HUNG_STATUS = 124  # As `timeout` has it.
-_UNCOUNTED_START = 15.0
+_UNCOUNTED_START = 30.0  # Imports and set-up, for as long as they compute.
+_OVERTIME = 4.0
+_IDLE_HANG = 60.0
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -46,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="stoker doctor",
         usage=f"%(prog)s [--seconds N] [--json FILE] [--html FILE] {target.FORMS}",
-        description="Run a script as it is, and say why its input pipeline is slow, leaks or hangs.",
+        description="Run a script as it is, and say why its data loading is slow, leaks or hangs.",
     )
     add = parser.add_argument
     add("--seconds", type=_seconds, metavar="N", help="stop the script after N seconds of loading")
@@ -73,17 +76,18 @@ def _output(argument: str) -> Path:
 
 
 def _supervise(child: Child, watch: Watch, seconds: float | None) -> int:
-    """Follow the command to its end, leave none of its loaders' processes, and return the status."""
+    """Follow the command to its end, leave none of its loaders' processes, return its status."""
     run, launched, stop = watch.run, time.monotonic(), None
     while stop is None and child.wait(TICK) is None:
         watch.tick()
-        began = min(run.timeline.origin or math.inf, launched + _UNCOUNTED_START)
         interrupts = sum(number in _INTERRUPTS for number in child.signals)
         if interrupts > 1 or (interrupts and watch.is_stuck):
             stop = "interrupted"
         elif watch.cannot_start or (watch.is_hung and seconds is None):
             stop = "hung"
-        elif seconds and time.monotonic() - began >= seconds:
+        elif seconds is None and run.loaders and watch.idle_seconds > _IDLE_HANG:
+            stop = None if sys.stdin and sys.stdin.isatty() else "hung"  # Or it waits for a key.
+        elif seconds and _is_time_up(watch, launched, seconds):
             stop = "hung" if watch.is_stuck else "time"
         _progress(run)
     watch.conclude()
@@ -91,7 +95,7 @@ def _supervise(child: Child, watch: Watch, seconds: float | None) -> int:
     if stop:
         child.stop([*ours, *watch.tree])
     else:
-        end_processes(ours)
+        end_processes([*ours, *watch.helpers])
         # multiprocessing's helpers leave by themselves. Anything else the script meant to leave.
         deadline = time.monotonic() + 1
         while any(map(processes.is_alive, watch.tree)) and time.monotonic() < deadline:
@@ -102,6 +106,16 @@ def _supervise(child: Child, watch: Watch, seconds: float | None) -> int:
     run.ending = stop or ("interrupted" if interrupt else "failed" if run.status else "finished")
     stopped = {"time": 0, "hung": _HUNG_STATUS, "interrupted": 128 + interrupt}
     return stopped[stop] if stop else child.status
+
+
+def _is_time_up(watch: Watch, launched: float, seconds: float) -> bool:
+    run, now = watch.run, time.monotonic()
+    if not run.loaders:
+        return now - launched > seconds + (0 if watch.idle_seconds else _UNCOUNTED_START)
+    over = now - run.timeline.origin - seconds
+    # A little longer settles whether a wait is a stall, and lets the last step's figures arrive.
+    short = seconds >= ENOUGH_SECONDS and not has_enough_evidence(run) and not watch.is_stuck
+    return over >= (_OVERTIME if watch.is_undecided or short else 0)
 
 
 def _progress(run: Run | None) -> None:

@@ -79,6 +79,13 @@ def cpu_seconds(process: psutil.Process) -> float:
         return 0.0
 
 
+def parent(process: psutil.Process) -> int | None:
+    try:
+        return process.ppid()
+    except psutil.Error:
+        return None
+
+
 def descendants(process: psutil.Process) -> list[psutil.Process]:
     try:
         return process.children(recursive=True)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stoker._doctor.timeline import Timeline
-from stoker._probes.generators import Draws, RepeatedRandomness
+from stoker._doctor.trace import Sighting
+from stoker._probes.generators import GLOBAL_NAMES, Draws, RepeatedRandomness
 from stoker._probes.repeats import RepeatedStream
 
 Message = dict[str, Any]
@@ -30,11 +31,15 @@ class Share:
 
     loop: Totals = field(default_factory=totals)
     fetch: Totals = field(default_factory=totals)
-    lines: Counter[tuple[str, int, str, str]] = field(default_factory=Counter)
+    lines: Counter[Sighting] = field(default_factory=Counter)
 
     @property
     def waited(self) -> float:
-        return self.loop["start"] + self.loop["wait"] + self.loop["close"]
+        return sum(self.loop[name] for name in ("start", "wait", "release", "close"))
+
+    @property
+    def batch_bytes(self) -> float:
+        return self.loop["bytes"] / max(1, self.loop["weighed"])
 
 
 @dataclass
@@ -46,9 +51,8 @@ class Loader:
     crowding: Totals = field(default_factory=totals)
     notes: dict[str, Message] = field(default_factory=dict)  # The first message of each kind.
     taken: dict[int, Message] = field(default_factory=dict)
-    # By rank and worker: the latest state, and the worst that an earlier process ended in.
-    leaks: dict[tuple[int, int | None], Message] = field(default_factory=dict)
-    past_leaks: dict[tuple[int, int | None], Message] = field(default_factory=dict)
+    # By rank and worker. A young process may still be warming up, so the oldest is heard.
+    growth: dict[tuple[int, int | None], Message] = field(default_factory=dict)
     copies: dict[tuple[int, int | None], Message] = field(default_factory=dict)
     randomness: defaultdict[int, RepeatedRandomness] = field(
         default_factory=lambda: defaultdict(RepeatedRandomness)
@@ -62,6 +66,7 @@ class Rank:
     rounds: dict[tuple[int, ...], Totals] = field(default_factory=dict)
     last_batch: float = 0.0
     last_alive: float = 0.0
+    stack_outside: str = ""  # Where it was when it was stopped, long after its last batch.
 
     @property
     def seconds(self) -> float:
@@ -139,20 +144,13 @@ def _fold_note(loader: Loader, message: Message) -> None:
 def _fold_fetch(loader: Loader, message: Message) -> None:
     share, who = loader.ranks[message["rank"]], (message["rank"], message["worker"])
     add(share.fetch, message["totals"])
-    for file, line, called, state, weight in message["lines"]:
-        share.lines[file, line, called, state] += weight
+    for *sighting, weight in message["lines"]:
+        share.lines[Sighting(*sighting)] += weight
     if len(share.lines) > _MOST_LINES:
         share.lines = Counter(dict(share.lines.most_common(_MOST_LINES // 2)))
-    earlier = loader.leaks.pop(who, None)
-    replaced = earlier and earlier["pid"] != message["pid"]
-    if (
-        earlier
-        and replaced
-        and earlier["grown"] > loader.past_leaks.get(who, {"grown": 0})["grown"]
-    ):
-        loader.past_leaks[who] = earlier
-    if message["leak"]:
-        loader.leaks[who] = message["leak"] | {"pid": message["pid"]}
+    oldest = loader.growth.get(who)
+    if not oldest or oldest["pid"] == message["pid"] or oldest["loads"] < message["loads"]:
+        loader.growth[who] = {name: message[name] for name in ("pid", "loads", "leak")}
     if "copies" in message:
         worst = loader.copies.get(who, message["copies"])
         loader.copies[who] = max(worst, message["copies"], key=lambda one: one["copied"])
@@ -172,7 +170,9 @@ def _fold_draws(loader: Loader, message: Message) -> None:
         Draws(path, start, tuple(later), same) for path, start, later, same in message["draws"]
     ]
     if text := judge.add(message["worker"], message["epoch"], draws):
-        note = {"text": text, "path": judge.path, "place": message["places"][judge.path]}
+        seeded = judge.path in GLOBAL_NAMES
+        place = loader.info["init_place"] if seeded else message["places"][judge.path]
+        note = {"text": text, "path": judge.path, "place": place}
         loader.notes.setdefault("same_draws", note)
 
 

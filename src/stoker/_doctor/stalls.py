@@ -35,6 +35,10 @@ class StallWatch:
         return bool(stall and stall.seconds >= max(_STUCK, 3 * self._longest[stall.loader]))
 
     @property
+    def is_undecided(self) -> bool:
+        return self._stall is not None and not self.is_stuck
+
+    @property
     def is_hung(self) -> bool:
         if not (self._stall and self.is_stuck):
             return False

@@ -26,6 +26,16 @@ _NUMBERS, _BOARD_BYTES = 56, 256
 _VERSION = 1
 
 
+class Sighting(NamedTuple):
+    """Where a loading thread was seen."""
+
+    file: str  # The user's innermost, or "".
+    line: int
+    calls: str
+    state: str  # "running", "waiting", "sleeping" or "unknown".
+    phase: str  # "loading", "collating", or "placing" a sample in its batch between two loads.
+
+
 def _stamp() -> str:
     """Process ids mean something only on one host, in one namespace."""
     namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""

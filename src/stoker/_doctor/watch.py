@@ -15,6 +15,8 @@ TICK = 0.25
 _SURVEY_SECONDS = 2.0
 _COST_RATIO = 200  # Looking at every thread may take this small a part of one core.
 _AFTER_FAILED_START = 3.0
+_IDLE_SHARE = 0.03  # Of one core: what heartbeats and monitors take in a job that does nothing.
+_AWAY = 3.0
 
 
 class Watch:
@@ -22,6 +24,8 @@ class Watch:
         self.run, self._folder = run, folder
         self.traced: dict[int, Traced] = {}
         self.tree: list[psutil.Process] = []
+        self.helpers: list[psutil.Process] = []  # What workers have started.
+        self._cpu, self._surveyed, self._computed = 0.0, 0.0, time.monotonic()
         self._root = processes.find(root)
         self._stalls: dict[int, StallWatch] = {}
         self._next_survey = self._next_count = 0.0
@@ -32,6 +36,22 @@ class Watch:
     @property
     def is_stuck(self) -> bool:
         return any(watch.is_stuck for watch in self._stalls.values())
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether a wait has begun that may yet turn out to be a stall."""
+        return any(watch.is_undecided for watch in self._stalls.values())
+
+    @property
+    def idle_seconds(self) -> float:
+        """For how long no process has computed, and no loop has had a batch or waited for one."""
+        return max(0.0, min(self._surveyed - self._computed, self._away_seconds()))
+
+    def _away_seconds(self) -> float:
+        if any(one.activity and one.activity.wait_since for one in self.traced.values()):
+            return 0.0
+        latest = max((rank.last_batch for rank in self.run.ranks.values()), default=0.0)
+        return time.monotonic() - latest
 
     @property
     def is_hung(self) -> bool:
@@ -75,13 +95,16 @@ class Watch:
         """Take a last look, before any process is ended. A stall gets every process's stack."""
         self.tick()
         everyone = list(self.traced.values())
-        if self.is_stuck:
+        away = bool(self._stalls) and self._away_seconds() > _AWAY
+        if self.is_stuck or away:
             for one in everyone:
                 one.ask_for_stack()
             time.sleep(0.3)
             for one in everyone:
                 one.collect_stack(self._folder)
         for pid in list(self._stalls):
+            if away:
+                self.run.ranks[self.traced[pid].rank].stack_outside = self.traced[pid].stack
             self._stalls[pid].end(everyone)
             self._add_open_wait(self.traced[pid])
 
@@ -130,6 +153,15 @@ class Watch:
         found = processes.descendants(self._root) if self._root else []
         orphans = [one for one in self.tree if one not in found and processes.is_alive(one)]
         self.tree = found + orphans
+        workers = [one.pid for one in self.traced.values() if one.parent]
+        parents = {*workers, *(one.pid for one in self.helpers)}
+        self.helpers = [
+            one for one in self.tree if one in self.helpers or processes.parent(one) in parents
+        ]
+        cpu = sum(map(processes.cpu_seconds, [self._root, *self.tree] if self._root else []))
+        if abs(cpu - self._cpu) > _IDLE_SHARE * (now - self._surveyed) or not self._surveyed:
+            self._computed = now
+        self._cpu, self._surveyed = cpu, now
         if self.traced:
             self.run.available_memory = available_memory()
         self._next_survey = now + max(_SURVEY_SECONDS, _COST_RATIO * (time.thread_time() - started))

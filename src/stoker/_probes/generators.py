@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from stoker._probes.walk import Node, is_a, names_in, walk
 
+GLOBAL_NAMES = ("random", "numpy.random", "torch")
+
 _MOST_GENERATORS = 8
 _BATCHES_WATCHED = 8
 _DRAWS_SEARCHED = 1 << 15
@@ -46,7 +48,8 @@ class _Watched:
 class GeneratorWatch:
     """Watches the generators on a worker's dataset through its first batches."""
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(self, roots: Mapping[str, Any], with_globals: bool = False) -> None:
+        """`with_globals` adds the global generators, for a loader that seeds them only once."""
         dataset = roots.get("dataset")
         self._stream = is_a(dataset, "torch.utils.data", "IterableDataset")
         self._batches = 0
@@ -55,6 +58,8 @@ class GeneratorWatch:
             found = [node for node in nodes if _is_own_generator(node.value)]
             if found and self._stream:
                 found = _without_shuffles(found, nodes)
+            if with_globals and not self._stream:
+                found = [*_global_generators(), *found]
             self._watched = [_Watched(node) for node in found[:_MOST_GENERATORS]]
         except Exception:  # A generator of a kind that gives no state.
             self._watched = []
@@ -94,7 +99,8 @@ class RepeatedRandomness:
         for draws in evidence or ():
             alone = worker_id == 0 and all(worker == 0 for worker, _ in self._seen)
             for (worker, path), (epoch, other) in self._seen.items():
-                compared = worker != worker_id or (alone and epoch != epoch_number)
+                across_epochs = alone or path in GLOBAL_NAMES
+                compared = worker != worker_id or (across_epochs and epoch != epoch_number)
                 if path == draws.path and compared and _same_draws(draws, other):
                     self._said, self.path = True, path
                     return _text(path, "every epoch" if worker == worker_id else "every worker")
@@ -102,7 +108,21 @@ class RepeatedRandomness:
         return None
 
 
+def _global_generators() -> list[Node]:
+    import numpy as np
+    import torch
+
+    found = random.random.__self__, np.random.random_sample.__self__, torch.default_generator  # type: ignore[attr-defined]
+    return [Node((name,), one, 1.0) for name, one in zip(GLOBAL_NAMES, found, strict=True)]
+
+
 def _text(path: str, where: str) -> str:
+    if path in GLOBAL_NAMES:
+        return (
+            f"worker_init_fn gives the global generator of {path} a fixed seed, so {where} repeats "
+            "the same random draws. Leave the seeding to the loader, or derive the seed from "
+            "torch.utils.data.get_worker_info().seed, which differs for each worker and epoch."
+        )
     return (
         f"The random generator {path} is copied into each worker with the same state, so {where} "
         "repeats the same random draws. Draw from the global generators of torch, numpy or "

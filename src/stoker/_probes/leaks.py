@@ -177,7 +177,9 @@ class KeptBatches:
     _LEAST_BATCHES = 33  # Up to here it may be a window for gradient accumulation.
     _MOST_SAMPLED = 512
 
-    def __init__(self) -> None:
+    def __init__(self, least_bytes: int = LEAK_BYTES + _STILL_GROWING) -> None:
+        self.bytes = 0  # Held by the latest batches that are all still alive.
+        self._least_bytes = least_bytes
         self._sampled: list[_Sampled] = []
         self._skip = 0.0
         self._window = 0
@@ -196,7 +198,7 @@ class KeptBatches:
             self._window = max(self._window, sum(one.stands_for for one in sampled[1:-1]))
             del sampled[: dropped[-1] + 1]
         batches = sum(one.stands_for for one in sampled)
-        kept = sum(one.stands_for * one.size for one in sampled)
+        self.bytes = kept = sum(one.stands_for * one.size for one in sampled)
         parts = _large_parts(batch)
         size = sum(size for _, size in parts)
         self._skip = stride = max(1, min(8 * MB // (size + 1), 512))
@@ -207,7 +209,7 @@ class KeptBatches:
         )
         # Samples that the dataset itself holds stay alive too, but take no new memory.
         new = sampled[-1].mapped - sampled[0].mapped > kept / 4
-        if not (many and new and kept > LEAK_BYTES + _STILL_GROWING):
+        if not (many and new and kept > self._least_bytes):
             return None
         self._skip, self._sampled = float("inf"), []
         return (

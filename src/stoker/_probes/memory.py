@@ -75,7 +75,9 @@ class PrivateGrowth:
     _TICK = 0.01
     _WORTH_A_LOOK = 16 * MB
 
-    def __init__(self) -> None:
+    def __init__(self, rest_ratio: float = 150) -> None:
+        """After a walk, the next is put off for `rest_ratio` times as long as it took."""
+        self._rest_ratio = rest_ratio
         _, resident, self._anonymous = footprint()
         self._growth = self._copied = 0
         self._next_tick = 0.0
@@ -101,7 +103,7 @@ class PrivateGrowth:
                 started = time.thread_time()
                 if (private := private_bytes()) is not None:
                     self._copied = max(0, private - self._private - allocated)
-                self._next_look = now + 150 * (time.thread_time() - started)
+                self._next_look = now + self._rest_ratio * (time.thread_time() - started)
         self._growth = max(0, allocated + self._copied)
         return self._growth
 

@@ -21,4 +21,4 @@ def _start() -> None:
     folder = os.environ.get(trace.FOLDER_VARIABLE, "")
     if trace.is_ours(folder):
         patches.activate(folder)
-        after_import("stoker._engine.zip_iterator", patches.wrap_zip)
+        after_import(patches.ZIP_MODULE, patches.wrap_zip)

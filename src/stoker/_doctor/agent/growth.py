@@ -5,17 +5,17 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stoker._doctor.agent.lines import StoreTracer, last_name, use
+from stoker._doctor.agent.lines import StoreTracer, general, last_name, use
 from stoker._doctor.agent.places import Place
 from stoker._doctor.agent.state import careful
 from stoker._probes.census import Owner, payload
 from stoker._probes.leaks import Holdings, Snapshot, in_use
 from stoker._probes.memory import MB, PrivateGrowth, anonymous_bytes
-from stoker._probes.walk import ANY, Path, walk
+from stoker._probes.walk import ANY, Path, attributes, is_a, package_of, walk
 
 _TICK = 0.02
 _FIRST_LOOK = 4 * MB
-_NOTABLE_COPIES = 40 * MB
+_NOTABLE_COPIES = 30 * MB
 _MOST_POINTS = 256
 _PAGE = 4096
 
@@ -24,7 +24,7 @@ class Growth:
     def __init__(self, roots: Mapping[str, Any], in_worker: bool) -> None:
         self._roots, self._in_worker = roots, in_worker
         self._holdings = Holdings(roots, in_worker)
-        self._private = PrivateGrowth() if in_worker else None
+        self._private = PrivateGrowth(rest_ratio=50) if in_worker else None
         self._at_start = anonymous_bytes()
         self._next_tick = 0.0
         self._points: list[tuple[int, int, float]] = []  # Samples loaded, bytes, time.
@@ -78,9 +78,9 @@ class Growth:
         if owner and recent and recent.grown > (now.anonymous - last.anonymous) / 8:
             share = min(1.0, owner.grown / max(1, grown))
             self._suspect = {"path": owner.path, "share": 1.0 if share > 0.7 else share}
-            self._suspect["bound"] = self._bound(owner)
+            self._suspect |= {"bound": self._bound(owner), "name": _name(owner, first, now)}
         elif in_use(first, now) and in_use(last, now) and self._is_loading_to_blame(rate):
-            self._suspect = {"path": None, "share": 1.0, "bound": None}
+            self._suspect = {"path": None, "name": None, "share": 1.0, "bound": None}
         else:
             return
         self._traced = self._suspect["path"]
@@ -149,6 +149,17 @@ class Growth:
         return result
 
 
+def _name(owner: Owner, before: Snapshot, after: Snapshot) -> str:
+    """Name all the parts of a concatenation, if the part that grew most is not the only one."""
+    wanted, earlier = general(owner.path), before.census.bytes
+    grown = {
+        path[: len(wanted)]
+        for path, size in after.census.bytes.items()
+        if size > earlier.get(path, 0) and general(path[: len(wanted)]) == wanted
+    }
+    return "".join(wanted if len(grown) > 1 else owner.path)
+
+
 def _object_pages(roots: Mapping[str, Any]) -> tuple[str, int]:
     """Return the container with the most bytes that reading writes to, and those of all.
 
@@ -156,9 +167,26 @@ def _object_pages(roots: Mapping[str, Any]) -> tuple[str, int]:
     """
     sizes: collections.Counter[str] = collections.Counter()
     for path, value, weight in walk(roots, budget=5000, share=64, atoms=True):
+        if boxed := sum(map(_boxed_bytes, _arrays(value))):
+            sizes["".join(path[: path.index(ANY)] if ANY in path else path)] += int(weight * boxed)
         if ANY in path and weight > 1:
             plain = type(value).__module__ == "builtins"
             sizes["".join(path[: path.index(ANY)])] += int(
                 weight * min(payload(value)[1], _PAGE if plain else 500)
             )
     return max(sizes, key=sizes.__getitem__, default="dataset"), sum(sizes.values())
+
+
+def _arrays(value: Any) -> list[Any]:
+    if package_of(type(value)) == "pandas" and "_mgr" in attributes(value):
+        return [getattr(block.values, "_ndarray", block.values) for block in value._mgr.blocks]
+    return [value]
+
+
+def _boxed_bytes(array: Any) -> int:
+    """Estimate the objects that an array of dtype object points to."""
+    if not is_a(array, "numpy", "ndarray") or array.dtype.kind != "O" or not array.size:
+        return 0
+    picked = array.flat[:: array.size // 64 | 1]
+    distinct = {id(one): min(payload(one)[1], _PAGE) for one in picked}
+    return sum(distinct.values()) * array.size // len(picked)

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from stoker._doctor.agent.places import Place, definition, is_own
+from stoker._doctor.agent.places import Place, caller, definition, is_own, own_frame
 from stoker._probes.census import user_globals
 from stoker._probes.memory import anonymous_bytes
 from stoker._probes.walk import ANY, Path, walk
@@ -71,21 +71,35 @@ def use(roots: Mapping[str, Any], name: str) -> Place | None:
     return next((place for place, _ in _mentions(codes, name)), None)
 
 
+def keeper(kept: Any) -> tuple[str | None, Place]:
+    """Return the calling code's variable that holds a part of a batch, and the line that stores."""
+    frame = own_frame(sys._getframe())
+    if frame and kept is not None:
+        variables = {**user_globals(), **frame.f_locals}
+        for node in walk(variables, budget=20_000, share=16):
+            if node.value is kept and ANY in node.path:
+                path = node.path[: node.path.index(ANY)]
+                lines = _mentions([frame.f_code], last_name(path))
+                later = (place for place, stores in lines if stores and place[1] >= frame.f_lineno)
+                return "".join(path), next(later, caller())
+    return None, caller()
+
+
 class StoreTracer:
-    """Steps through a little of the user's code, to see which line makes a path or the heap grow."""
+    """Steps through a little of the user's code, to see which line makes a path or heap grow."""
 
     _SECONDS = 0.15
 
     def __init__(self, roots: Mapping[str, Any], path: Path | None) -> None:
         self._path = path
         nodes = walk(roots, budget=30_000, share=256, others=user_globals()) if path else ()
-        wanted = _general(path or ())
-        found = [node for node in nodes if _general(node.path) in (wanted, wanted[:-1])]
+        wanted = general(path or ())
+        found = [node for node in nodes if general(node.path) in (wanted, wanted[:-1])]
         self._containers = [
             (base, node.value)
             for node in found
             for base in _CONTAINERS
-            if issubclass(type(node.value), base) and _general(node.path) == wanted
+            if issubclass(type(node.value), base) and general(node.path) == wanted
         ][:64]
         cached = path and path[-1] == ".<cache>" and found
         self._cached = definition(found[0].value.__wrapped__) if cached else None
@@ -141,5 +155,5 @@ class StoreTracer:
         return self._on_line
 
 
-def _general(path: Path) -> Path:
+def general(path: Path) -> Path:
     return tuple(ANY if step[1:-1].isdigit() else step for step in path)

@@ -11,6 +11,7 @@ from collections import Counter
 from typing import Any
 
 from stoker._doctor.agent import places
+from stoker._doctor.agent.release import Releases
 from stoker._doctor.agent.state import State, careful
 from stoker._probes.host import usable_cores
 from stoker._probes.leaks import KeptBatches
@@ -18,6 +19,7 @@ from stoker._probes.repeats import SetEpochWatch, distributed_sampler
 from stoker._probes.walk import is_a
 
 _MOST_TWINS = 128
+_KEPT_BY_LOOP = 120_000_000
 
 _made_at: dict[int, places.Place] = {}
 
@@ -28,16 +30,20 @@ class Watched:
     def __init__(self, number: int) -> None:
         self.number = number
         self.loader: Any = lambda: None
+        self.iterator: Any = lambda: None
         self.workers = 0
         self.stock = True
         self.totals: Counter[str] = Counter()
-        self.batches = self.weigh_at = 0
+        self.batches = self.weigh_at = self.epochs = 0
         self.began = 0.0
         self.loop_place: places.Place | None = None
         self.weighed = False
         self.meter: Any = None
         self.set_epoch = SetEpochWatch()
-        self.kept = KeptBatches()
+        self.kept = KeptBatches(_KEPT_BY_LOOP)
+        self.first_part: Any = None
+        self.batch_bytes = 0
+        self.releases = Releases()
         self.optimizer_hook: Any = None
 
 
@@ -62,7 +68,7 @@ def identify(loader: Any, known: dict[int, Watched]) -> Watched:
         name = f"{_made_at[id(loader)]} {type(loader.dataset).__name__} {twin}"
         number = zlib.crc32(name.encode(errors="replace"))
         watched = known.setdefault(number, Watched(number))
-        if watched.loader() is None or twin == _MOST_TWINS:
+        if (watched.loader() is None and watched.iterator() is None) or twin == _MOST_TWINS:
             break
     watched.loader, watched.meter, watched.loop_place = weakref.ref(loader), None, None
     return watched
@@ -102,6 +108,7 @@ def describe(state: State, watched: Watched, loader: Any) -> None:
         cores=usable_cores(),
         load_place=places.definition(leaf, "__getitems__", "__getitem__", "__iter__"),
         collate_place=places.definition(loader.collate_fn, "__call__"),
+        init_place=places.definition(loader.worker_init_fn, "__call__"),
         sampler_place=places.definition(loader.batch_sampler, "__iter__")
         or places.definition(loader.sampler, "__iter__"),
     )

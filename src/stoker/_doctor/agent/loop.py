@@ -9,10 +9,12 @@ from time import monotonic
 from typing import Any
 
 from stoker._doctor.agent import loaders, places, state
+from stoker._doctor.agent.lines import keeper
 from stoker._doctor.agent.loaders import Watched
+from stoker._doctor.agent.release import LARGE_BATCH
 from stoker._doctor.agent.starts import explain_refusal, weigh_dataset
 from stoker._doctor.agent.state import DETAIL_EVERY, FLUSH_SECONDS, QUICK, Spans, State, careful
-from stoker._doctor.agent.steps import Rounds, batch_bytes
+from stoker._doctor.agent.steps import Rounds, batch_bytes, first_part
 from stoker._doctor.trace import WAIT_IS_START, WAIT_LOADER, WAIT_SINCE
 from stoker._probes.host import auto_workers
 from stoker._probes.memory import anonymous_bytes
@@ -21,8 +23,10 @@ from stoker._probes.memory import anonymous_bytes
 class Pass:
     """One iterator's way through its loader."""
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: Watched, loader: Any) -> None:
         self.watched = watched
+        # `iter(DataLoader(...))` drops its loader. A persistent one holds the iterator in turn.
+        self.loader = None if loader.persistent_workers else loader
         self.starting = True
         self.quick_until = self.quick_seconds = self.quick_end = 0.0
         self.quick_batches = 0
@@ -72,7 +76,7 @@ class Loop:
         self._totals: Counter[str] = Counter()
         self._spans = Spans()
         self._rounds = Rounds()
-        self._returned = 0.0
+        self._began, self._returned = monotonic(), 0.0
         self._next_flush = 0.0
         self._main_thread = threading.main_thread().ident
         agent.flushers.append(self.flush)
@@ -86,7 +90,8 @@ class Loop:
         if type(iterator).__weakrefoffset__:
             if id(iterator) not in self.passes:
                 weakref.finalize(iterator, self.passes.pop, id(iterator), None)
-            self.passes[id(iterator)] = Pass(watched)
+            self.passes[id(iterator)] = Pass(watched, loader)
+            watched.iterator = weakref.ref(iterator)
         return iterator
 
     def advance(self, original: Callable[[Any], Any], iterator: Any, current: Pass) -> Any:
@@ -160,6 +165,8 @@ class Loop:
         end, self.state.in_detail = monotonic(), None
         self.settle()
         one.totals["close" if isinstance(error, StopIteration) else kind] += end - start
+        if kind == "start" and one.epochs == 1:
+            one.totals["opening"] += end - start
         if outer is None:
             self._account(one, start, end)
         else:
@@ -172,18 +179,29 @@ class Loop:
         # Two threads can wait at once, and that time must count once.
         start = max(start, self._returned)
         if self._returned:
-            self._totals["busy"] += start - self._returned
+            self._totals["busy"] += start - self._returned - self._freeing(start - self._returned)
         self._totals["wait"] += end - start
         if threading.get_ident() != self._main_thread:
             self._totals["background"] += end - start
         self._spans.add(start, end)
         self._returned, self.last = end, watched
 
+    def _freeing(self, pause: float) -> float:
+        """Charge the last loader for the part of a pause in which its batch was freed."""
+        if not (self.last and self.last.releases.seconds):
+            return 0.0
+        seconds, self.last.releases.seconds = min(pause, self.last.releases.seconds), 0.0
+        self.last.totals["release"] += seconds
+        self._totals["wait"] += seconds
+        self._spans.add(self._returned, self._returned + seconds)
+        return seconds
+
     @careful
     def _prepare(self, loader: Any) -> Watched | None:
         watched = loaders.identify(loader, self.known)
         watched.workers = auto_workers() if loader.num_workers == "auto" else loader.num_workers
         watched.stock = True  # Until stoker's engine says otherwise.
+        watched.epochs += 1
         watched.totals["epochs"] += 1
         if watched.loop_place is None:
             watched.loop_place = places.caller()
@@ -198,12 +216,24 @@ class Loop:
     def _inspect(self, watched: Watched, batch: Any, count: int) -> None:
         if watched.batches >= watched.weigh_at:
             watched.weigh_at = 2 * watched.batches + 1
-            watched.totals["bytes"] += batch_bytes(batch)
-            watched.totals["weighed"] += 1
+            watched.batch_bytes = batch_bytes(batch)
+            watched.totals.update({"bytes": watched.batch_bytes, "weighed": 1})
+            watched.first_part = watched.first_part or first_part(batch)
+        if watched.batch_bytes > LARGE_BATCH and watched.stock and watched.workers:
+            watched.releases.follow(batch)
         if len(self.known) > 2:
             self._rounds.hold(batch)
         if text := watched.kept.add(batch, count):
-            self.state.send("kept_batches", loader=watched.number, text=text, place=places.caller())
+            path, place = keeper(watched.first_part and watched.first_part())
+            self.state.send(
+                "kept_batches",
+                loader=watched.number,
+                text=text,
+                path=path,
+                place=place,
+                bytes=watched.kept.bytes,
+                seconds=monotonic() - self._began,
+            )
 
     @careful
     def _ended(self, watched: Watched, error: BaseException, waited: float) -> None:

@@ -13,7 +13,14 @@ from stoker._doctor.agent.growth import Growth
 from stoker._doctor.agent.loaders import Watched
 from stoker._doctor.agent.profiler import Profiler
 from stoker._doctor.agent.state import DETAIL_EVERY, FLUSH_SECONDS, QUICK, Spans, State, careful
-from stoker._doctor.trace import KEY_IS_COLLATING, WORK_IS_BATCH, WORK_KEY, WORK_LOADER, WORK_SINCE
+from stoker._doctor.trace import (
+    KEY_IS_COLLATING,
+    WORK_IS_BATCH,
+    WORK_KEY,
+    WORK_LOADER,
+    WORK_SINCE,
+    Sighting,
+)
 from stoker._probes.generators import GeneratorWatch
 from stoker._probes.memory import anonymous_bytes
 from stoker._probes.repeats import STREAM_DIGESTS, digest
@@ -32,7 +39,7 @@ class Meter:
         self, agent: State, roots: Mapping[str, Any], who: Mapping[str, Any], worker: int | None
     ) -> None:
         self.agent, self.roots = agent, roots
-        self.lines: Counter[tuple[str, int, str, str]] = Counter()
+        self.lines: Counter[Sighting] = Counter()
         self.first = True
         self.streamed = 0
         self.threaded = False  # Whether other threads do the loading.
@@ -54,7 +61,9 @@ class Meter:
         self._began: clocks.Reading | None = None
         self._loaded: clocks.Reading | None = None
         self._growth = Growth(roots, worker is not None)
-        self._generators = GeneratorWatch(roots) if worker is not None else None
+        self._generators = (
+            GeneratorWatch(roots, who["seeds_globals"]) if worker is not None else None
+        )
         places.leaf_dataset(roots["dataset"])
         agent.profiler = agent.profiler or Profiler(agent, who.get("workers", 0))
         agent.flushers.append(self.flush)
@@ -242,6 +251,7 @@ class Meter:
             totals=totals,
             lines=[[*line, weight] for line, weight in list(seen.items())],
             spans=self._spans.take(),
+            loads=self._loads,
             **self._growth.report(),
             **self._who,
         )

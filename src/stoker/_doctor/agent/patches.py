@@ -15,6 +15,8 @@ from stoker._doctor.agent.wrapping import wrap
 from stoker._engine import events
 from stoker._probes.walk import package_of
 
+ZIP_MODULE = "stoker._engine.zip_iterator"
+
 
 def activate(folder: str) -> None:
     if state.current and state.current.folder == folder:
@@ -35,12 +37,15 @@ def activate(folder: str) -> None:
 
 
 @contextlib.contextmanager
-def activated(folder: str, loader: Any = None) -> Iterator[None]:
+def activated(folder: str, *loaders_made_earlier: Any) -> Iterator[None]:
     """Watch this process for a while, and then leave it as it was."""
     outer = state.current
     activate(folder)
     try:
-        _wrap_subclass(type(loader))
+        for loader in loaders_made_earlier:
+            _wrap_subclass(type(loader))
+        if ZIP_MODULE in sys.modules:
+            wrap_zip()
         yield
     finally:
         _finish()
@@ -57,7 +62,7 @@ def wrap_zip() -> None:
     def start(agent: State, original: Any, zipped: Any, number: int) -> Any:
         return iterate(agent, lambda _: original(zipped, number), zipped._loaders[number])
 
-    wrap(sys.modules["stoker._engine.zip_iterator"].ZipIterator, "_open", start)
+    wrap(sys.modules[ZIP_MODULE].ZipIterator, "_open", start)
 
 
 def iterate(agent: State, original: Any, loader: Any) -> Any:

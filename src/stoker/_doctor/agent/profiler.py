@@ -14,7 +14,7 @@ from typing import Any
 
 from stoker._doctor.agent import places
 from stoker._doctor.agent.state import State, careful
-from stoker._doctor.trace import WORK_KEY, WORK_SINCE
+from stoker._doctor.trace import KEY_IS_COLLATING, WORK_KEY, WORK_SINCE, Sighting
 
 _INTERVAL = 0.025
 _LONGEST_INTERVAL = 0.25
@@ -69,6 +69,7 @@ class Profiler:
             sys.setswitchinterval(_BRIEF_SWITCH)
             time.sleep(0.004 * self._jitter.random())
         frames = sys._current_frames()
+        collating = self._agent.board.numbers[WORK_KEY] == KEY_IS_COLLATING
         seen = [
             (meter, native, _line(frames.get(thread), base))
             for thread, (meter, native, base) in list(self.loading.items())[-4:]
@@ -77,8 +78,11 @@ class Profiler:
         for thread in set(self.loading) - frames.keys():
             self.loading.pop(thread, None)
         del frames
-        for meter, native, line in seen:
-            meter.lines[(*line, _state(native))] += self._interval
+        for meter, native, (file, line, calls) in seen:
+            placing = not file and calls.startswith("stoker._transport")
+            phase = "collating" if collating else "placing" if placing else "loading"
+            if file or not calls.startswith("stoker._probes"):
+                meter.lines[Sighting(file, line, calls, _state(native), phase)] += self._interval
         self._restore_switching()
         self._interval = min(self._interval * 1.004, max(self._interval, _LONGEST_INTERVAL))
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from stoker._doctor import trace
 from stoker._doctor.agent import IMPORTED_AT, places, state
-from stoker._doctor.agent.lines import assignment
+from stoker._doctor.agent.lines import assignment, general
 from stoker._doctor.agent.loaders import Watched
 from stoker._doctor.agent.state import State, careful
 from stoker._errors import StokerError
@@ -68,6 +68,7 @@ def make_ticket(agent: State, watched: Watched) -> dict[str, Any]:
         "rank": agent.loop.rank,
         "parent": os.getpid(),
         "workers": watched.workers,
+        "seeds_globals": watched.stock and watched.loader().worker_init_fn is not None,
         "began": watched.began,
         "asked": time.monotonic(),
     }
@@ -106,12 +107,13 @@ def pickle_worker(agent: State, watched: Watched, dump: Any, *arguments: Any) ->
 @careful
 def weigh_dataset(agent: State, watched: Watched) -> None:
     """After a slow start, name the dataset's heaviest attributes, once."""
-    if watched.weighed or time.monotonic() - watched.began < _SLOW_START:
+    loader = watched.loader()
+    if watched.weighed or loader is None or time.monotonic() - watched.began < _SLOW_START:
         return
     watched.weighed = True
     sizes: Counter[str] = Counter()
-    for path, size in Census({"dataset": watched.loader().dataset}).bytes.items():
-        steps = [ANY if step[1:-1].isdigit() else step for step in path]
+    for path, size in Census({"dataset": loader.dataset}).bytes.items():
+        steps = general(path)
         wrappers = (".dataset", ".datasets", ANY)
         depth = next((at for at, step in enumerate(steps) if at and step not in wrappers), 0)
         if path[0] == "dataset":
@@ -162,7 +164,7 @@ def _born() -> float | None:
 
 @careful
 def report_crash(error: BaseException, traceback: Any) -> None:
-    """Report an uncaught error. One inside multiprocessing's start-up kept a worker from running."""
+    """Report an uncaught error. One in multiprocessing's start-up kept a worker from running."""
     agent, starting, place = state.current, False, None
     while traceback:
         frame = traceback.tb_frame
@@ -206,6 +208,7 @@ def _explain_unpicklable(agent: State, watched: Watched, error: Exception) -> No
     agent.send("unpicklable", loader=watched.number, text=text, path=path, place=place)
 
 
+@careful
 def explain_refusal(agent: State, watched: Watched, error: BaseException) -> None:
     """stoker's loader names what it cannot send. Add the line."""
     text = str(error)
@@ -216,7 +219,7 @@ def explain_refusal(agent: State, watched: Watched, error: BaseException) -> Non
 
 def _roots(watched: Watched) -> dict[str, Any]:
     names = "dataset", "collate_fn", "worker_init_fn"
-    return {name: getattr(watched.loader(), name) for name in names}
+    return {name: getattr(watched.loader(), name, None) for name in names}
 
 
 def _locate(

@@ -19,6 +19,14 @@ def batch_bytes(batch: Any) -> int:
     return int(total)
 
 
+def first_part(batch: Any) -> "weakref.ref[Any] | None":
+    """Return a way to tell whether a batch is still alive."""
+    for _ in range(4):
+        if type(batch) in (list, tuple, dict) and batch:
+            batch = next(iter(batch.values() if type(batch) is dict else batch))
+    return weakref.ref(batch) if type(batch).__weakrefoffset__ else None
+
+
 class Rounds:
     """A round is the loaders that are asked before any of them is asked again."""
 
@@ -36,11 +44,8 @@ class Rounds:
         self._pauses[loader] = pause
 
     def hold(self, batch: Any) -> None:
-        for _ in range(4):
-            if type(batch) in (list, tuple, dict) and batch:
-                batch = next(iter(batch.values() if type(batch) is dict else batch))
-        if type(batch).__weakrefoffset__:
-            self._batches.append(weakref.ref(batch))
+        if part := first_part(batch):
+            self._batches.append(part)
 
     def take(self) -> list[tuple[tuple[int, ...], int, int]]:
         """Return each order of loaders, its rounds, and how many of those were one step."""

@@ -1,19 +1,12 @@
 """The findings that explain why one loader keeps the loop waiting."""
 
 from stoker._doctor.findings.costs import Costs
-from stoker._doctor.findings.finding import Finding, counted, duration, finding, short
+from stoker._doctor.findings.finding import Finding, counted, duration, finding, offer, short
 from stoker._doctor.run import Run
 from stoker._probes.host import format_bytes
 
 _CROWDED = 2.75  # Threads that want a core, for each core.
 _LARGE_READ = 512_000
-_PHASE_NAMES = {
-    "process_start": "process start",
-    "imports": "imports",
-    "sending_dataset": "sending the dataset",
-    "first_batch": "first batch",
-    "shutdown": "shutdown",
-}
 
 
 def steady_cause(run: Run, costs: Costs, seconds: float) -> Finding:
@@ -22,7 +15,7 @@ def steady_cause(run: Run, costs: Costs, seconds: float) -> Finding:
     if costs.sampling > seconds / 2:
         return _slow_sampler(costs, cost)
     # While workers idle, what the loop waits for is its own unpickling of their batches.
-    receiving = costs.busy_share < 0.6 and costs.unpickling > 0.6 * seconds
+    receiving = costs.workers_idle and costs.unpickling > 0.6 * seconds
     working = costs.compute + costs.transfer
     if (
         costs.blocked > max(costs.compute, costs.transfer, (working + costs.queued) / 2)
@@ -38,7 +31,7 @@ def steady_cause(run: Run, costs: Costs, seconds: float) -> Finding:
 
 
 def _who(costs: Costs) -> str:
-    return "Workers" if costs.workers else "With no workers, the loop's own process must"
+    return "Workers" if costs.workers else "There are no workers, so the loop has to"
 
 
 def _slow_storage(run: Run, costs: Costs, cost: float) -> Finding:
@@ -48,8 +41,8 @@ def _slow_storage(run: Run, costs: Costs, cost: float) -> Finding:
     rate = read * costs.share.fetch["samples"] / costs.seconds
     message = (
         f"{_who(costs)} wait rather than compute: {duration(costs.blocked)} of waiting and "
-        f"{duration(costs.compute)} of work for each sample, which opens {files:.3g} files and reads "
-        f"{format_bytes(read)}. "
+        f"{duration(costs.compute)} of work for each sample, which opens {files:.3g} "
+        f"file{'s' * (round(files, 2) != 1)} and reads {format_bytes(read)}. "
     )
     if limit == "bandwidth":
         message += f"The limit is bandwidth, at {format_bytes(rate)}/s."
@@ -59,7 +52,8 @@ def _slow_storage(run: Run, costs: Costs, cost: float) -> Finding:
         message += f", {duration(costs.blocked / files)} a file." if files >= 0.5 else "."
         fix = (
             "Overlap the waits, with more workers or stoker.DataLoader(threads=16). Better, read a "
-            "few large files from a local disk: stoker.pack(dataset, path), or stoker.cached(dataset)."
+            "few large files from a local disk: stoker.pack(dataset, path), or "
+            "stoker.cached(dataset)."
         )
     if size > run.memory_limit:
         message += (
@@ -67,7 +61,7 @@ def _slow_storage(run: Run, costs: Costs, cost: float) -> Finding:
         )
     return finding(
         "slow-storage",
-        costs.place("waiting", "sleeping"),
+        costs.place("waiting", "sleeping", phase="loading"),
         cost,
         message,
         fix,
@@ -80,14 +74,14 @@ def _slow_storage(run: Run, costs: Costs, cost: float) -> Finding:
         bytes_per_second=rate,
         limit=limit,
         larger_than_ram=size > run.memory_limit,
-        lines=costs.hottest("waiting", "sleeping"),
+        lines=costs.hottest("waiting", "sleeping", phase="loading"),
     )
 
 
-def _lines(costs: Costs) -> str:
+def _lines(costs: Costs, phase: str = "") -> str:
     named = [
         f"{short((one['file'], one['line'])) if one['file'] else one['calls']} ({one['share']:.0%})"
-        for one in costs.hottest("running", count=3)
+        for one in costs.hottest("running", phase=phase, count=3)
         if one["share"] >= 0.05 and (one["file"] or one["calls"])
     ]
     return f" Hottest: {', '.join(named)}." if named else ""
@@ -95,20 +89,23 @@ def _lines(costs: Costs) -> str:
 
 def _slow_transform(costs: Costs, cost: float) -> Finding:
     cores = costs.loader.info["cores"] // len(costs.loader.ranks)
-    fix = "Make the hottest line cheaper, do its work once ahead of training (stoker.cached), or move it to the device."
+    fix = (
+        "Make the hottest line cheaper, do its work once ahead of training (stoker.cached), or "
+        "move it to the device."
+    )
     if costs.workers < cores:
-        fix = f"Raise num_workers from {costs.workers} towards {cores}, the cores there are. Or m{fix[1:]}"
+        fix += f" There are cores to spare: raise num_workers from {costs.workers} towards {cores}."
     return finding(
         "slow-transform",
-        costs.place("running"),
+        costs.place("running", phase="loading"),
         cost,
-        f"{_who(costs)} compute for {duration(costs.compute)} a sample.{_lines(costs)}",
+        f"{_who(costs)} compute for {duration(costs.compute)} a sample.{_lines(costs, 'loading')}",
         fix,
         share_of_run=cost,
         compute_ms_per_sample=costs.compute * 1000,
         workers=costs.workers,
         cores=costs.loader.info["cores"],
-        lines=costs.hottest("running"),
+        lines=costs.hottest("running", phase="loading"),
     )
 
 
@@ -117,7 +114,7 @@ def _slow_sampler(costs: Costs, cost: float) -> Finding:
         "slow-transform",
         costs.loader.info["sampler_place"] or costs.loader.info["place"],
         cost,
-        f"The sampler, which runs in the loop's own process, takes {duration(costs.sampler)} a sample.",
+        f"The sampler, which runs in the loop, takes {duration(costs.sampler)} a sample.",
         "Compute the whole order at once when the epoch begins, or move the work to the dataset.",
         share_of_run=cost,
         sampler_ms_per_sample=costs.sampler * 1000,
@@ -125,32 +122,33 @@ def _slow_sampler(costs: Costs, cost: float) -> Finding:
 
 
 def _slow_transfer(costs: Costs, cost: float) -> Finding:
-    info, loop = costs.loader.info, costs.share.loop
+    info = costs.loader.info
     receive = max(
         costs.receive * costs.batch_size,
-        costs.unpickling / costs.batches * (costs.busy_share < 0.6),
+        costs.unpickling / costs.batches * costs.workers_idle,
     )
     parts = {
         "collating": costs.collate * costs.batch_size,
         "sending": costs.send * costs.batch_size,
         "receiving": receive,
+        "freeing": costs.release * costs.batch_size,
         "pinning": costs.pin * costs.batch_size,
     }
-    size, load = loop["bytes"] / max(1, loop["weighed"]), costs.load * costs.batch_size
+    size, load = costs.share.batch_bytes, costs.load * costs.batch_size
     largest, place = max(parts, key=parts.__getitem__), info["place"]
     if largest == "collating" and info["collate_place"]:
-        place = costs.place() if costs.collate > costs.load else info["collate_place"]
-        fix = "Make collate_fn cheaper: fill one array for the batch, and do per-sample work once, ahead."
+        place = costs.place(phase="collating")
+        fix = "Make collate_fn cheaper: fill one array a batch, and do per-sample work once, ahead."
     elif size < 1_000_000:
         workers = "num_workers=0, " if costs.workers else ""
         fix = (
-            f"Each batch has a fixed cost, whatever its size. Use {workers}larger batches with fewer "
-            "tensors in them, __getitems__ to slice a batch at once, or stoker.DataLoader."
+            f"Each batch and tensor has a fixed cost, whatever its size. Use {workers}larger "
+            "batches with fewer tensors and lists in them, or __getitems__ to slice a batch at "
+            f"once.{offer(costs.loader, 'sends a batch as one message')}"
         )
     else:
-        fix = (
-            "Send fewer bytes (uint8, converted on the device) as a few large tensors, or use "
-            "stoker.DataLoader, which collates straight into shared memory that it reuses."
+        fix = "Send fewer bytes (uint8, converted on the device) as a few large tensors." + offer(
+            costs.loader, "collates straight into shared memory that it reuses"
         )
     listed = ", ".join(f"{name} {duration(part)}" for name, part in parts.items() if part > 1e-5)
     return finding(
@@ -181,15 +179,16 @@ def _oversubscribed(costs: Costs, cost: float) -> Finding:
         each = max(1, round(cores) // len(costs.loader.ranks))
         fix = (
             f"Ask for more cores (see taskset, --cpus-per-task or the container's quota), or lower "
-            f'num_workers from {costs.workers} to {each}. stoker\'s num_workers="auto" counts them.'
+            f"num_workers from {costs.workers} to {each}."
         )
     return finding(
         "oversubscribed",
         costs.loader.info["place"],
         cost,
-        f"While the loop waits, {counted(threads, 'thread')} in {counted(processes, 'process')} are "
-        f"ready to run on {counted(cores, 'core')}. A sample computes for {duration(costs.compute)} "
-        f"and waits {duration(costs.queued)} for a core.{_lines(costs)}",
+        f"While the loop waits, {counted(threads, 'thread')} in {counted(processes, 'process')} "
+        f"are ready to run on {counted(cores, 'core')}. A sample computes for "
+        f"{duration(costs.compute + costs.collate)} and waits {duration(costs.queued)} for a core."
+        f"{_lines(costs)}",
         fix,
         share_of_run=cost,
         busy_threads=threads,
@@ -197,51 +196,4 @@ def _oversubscribed(costs: Costs, cost: float) -> Finding:
         cores=cores,
         workers=costs.workers,
         lines=costs.hottest("running"),
-    )
-
-
-def slow_start(costs: Costs, seconds: float) -> Finding:
-    info, loop, phases = costs.loader.info, costs.share.loop, costs.start_phases()
-    heaviest = costs.loader.notes.get("heaviest", {}).get("attributes", [])
-    named = [
-        f"{path} ({format_bytes(size)})" for path, size in heaviest if size >= heaviest[0][1] / 10
-    ]
-    listed = ", ".join(
-        f"{_PHASE_NAMES[name]} {duration(part)}"
-        for name, part in phases.items()
-        if part >= 0.001 and (name != "shutdown" or part > 0.05)
-    )
-    message = f"Starting an epoch takes {duration(sum(phases.values()))}: {listed}."
-    if phases["sending_dataset"] and named:
-        message += f" Heaviest to send: {', '.join(named)}."
-    largest = max(phases, key=phases.__getitem__)
-    keep = "Set persistent_workers=True, so that workers start once. " * (
-        bool(costs.workers) and not info["persistent"]
-    )
-    if largest == "imports":
-        fix = (
-            f"{keep}Under {info['start_method']} each worker imports torch and the script again: pass "
-            'multiprocessing_context="fork" where that is safe, or use stoker.DataLoader, which imports once.'
-        )
-    elif largest == "sending_dataset":
-        fix = f"{keep}Keep large data in a mapped file or in stoker.Records, not in the pickled dataset."
-    elif largest == "first_batch":
-        fix = (
-            f"{keep}Do one-time work once, not in worker_init_fn or the first sample. If a batch is "
-            "just large, use smaller ones, or stoker.DataLoader, which splits it among workers."
-        )
-    else:
-        fix = f"{keep}Fewer workers start and stop sooner, and so do those of a smaller parent."
-    return finding(
-        "slow-start",
-        info["place"],
-        seconds / costs.seconds,
-        message,
-        fix,
-        share_of_run=seconds / costs.seconds,
-        epochs=int(costs.epochs),
-        start_method=info["start_method"],
-        **{f"{name}_seconds": part for name, part in phases.items()},
-        pickled_bytes=loop["pickled_bytes"] / max(1, loop["pickled"]),
-        heaviest_attributes=[{"path": path, "bytes": size} for path, size in heaviest],
     )

@@ -6,6 +6,8 @@ from typing import Any
 from stoker._doctor.findings.finding import Place, load_place
 from stoker._doctor.run import Loader, Run
 
+_LONGEST_WARM_UP = 20.0
+
 
 class Costs:
     """Times for a sample are in seconds, and leave out the wait for a core (`queued`)."""
@@ -16,7 +18,7 @@ class Costs:
         self.seconds = max(run.ranks[rank].seconds, 1e-9)
         loop, fetch = self.share.loop, self.share.fetch
         self.epochs, self.batches = max(1, loop["epochs"]), max(1, loop["batches"])
-        # An epoch's first batch pays for opening and warming, so it counts only if there is no other.
+        # An epoch's first batch pays for opening and warming, so it counts only if it is alone.
         self._prefixes = [""] if fetch["split_samples"] else ["first_"]
         samples = max(1, fetch["samples"])
         self.batch_size = loader.info["batch_size"] or max(1, samples / self.batches)
@@ -28,36 +30,53 @@ class Costs:
         self.send = fetch["send"] / samples
         self.compute = self.mean("compute") + max(0, self.mean("helped") - self.send)
         self.blocked, self.queued = self.mean("blocked"), self.mean("queued")
+        # stoker copies each sample to its row at once, so the clocks book that as loading.
+        phases = self._seen("phase", "running", "unknown")
+        placing = self.compute * phases["placing"] / (phases["placing"] + phases["loading"] or 1)
+        self.compute, self.collate = self.compute - placing, self.mean("collate") + placing
         # Under a crowded GIL or hypervisor a thread can seem blocked, and is never seen to be.
-        seen = self._seen()
+        seen = self._seen("state")
         if seen.total() > 1 and not seen["unknown"]:
             waiting = (seen["waiting"] + seen["sleeping"]) / seen.total()
             self.blocked = min(self.blocked, 1.5 * waiting * self.mean("split_seconds"))
         self.only_sleeps = seen["sleeping"] > 9 * seen["waiting"]
-        self.collate = self.mean("collate")
+        self.release = loop["release"] / delivered
         self.pin, self.sampler = loop["pin"] / delivered, loop["sampler"] / detailed
         self.receive = max(0, loop["receive_cpu"] / detailed - self.sampler) if self.workers else 0
         self.load = self.compute + self.blocked
-        self.transfer = self.collate + self.send + self.receive + self.pin
+        self.transfer = self.collate + self.send + self.receive + self.release + self.pin
         self.busy_share = fetch["seconds"] / max(1, self.workers) / self.seconds
+        self.workers_idle = self.busy_share < 0.6
 
         stalled = sum(
             one.seconds for one in run.stalls if (one.loader, one.rank) == (loader.number, rank)
         )
-        self.waited = max(0, self.share.waited - stalled)
-        self.start = min(self.waited, loop["start"] + loop["close"])
-        self.launching, self.setup = self._setup()
+        # Where processes stay for later epochs, their first start is warm-up.
+        stays = self.epochs > 1 and (loader.info["persistent"] or not self.workers)
+        warm_up = loop["opening"] if stays and loop["opening"] < _LONGEST_WARM_UP else 0.0
+        self.waited = max(0, self.share.waited - stalled - warm_up)
+        self.start = min(self.waited, loop["start"] + loop["close"] - warm_up)
+        self.launching, setup = self._setup()
+        self.setup = max(0, min(self.start, setup - warm_up))
 
     def mean(self, name: str, per: str = "split_samples") -> float:
         fetch = self.share.fetch
         count = sum(fetch[prefix + per] for prefix in self._prefixes)
         return sum(fetch[prefix + name] for prefix in self._prefixes) / count if count else 0.0
 
-    def _seen(self) -> Counter[str]:
+    def _seen(self, field: str, *states: str) -> Counter[str]:
         seen: Counter[str] = Counter()
-        for (_, _, _, state), weight in self.share.lines.items():
-            seen[state] += weight
+        for sighting, weight in self.share.lines.items():
+            if not states or sighting.state in states:
+                seen[getattr(sighting, field)] += weight
         return seen
+
+    def own_doing(self) -> float:
+        """Return the part of a sample's time that is left without other jobs on the cores."""
+        crowding, work = self.loader.crowding, self.compute + self.collate
+        crowd = max(1, crowding["threads"] / (crowding["cores"] or 1))
+        usual = work * crowd + self.blocked
+        return min(1, usual / (work + self.blocked + self.queued or 1)) if usual else 1
 
     def _setup(self) -> tuple[float, float]:
         """Return the time until workers began to load, and all that is not ordinary loading."""
@@ -71,7 +90,7 @@ class Costs:
         launching = min(fetch["until_first"], max(0, loop["start"] - first * self.epochs))
         warming = min((first - usual) * self.epochs, loop["start"] - launching)
         closing = loop["close"] if self.workers and not self.loader.info["stream"] else 0
-        return launching, min(self.start, launching + warming + closing)
+        return launching, launching + warming + closing
 
     def start_phases(self) -> dict[str, float]:
         """Split an epoch's start. Workers start side by side or in turn, so scale their means."""
@@ -98,16 +117,17 @@ class Costs:
             "collate": self.collate,
             "send": self.send,
             "receive": self.receive,
+            "free": self.release,
             "pin": self.pin,
             "sampler": self.sampler,
         }
 
-    def hottest(self, *states: str, count: int = 5) -> list[dict[str, Any]]:
+    def hottest(self, *states: str, phase: str = "", count: int = 5) -> list[dict[str, Any]]:
         """List the user's lines by their share of the time that was seen in `states`."""
         lines: Counter[tuple[str, int]] = Counter()
         calls: dict[tuple[str, int], str] = {}
-        for (file, line, called, state), weight in self.share.lines.most_common():
-            if not states or state in states or state == "unknown":
+        for (file, line, called, state, during), weight in self.share.lines.most_common():
+            if (not states or state in (*states, "unknown")) and phase in ("", during):
                 lines[file, line] += weight
                 calls.setdefault((file, line), called)
         return [
@@ -120,9 +140,13 @@ class Costs:
             for (file, line), weight in lines.most_common(count)
         ]
 
-    def place(self, *states: str) -> Place:
-        own = [one for one in self.hottest(*states) if one["file"] and one["share"] > 0.1]
-        return (own[0]["file"], own[0]["line"]) if own else load_place(self.loader)
+    def place(self, *states: str, phase: str) -> Place:
+        lines = self.hottest(*states, phase=phase)
+        if own := [one for one in lines if one["file"] and one["share"] > 0.1]:
+            return own[0]["file"], own[0]["line"]
+        return (
+            self.loader.info["collate_place"] if phase == "collating" else load_place(self.loader)
+        )
 
 
 def worst_costs(run: Run, loader: Loader) -> Costs | None:

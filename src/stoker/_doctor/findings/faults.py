@@ -4,20 +4,18 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from stoker._doctor.agent.places import is_own
 from stoker._doctor.findings.finding import (
     COSTS_NO_TIME,
     ENDS_THE_RUN,
     Finding,
-    Place,
     counted,
     duration,
     finding,
     load_place,
+    offer,
+    own_line,
 )
 from stoker._doctor.run import Loader, Run, Stall
-
-_ELSE = "stoker.DataLoader sends such definitions by value."
 
 
 def fault_findings(run: Run) -> Iterator[Finding]:
@@ -35,11 +33,12 @@ def fault_findings(run: Run) -> Iterator[Finding]:
 
 def _cannot_reach(loader: Loader) -> Finding | None:
     method, name = loader.info["start_method"], loader.info["dataset"]
+    by_value = offer(loader, "sends such definitions by value")
     if note := loader.notes.get("unpicklable"):
         what = note["path"] or f"Part of {name}"
         message = f"{what} cannot be pickled, so it cannot be sent to a worker under {method}"
         if re.search("lambda|local object|<locals>", note["text"]):
-            fix = f"Define it at the top level of a module, as a function or class. {_ELSE}"
+            fix = f"Define it at the top level of a module, as a function or class.{by_value}"
         else:
             fix = (
                 "Keep only its path or settings on the dataset, and create it in each worker: on "
@@ -56,7 +55,7 @@ def _cannot_reach(loader: Loader) -> Finding | None:
             fix = 'Put the script\'s top-level code under `if __name__ == "__main__":`.'
         elif "__main__" in note["text"] or "__mp_main__" in note["text"]:
             message += ". A new process cannot import what a notebook or __main__ defines"
-            fix = f"Move the definition into a .py file and import it from there. {_ELSE}"
+            fix = f"Move the definition into a .py file and import it from there.{by_value}"
             missing = loader.info["dataset"].rpartition(" ")[2] in note["text"]
             place = load_place(loader) if missing else place
         else:
@@ -75,22 +74,15 @@ def _cannot_reach(loader: Loader) -> Finding | None:
     )
 
 
-def _own_line(stack: str) -> tuple[Place, str] | None:
-    for file, line, function in re.findall(r'File "(.*)", line (\d+) in (.*)', stack):
-        if function == "_worker_loop":  # Beyond it lie the frames that a fork inherited.
-            return None
-        file = file.encode().decode("unicode_escape") if re.search(r"\\[xuU]\w\w", file) else file
-        if is_own(file):
-            return (file, int(line)), function
-    return None
-
-
 def _stuck(loader: Loader, stall: Stall, seconds: float) -> Finding:
-    place, function = _own_line(stall.stack) or (load_place(loader), "")
+    place, function = own_line(stall.stack) or (load_place(loader), "")
     how_long = duration(stall.seconds)
     if lost := loader.notes.get("lost_batch"):
         place = loader.info["collate_place"] or load_place(loader)
-        message = f"A worker dropped a batch that it could not pickle, and the loop waited {how_long} for it: {lost['text']}"
+        message = (
+            "A worker dropped a batch that it could not pickle, and the loop waited "
+            f"{how_long} for it: {lost['text']}"
+        )
         fix = "Return only tensors, arrays and plain values from __getitem__ and collate_fn."
     elif stall.work:
         who = "A worker" if loader.info["workers"] else "The training process"
@@ -101,8 +93,8 @@ def _stuck(loader: Loader, stall: Stall, seconds: float) -> Finding:
             f"{after.get(stall.outcome, '')}."
         )
         fix = (
-            "Load that sample alone to see what it waits for, and give the call a timeout. If it is "
-            'a lock or a thread pool from before the fork, pass multiprocessing_context="spawn".'
+            "Load that sample alone to see what it waits for, and give the call a timeout. If it "
+            'is a lock or a thread pool from before the fork, use multiprocessing_context="spawn".'
         )
     else:
         message = f"The loop waited {how_long} for a batch that no worker was loading."
@@ -157,8 +149,9 @@ def _padded(loader: Loader) -> Finding | None:
         "padded-evaluation",
         loader.info["place"],
         COSTS_NO_TIME,
-        f"To give {world} ranks equal shares the sampler repeats {counted(taken - length, 'sample')}"
-        f": {taken:,} are scored of {length:,}, so a metric over all ranks is off.",
+        f"To give {world} ranks equal shares the sampler repeats "
+        f"{counted(taken - length, 'sample')}: {taken:,} are scored of {length:,}, so a metric "
+        "over all ranks is off.",
         "Return each sample's index, and drop repeated indices after gathering the results. With "
         "stoker.DataLoader, loader.gather(values) does this.",
         dataset_length=length,

@@ -1,18 +1,23 @@
 """One thing that is wrong, and the words that findings share."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from stoker._doctor.agent.places import is_own
 from stoker._doctor.run import Loader
 
+WORTH_A_FINDING = 0.1  # The share of the run that a finding about speed must cost.
 # A speed finding costs its share of the run. These rank the others around those.
 ENDS_THE_RUN = 10.0
 WILL_END_THE_RUN = 2.0
 COSTS_NO_TIME = 0.05
 
 Place = Sequence[Any]
+
+_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")  # As faulthandler writes.
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,22 @@ def rounded(value: Any) -> Any:
 
 def load_place(loader: Loader) -> Place:
     return loader.info["load_place"] or loader.info["place"]
+
+
+def offer(loader: Loader, ability: str) -> str:
+    """Mention stoker's loader, but only to those who are not using it."""
+    return "" if "engine" in loader.notes else f" stoker.DataLoader {ability}."
+
+
+def own_line(stack: str) -> tuple[Place, str] | None:
+    """Return the user's innermost line in a dump of stacks, and its function."""
+    for file, line, function in re.findall(r'File "(.*)", line (\d+) in (.*)', stack):
+        if function == "_worker_loop":  # Beyond it lie the frames that a fork inherited.
+            return None
+        file = _ESCAPE.sub(lambda code: chr(int(code[1][1:], 16)), file)
+        if is_own(file):
+            return (file, int(line)), function
+    return None
 
 
 def short(place: Place) -> str:

@@ -18,8 +18,8 @@ from stoker._probes.memory import MB
 _KEPT = 24 * MB
 _NATIVE = 40 * MB
 _FREED_EACH_EPOCH = 100 * MB  # Less than this, in workers that end with the epoch, harms nobody.
-_COPIED = 48 * MB
-_COPIED_BY_ANY_FORK = 10 * MB
+_FREED_ONCE = 64 * MB
+_COPIED = 32 * MB  # Any fork copies some 10 MB, and more once it collects garbage.
 
 
 def memory_findings(run: Run) -> Iterator[Finding]:
@@ -31,16 +31,7 @@ def memory_findings(run: Run) -> Iterator[Finding]:
                 (loader, leak | {"at": place})
             )
         if note := loader.notes.get("kept_batches"):
-            message, _, fix = note["text"].partition(". ")
-            batch = max(
-                share.loop["bytes"] / max(1, share.loop["weighed"])
-                for share in loader.ranks.values()
-            )
-            rate = batch / (loader.info["batch_size"] or 1) / 1000
-            evidence = {"path": "the loop", "batch_bytes": batch, "mb_per_1000_samples": rate}
-            yield finding(
-                "kept-objects", note["place"], WILL_END_THE_RUN, f"{message}.", fix, **evidence
-            )
+            yield _kept_batches(run, loader, note)
         if copied := _copy_on_write(run, loader):
             yield copied
     owned = {leak["pid"] for leaks in causes.values() for _, leak in leaks if leak["path"]}
@@ -53,26 +44,48 @@ def memory_findings(run: Run) -> Iterator[Finding]:
         yield from (_leak(run, same) for same in by_name.values())
 
 
+def _kept_batches(run: Run, loader: Loader, note: Message) -> Finding:
+    message, _, fix = note["text"].partition(". ")
+    batch = max((share.batch_bytes for share in loader.ranks.values()), default=0)
+    rate = batch / (loader.info["batch_size"] or 1) / 1000
+    left = run.available_memory * note["seconds"] / note["bytes"]
+    where = f"They pile up in {note['path']}, at" if note["path"] else "That is"
+    return finding(
+        "kept-objects",
+        note["place"],
+        WILL_END_THE_RUN + 1 / (1 + left),
+        f"{message}. {where} {rate:,.0f} MB per 1,000 samples. At this rate memory runs out in "
+        f"{duration(left)}.",
+        "Keep only the fields that you need, or reduce each batch to a result."
+        if note["path"]
+        else fix,
+        path=note["path"] or "the loop",
+        mb_per_1000_samples=rate,
+        grown_bytes=note["bytes"],
+        seconds_until_out_of_memory=left,
+    )
+
+
 def _ends_with_epoch(loader: Loader) -> bool:
     completed = any(share.loop["completed"] for share in loader.ranks.values())
     return bool(completed and loader.info["workers"] and not loader.info["persistent"])
 
 
 def _leaks(run: Run, loader: Loader) -> list[Message]:
-    worst = dict(loader.past_leaks)
-    for who, leak in loader.leaks.items():
-        worst[who] = max(leak, worst.get(who, leak), key=lambda one: one["grown"])
+    growing = [one["leak"] | {"pid": one["pid"]} for one in loader.growth.values() if one["leak"]]
     leaks = [
         leak
-        for leak in worst.values()
+        for leak in growing
         # A cache that is still filling up to a limit of its own, which fits, is no leak.
-        if not leak["bound"] or leak["bound"] * len(worst) > run.memory_limit / 4
+        if not leak["bound"] or leak["bound"] * len(growing) > run.memory_limit / 4
         if leak["path"] or "kept_batches" not in loader.notes
     ]
     if not any(leak["grown"] >= (_KEPT if leak["path"] else _NATIVE) for leak in leaks):
         return []
-    harmless = _ends_with_epoch(loader) and sum(one["grown"] for one in leaks) < _FREED_EACH_EPOCH
-    return [] if harmless else leaks
+    again = any(share.loop["epochs"] > 1 for share in loader.ranks.values())
+    harmless = _FREED_EACH_EPOCH if again else _FREED_ONCE
+    freed = _ends_with_epoch(loader) and sum(one["grown"] for one in leaks) < harmless
+    return [] if freed else leaks
 
 
 def _leak(run: Run, leaks: list[tuple[Loader, Message]]) -> Finding:
@@ -99,7 +112,7 @@ def _leak(run: Run, leaks: list[tuple[Loader, Message]]) -> Finding:
             'or update that library. Until then, stoker.DataLoader(memory="2GB") recycles workers.'
         )
         return finding("native-leak", worst["at"], cost, message, fix, **evidence)
-    path = "".join(worst["path"])
+    path = worst["name"]
     fix = (
         "Keep what one sample needs in local variables (copy a row before adding to it), or give "
         "the cache a limit. stoker.cached(dataset) keeps decoded samples once, for all workers."
@@ -111,7 +124,7 @@ def _leak(run: Run, leaks: list[tuple[Loader, Message]]) -> Finding:
 def _copy_on_write(run: Run, loader: Loader) -> Finding | None:
     copies = list(loader.copies.values())
     worst = max(copies, key=lambda one: one["copied"], default=None)
-    if worst is None or min(worst["copied"] - _COPIED_BY_ANY_FORK, worst["objects"]) < _COPIED:
+    if worst is None or min(worst["copied"], worst["objects"]) < _COPIED:
         return None
     total = sum(one["copied"] for one in copies)
     return finding(

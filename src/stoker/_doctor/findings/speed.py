@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 
-from stoker._doctor.findings.causes import slow_start, steady_cause
+from stoker._doctor.findings.causes import steady_cause
 from stoker._doctor.findings.costs import Costs, worst_costs
-from stoker._doctor.findings.finding import Finding
-from stoker._doctor.findings.together import WORTH_A_FINDING, shared_bottlenecks, straggler
+from stoker._doctor.findings.finding import WORTH_A_FINDING, Finding
+from stoker._doctor.findings.start import slow_start
+from stoker._doctor.findings.together import shared_bottlenecks, straggler
 from stoker._doctor.run import Run
 
 _BACKGROUND_WORTH = 0.9  # A thread that prefetches may wait a good deal while the loop never does.
-_NOTICEABLE_START = 0.25
 _NOTICEABLE_BATCH = 0.002
 _HANDOVER = 0.006
 _HANDOVER_WORTH = 0.3
+_WAKE_UPS = 2  # Processes that hand a batch over take turns, which takes longer than their work.
 
 
 def speed_findings(run: Run, explained: set[int]) -> Iterator[Finding]:
@@ -28,8 +29,8 @@ def speed_findings(run: Run, explained: set[int]) -> Iterator[Finding]:
         ):
             if loader.number not in sharing:
                 yield from _of_loader(run, costs)
-            elif costs.launching >= WORTH_A_FINDING * costs.seconds:
-                yield slow_start(costs, costs.launching)
+            elif start := slow_start(run, costs, min(costs.launching, costs.setup)):
+                yield start
 
 
 def _of_loader(run: Run, costs: Costs) -> Iterator[Finding]:
@@ -45,18 +46,28 @@ def _of_loader(run: Run, costs: Costs) -> Iterator[Finding]:
     keeps_up = rest - costs.start < worth and costs.batches / costs.epochs > 2 * costs.workers > 0
     if costs.setup >= worth or (keeps_up and costs.start >= worth and not lagging):
         rest -= costs.start
-        if run.has_step or costs.start / costs.epochs >= _NOTICEABLE_START:
-            yield slow_start(costs, costs.start)
+        if start := slow_start(run, costs, costs.start):
+            yield start
     else:
         rest -= costs.setup
-    if rest < worth or lagging or not costs.share.fetch["samples"]:
+    if lagging or rest < worth or not costs.share.fetch["samples"]:
         return
     # A loop that does nothing else waits all the time, however fast the loader is.
     stepless = not run.has_step or loop["busy"] < 0.15 * costs.seconds
     if stepless and not costs.workers and rest / costs.batches < _NOTICEABLE_BATCH:
         return
     cause = steady_cause(run, costs, rest)
+    own = _own_part(costs, rest, cause.code)
     # Any worker's batch takes a moment to hand over, and that is no fault until it adds up.
-    handover = cause.code == "slow-transfer" and rest / costs.batches < _HANDOVER
-    if not (handover and cause.cost < _HANDOVER_WORTH):
+    handover = cause.code == "slow-transfer" and own / costs.batches < _HANDOVER
+    if own >= (_HANDOVER_WORTH if handover else WORTH_A_FINDING) * (costs.seconds - rest + own):
         yield cause
+
+
+def _own_part(costs: Costs, waited: float, code: str) -> float:
+    """Return how much of a wait would be left if no other job kept the cores busy."""
+    if code == "slow-transfer":
+        return min(waited, _WAKE_UPS * costs.transfer * costs.batch_size * costs.batches)
+    if costs.workers_idle:
+        waited -= costs.unpickling  # These batches were ready when the loop asked.
+    return waited * costs.own_doing()

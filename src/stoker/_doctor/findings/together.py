@@ -4,18 +4,23 @@ import statistics
 
 from stoker._doctor.findings.causes import steady_cause
 from stoker._doctor.findings.costs import Costs
-from stoker._doctor.findings.finding import Finding, counted, duration, finding, short
+from stoker._doctor.findings.finding import (
+    WORTH_A_FINDING,
+    Finding,
+    counted,
+    duration,
+    finding,
+    short,
+)
 from stoker._doctor.run import Run
 from stoker._probes.host import format_bytes
-
-WORTH_A_FINDING = 0.1  # The share of the run that a finding about speed must cost.
 
 _MANY = 4
 _LEAST_ROUNDS = 2
 
 
 def _groups(run: Run, counter: str) -> list[list[Costs]]:
-    """List the sets of loaders that are mostly read in turn, the largest first, as they are asked."""
+    """List the sets of loaders that are mostly read in turn, each in the order of asking."""
     rounds = [
         (len(order), counts[counter], number, order)
         for number, rank in run.ranks.items()
@@ -38,7 +43,7 @@ def many_loader_findings(run: Run) -> tuple[list[Finding], set[int]]:
     for group in _groups(run, "together"):
         if len(group) < _MANY:
             continue
-        size = sum(one.share.loop["bytes"] / max(1, one.share.loop["weighed"]) for one in group)
+        size = sum(one.share.batch_bytes for one in group)
         workers = sum(one.workers for one in group)
         explained.update(one.loader.number for one in group)
         message = (
@@ -64,7 +69,7 @@ def shared_bottlenecks(run: Run, explained: set[int]) -> list[Finding]:
         group = [one for one in group if one.workers and one.loader.number not in explained]
         busiest = max((one.busy_share for one in group), default=0)
         group = [one for one in group if one.busy_share >= max(0.3, busiest / 2)]
-        waits = [one.waited - one.launching for one in group]
+        waits = [one.waited - min(one.launching, one.setup) for one in group]
         if len(group) < 2 or sum(waits) < WORTH_A_FINDING * group[0].seconds:
             continue
         cores = group[0].loader.info["cores"]
@@ -84,10 +89,10 @@ def shared_bottlenecks(run: Run, explained: set[int]) -> list[Finding]:
                 group[0].loader.info["place"],
                 cause.cost,
                 f"{len(group)} loaders compete for {shared}. The loop waits "
-                f"{' and '.join(map(duration, waits))} for them, in the order asked, though a batch "
-                f"of each costs {' and '.join(map(duration, work))}: the one asked first is charged "
-                f"for all, and the others catch up meanwhile. {cause.message}",
-                f"Judge the sum of the waits, and let one pool serve both (stoker.Zip). {cause.fix}",
+                f"{' and '.join(map(duration, waits))} for them, in the order asked, though a "
+                f"batch of each costs {' and '.join(map(duration, work))}: the one asked first is "
+                f"charged for all, and the others catch up meanwhile. {cause.message}",
+                f"Judge the sum of the waits. stoker.Zip serves them from one pool. {cause.fix}",
                 share_of_run=cause.cost,
                 wait_seconds=waits,
                 work_seconds_per_batch=work,
@@ -121,8 +126,8 @@ def straggler(run: Run, slow: Costs) -> Finding | None:
         cause.cost,
         f"Rank {slow.rank} waits {duration(slow.waited)} for its input and the others "
         f"{duration(usual)}, so they wait for it at each collective. On that rank: {cause.message}",
-        f"Give every rank equally costly samples and equal storage and cores; see {short(place)} on "
-        f"rank {slow.rank}. {cause.fix}",
+        f"Give every rank equally costly samples and equal storage and cores; see {short(place)} "
+        f"on rank {slow.rank}. {cause.fix}",
         share_of_run=cause.cost,
         rank=slow.rank,
         wait_seconds_by_rank={str(one.rank): one.waited for one in (slow, *others)},

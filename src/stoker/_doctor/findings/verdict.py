@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stoker._doctor.findings.finding import counted, duration, rounded
+from stoker._doctor.findings.finding import counted, duration, own_line, rounded, short
 from stoker._doctor.run import Run
 
 ENOUGH_SECONDS = 4.75  # Five seconds of loading, less the step that follows the last batch.
@@ -98,4 +98,13 @@ def _notes(run: Run) -> list[str]:
         )
         killed = " (killed, perhaps for lack of memory)" if run.status == 137 else ""
         notes.append(f"{what}{killed}{f': {cause}' if cause else '.'}")
+    outside = [
+        f"{f'rank {number} ' * (len(run.ranks) > 1)}at {short(line[0])}"
+        for number, rank in sorted(run.ranks.items())
+        if (line := own_line(rank.stack_outside))
+    ]
+    if outside:
+        notes.append(f"It had stopped asking for batches, and was {', '.join(outside[:8])}.")
+        if len(run.ranks) > 1 and run.ending == "hung":
+            notes.append("Ranks that get unequal numbers of batches hang like this.")
     return notes + [f"A measurement failed, and is left out: {text}" for text in run.troubles]

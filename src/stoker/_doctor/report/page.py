@@ -13,6 +13,7 @@ from stoker._doctor.report.text import loader_line
 from stoker._doctor.run import Run
 
 _LOADERS_SHOWN = 6
+_LONGEST_COMMAND = 200
 
 
 def document(report: dict[str, Any], run: Run) -> str:
@@ -21,7 +22,7 @@ def document(report: dict[str, Any], run: Run) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f"<title>stoker doctor: {_text(run.command)}</title>"
+        f"<title>stoker doctor: {_command(run)}</title>"
         "<style>body { margin: 0; } "
         "@media (prefers-color-scheme: dark) { body { background: #14181f; } }</style>"
         f"</head><body>{fragment(report, run)}</body></html>\n"
@@ -31,9 +32,9 @@ def document(report: dict[str, Any], run: Run) -> str:
 def fragment(report: dict[str, Any], run: Run) -> str:
     verdict, share = report["verdict"], report["verdict"]["wait_share"]
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
+    amount = f"{duration(verdict['seconds'])} of loading, {counted(verdict['batches'], 'batch')}"
     parts = [
-        f"<small>stoker doctor · <code>{_text(run.command)}</code> · "
-        f"{duration(verdict['seconds'])} of loading, {counted(verdict['batches'], 'batch')}</small>",
+        f"<small>stoker doctor · <code>{_command(run)}</code> · {amount}</small>",
         f"<h1>{_text(verdict['text'])}</h1>",
     ]
     if share is not None:
@@ -61,6 +62,10 @@ def fragment(report: dict[str, Any], run: Run) -> str:
 
 def _text(value: object) -> str:
     return html.escape(plain(str(value)))
+
+
+def _command(run: Run) -> str:
+    return _text(run.command[:_LONGEST_COMMAND] + "..." * (len(run.command) > _LONGEST_COMMAND))
 
 
 def _legend(names: dict[str, str]) -> str:
@@ -127,4 +132,5 @@ def _loader(number: int, loader: dict[str, Any]) -> str:
             f"<tr><td>{one['share']:.0%}</td><td>{_text(where)}</td>"
             f"<td><code>{_text(source or one['calls'])}</code></td></tr>"
         )
-    return f"<p><b>L{number}</b> {_text(loader_line(loader))}</p>{_bar(times)}<table>{''.join(rows)}</table>"
+    title = f"<p><b>L{number}</b> {_text(loader_line(loader))}</p>"
+    return f"{title}{_bar(times)}<table>{''.join(rows)}</table>"
