@@ -110,20 +110,20 @@ def _load(load: Callable[[Any], None], loop: Any) -> None:
     if not any(_is_ours(loader) for _, loader in stateful):
         return load(loop)
     loop._combined_loader._stoker_trains = True
-    states = loop._combined_loader_states_to_load
-    if not loop.restarting or not (saved or states):
-        return None
+    states = loop._combined_loader_states_to_load if loop.restarting else []
     others = [loader for _, loader in stateful if not _is_ours(loader)]
     theirs = [state for state in states if not _is_our_state(state)]
-    if len(theirs) != len(others) or (saved is None and len(theirs) != len(states)):
-        return load(loop)
+    if states and (len(theirs) != len(others) or (saved is None and len(theirs) != len(states))):
+        return load(loop)  # It was saved from other loaders, or without this adapter.
     loop._combined_loader_states_to_load = []
-    for loader, state in zip(others, theirs, strict=True):
+    for loader, state in zip(others, theirs, strict=False):
         loader.load_state_dict(state)
-    places = _own_places(saved, loop.trainer) if saved else {}
-    for number, loader in stateful:
-        if _is_ours(loader) and places.get(number):
-            _resume(loader, places[number])
+    # Between epochs Lightning loads no state, yet a Mix and a generator have to carry on.
+    if saved and (loop.restarting or not loop.trainer.reload_dataloaders_every_n_epochs):
+        places = _own_places(saved, loop.trainer)
+        for number, loader in stateful:
+            if _is_ours(loader) and places.get(number):
+                _resume(loader, places[number], midway=loop.restarting)
     return None
 
 
@@ -142,10 +142,10 @@ def _own_places(saved: dict[str, Any], trainer: Any) -> Places:
     return ranks[trainer.global_rank if len(ranks) == trainer.world_size else 0]
 
 
-def _resume(loader: Any, state: dict[str, Any]) -> None:
+def _resume(loader: Any, state: dict[str, Any], midway: bool) -> None:
     try:
         loader.load_state_dict(state)
     except StokerError as error:
-        if not (_is_adopted(loader) or is_disabled()):
+        if midway and not (_is_adopted(loader) or is_disabled()):
             raise
         warn(f"The loader starts its epoch afresh, as torch's would: {error}")

@@ -1,0 +1,85 @@
+"""Lightning's DDP on two gloo ranks."""
+
+import torch
+from integration_data import Counting, Noisy, Numbers, Threaded, flat, plain
+from integration_kit import of_all_ranks, run_checks, same
+from lightning_kit import Hooks, Noting, Scoring, assert_resumes, fit, seeded, trainer
+from torch.utils.data import WeightedRandomSampler
+
+import stoker
+
+
+def check_options_survive_the_injected_sampler():
+    def make():
+        dataset = Threaded(12, bad=[5])
+        return stoker.DataLoader(dataset, 3, num_workers=1, threads=2, on_error="skip")
+
+    trainer().fit(outside := Noting(), make())
+    for trained in (outside.trained, fit(make)):
+        same(sorted(flat(flat(of_all_ranks(trained)))), [n for n in range(12) if n != 5])
+
+
+def check_gather_is_exact():
+    for count in (1, 37):
+        loader = stoker.DataLoader(Numbers(count), 4, num_workers=1)
+        validating = trainer()
+        validating.validate(module := Scoring(), loader, verbose=False)
+        same(module.gathered, list(range(count)))
+        # The loader that Lightning was given answers for the copy that it ran.
+        same(loader.gather(torch.cat(module.validated)).tolist(), list(range(count)))
+
+
+def check_gather_during_fit():
+    data = Hooks(lambda: stoker.DataLoader(Numbers(7), 2))
+    trainer(num_sanity_val_steps=2, max_epochs=2).fit(module := Scoring(), datamodule=data)
+    same(module.gathered, list(range(7)))
+
+
+def check_predict_repeats_nothing():
+    predictions = trainer().predict(Noting(), stoker.DataLoader(Numbers(7), 2, num_workers=1))
+    same(sorted(flat(flat(of_all_ranks(plain(predictions))))), list(range(7)))
+
+
+def check_resume():
+    def make():
+        return stoker.DataLoader(Noisy(12), 2, shuffle=True, num_workers=1, generator=seeded())
+
+    whole = assert_resumes(make, after=[1, 3, 4])
+    assert [value % 1000 for value in flat(whole[:3])] != [v % 1000 for v in flat(whole[3:])]
+
+
+def check_resume_each_ranks_own_stream():
+    rank = torch.distributed.get_rank()
+    assert_resumes(lambda: stoker.DataLoader(Counting(12, rank, 2), 2), after=[1, 3, 4])
+
+
+def check_resume_a_sampler_that_lightning_wraps():
+    def make():
+        sampler = WeightedRandomSampler(torch.ones(12), 12, generator=seeded())
+        return stoker.DataLoader(Numbers(12), 2, sampler=sampler)
+
+    assert_resumes(make, after=[1, 3, 4])
+
+
+def check_a_mix_takes_one_source_a_step():
+    def make():
+        mix = stoker.Mix([Numbers(12), Numbers(8, 100)], batch_sizes=[3, 2])
+        return stoker.DataLoader(mix, shuffle=True, num_workers=1)
+
+    first, second = of_all_ranks(assert_resumes(make, after=[2])[:4])
+    same([batch[0] >= 100 for batch in first], [batch[0] >= 100 for batch in second])
+    same(sorted(flat(first + second)), [*range(12), *range(100, 108)])
+
+
+def check_a_zip_is_sharded():
+    def make():
+        return stoker.Zip([stoker.DataLoader(Numbers(12, at), 2, num_workers=1) for at in (0, 100)])
+
+    whole = assert_resumes(make, after=[2, 3])
+    assert whole[:3] != whole[3:]
+    seen = flat(flat(flat(of_all_ranks(whole[:3]))))
+    same(sorted(seen), [*range(12), *range(100, 112)])
+
+
+if __name__ == "__main__":
+    run_checks(globals(), ranks=2)
