@@ -36,9 +36,9 @@ def stock(dataset: Make, workers: int) -> Make:
     return lambda: torch.utils.data.DataLoader(dataset(), 256, shuffle=True, num_workers=workers)
 
 
-def ours(dataset: Make, workers: int, threads: int = 1) -> Make:
+def ours(dataset: Make, workers: int, threads: int = 1, **options: Any) -> Make:
     return lambda: stoker.DataLoader(
-        dataset(), 256, shuffle=True, num_workers=workers, threads=threads
+        dataset(), 256, shuffle=True, num_workers=workers, threads=threads, **options
     )
 
 
@@ -82,10 +82,12 @@ def ratio(rate: float | None, other: float | None) -> float | None:
 def cached(rounds: int) -> list[Figures]:
     slow = partial(workloads.build, "features-slow")
     contenders = {"stock, 32 workers": (stock(slow, 32), 1)}
-    settings = {"32 workers": (32, 1), "2 workers x 32 threads": (2, 32), "64 threads": (0, 64)}
+    settings = {"32 workers": (32, 1), "2 workers x 32 threads": (2, 32)}
     for name, setting in settings.items():
         contenders[f"uncached, {name}"] = ours(slow, *setting), 1
         contenders[f"cached, {name}"] = ours(lambda: stoker.cached(slow()), *setting), 2
+    kept = ours(lambda: stoker.cached(slow()), 32, persistent_workers=True)
+    contenders["cached, 32 persistent workers"] = kept, 2
     runs = race(contenders, "stock", rounds)
     verdicts = [
         verdict("second epoch / stock", ratio(best(runs, "cached"), best(runs, "stock")), 20)

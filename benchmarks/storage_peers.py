@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +13,8 @@ import numpy as np
 import torch
 import workloads
 from torch.utils.data import DataLoader, Dataset
+
+os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # It would time a request to the internet.
 
 FIELDS = ("key", "question", "audio", "image", "answer")
 

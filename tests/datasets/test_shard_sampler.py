@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sample_kit import quick
 
+import stoker
 from stoker._datasets.shard_sampler import ShardSampler
 
 
@@ -16,7 +17,10 @@ class Shards(list):
     def __init__(self, sizes):
         super().__init__(number for number, size in enumerate(sizes) for _ in range(size))
         starts = [0, *itertools.accumulate(sizes)]
-        found = types.SimpleNamespace(starts=starts, room=lambda: None, fetch_ahead=len)
+        self.fetched = set()
+        found = types.SimpleNamespace(
+            starts=starts, room=lambda: None, fetch_ahead=self.fetched.update
+        )
         self._shards = lambda: found
 
 
@@ -56,3 +60,29 @@ def test_a_sampler_made_before_the_process_group_still_splits(monkeypatch):
     expected = ShardSampler(pack, 2, 1)
     expected.set_epoch(3)
     assert list(sampler) == list(expected) and len(sampler) == 10
+
+
+@pytest.mark.filterwarnings("error::stoker.StokerWarning")
+@pytest.mark.parametrize(("workers", "taken"), [(0, 1), (0, 8), (0, 10), (1, 8), (0, 14)])
+def test_a_resumed_epoch_fetches_only_the_shards_that_are_left(workers, taken):
+    def loader(pack, rank, window=2):
+        sampler = ShardSampler(pack, 2, rank, window=window)
+        return stoker.DataLoader(range(len(pack)), 4, sampler=sampler, num_workers=workers)
+
+    first, pack = loader(Shards([10] * 12), 0), Shards([10] * 12)
+    first.sampler.set_epoch(3)
+    batches = iter(first)
+    list(itertools.islice(batches, taken))
+    state = first.state_dict()
+    for rank in (0, 1):  # Lightning hands every rank the state of rank 0.
+        whole, resumed = loader(Shards([10] * 12), rank), loader(pack, rank)
+        whole.sampler.set_epoch(3)
+        pack.fetched.clear()
+        resumed.load_state_dict(state)
+        left = [batch.tolist() for batch in resumed]
+        assert left == [batch.tolist() for batch in whole][taken:]
+        assert pack.fetched == {pack[index] for batch in left for index in batch}
+    other = loader(pack, 0, window=3)
+    with pytest.raises(stoker.StokerError, match="window was 2, and now it is 3"):
+        other.load_state_dict(state)
+        list(other)

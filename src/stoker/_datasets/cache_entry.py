@@ -1,4 +1,4 @@
-"""A cached sample as bytes: its plan, then its arrays, then a pickle of its other values.
+"""A cached sample as bytes: its plan, then its arrays, then its other values.
 
 Samples of one structure begin with the same plan, so a batch is read by column.
 """
@@ -31,12 +31,12 @@ def encode(sample: Any) -> bytes:
     arrays: list[Any] = []
     others: list[Any] = []
     plan = marshal.dumps(_split(sample, arrays, others), 2)  # Later versions vary with identity.
-    return b"".join([_PLAN_SIZE.pack(len(plan)), plan, *arrays, _pickle(others)])
+    return b"".join([_PLAN_SIZE.pack(len(plan)), plan, *arrays, _dump(others)])
 
 
 def decode(entry: memoryview) -> Any:
     plan = _plan(_head(entry))
-    return plan.root.sample(entry, pickle.loads(entry[plan.size :]))
+    return plan.root.sample(entry, _load(entry[plan.size :]))
 
 
 def decode_batch(entries: list[memoryview]) -> Any:
@@ -45,7 +45,7 @@ def decode_batch(entries: list[memoryview]) -> Any:
     if b"".join([entry[: len(head)] for entry in entries]) != head * len(entries):
         return NotImplemented
     plan = _plan(head)
-    others = zip(*[pickle.loads(entry[plan.size :]) for entry in entries], strict=True)
+    others = zip(*[_load(entry[plan.size :]) for entry in entries], strict=True)
     return plan.root.batch(entries, list(others), list)
 
 
@@ -85,9 +85,13 @@ class _ByName(pickle.Pickler):
         return reduce_tensor(value) if is_plain_tensor(value) else NotImplemented
 
 
-def _pickle(others: list[Any]) -> bytes:
-    if set(map(type, others)) <= _ATOMS:
-        return pickle.dumps(others, 5)
+def _load(data: memoryview) -> Any:
+    return pickle.loads(data) if data[0] == pickle.PROTO[0] else marshal.loads(data)
+
+
+def _dump(others: list[Any]) -> bytes:
+    if _ATOMS.issuperset(map(type, others)):
+        return marshal.dumps(others, 2)  # quicker than a pickle, both ways
     try:
         _ByName(buffer := io.BytesIO(), 5).dump(others)
     except (pickle.PicklingError, AttributeError):  # A class from a notebook or a function.
@@ -97,7 +101,7 @@ def _pickle(others: list[Any]) -> bytes:
 
 class _Plan:
     def __init__(self, head: bytes) -> None:
-        self.size = len(head)  # in the end, where the pickle starts
+        self.size = len(head)  # in the end, where the other values start
         self._others = 0
         self.root = self._node(marshal.loads(head[_PLAN_SIZE.size :]))
 

@@ -29,8 +29,11 @@ def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not indexed
 
 
-class _Plain(Dataset[Any]):
-    """Converts each sample at once, so that a dataset may reuse its buffer."""
+class DatasetToPack(Dataset[Any]):
+    """Converts each sample at once, so that a dataset may reuse its buffer.
+
+    The loader's errors show this class's name.
+    """
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -90,7 +93,7 @@ def frames(dataset: Any, start: int, num_workers: Workers, threads: int) -> Fram
         return
     batches = _Batches(start, len(dataset), threads)
     with DataLoader(
-        _Plain(dataset),
+        DatasetToPack(dataset),
         batch_sampler=batches,
         collate_fn=_frame,
         num_workers=num_workers,
