@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from stoker._integrations.ray.service import Service
 
 INBOX = "inbox"  # The concurrency group of `announce`.
+ANY_JOB = -1  # In a note that is about the actor, and not about one loader.
 
 
 class Identity(NamedTuple):

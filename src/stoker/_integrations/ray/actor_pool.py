@@ -26,7 +26,8 @@ from stoker._engine.messages import (
 )
 from stoker._engine.pool import UnsendableKeys
 from stoker._integrations.ray import crew as crews
-from stoker._integrations.ray import paths, surroundings
+from stoker._integrations.ray import paths, session, surroundings
+from stoker._integrations.ray.actor import ANY_JOB
 from stoker._integrations.ray.payload import Payload
 from stoker._integrations.ray.remote import Call, Order, Remote
 from stoker._transport.platform import current_platform
@@ -34,8 +35,6 @@ from stoker._transport.segment import copy_bytes
 from stoker._transport.slots import Slot, SlotPool
 
 Replies = list[tuple[int, Reply, Slot | None]]
-
-_SETTLING_SECONDS = 10.0  # For an idle actor to drop its dataset.
 
 
 class Warmth:
@@ -94,7 +93,7 @@ class ActorPool:
         refs = [remote.calls[0].ref for remote in remotes if remote.calls]
         refs += [remote.inquest for remote in remotes if remote.inquest is not None]
         if refs and self._crew.is_connected():
-            ray.wait(refs, timeout=max(timeout, 0))
+            session.wait(refs, max(timeout, 0))
         else:
             time.sleep(max(timeout, 0))
 
@@ -105,7 +104,7 @@ class ActorPool:
         refs = [call.ref for _, remote in remotes for call in remote.calls]
         refs += [remote.inquest for _, remote in remotes if remote.inquest is not None]
         # Asking also has Ray start to fetch each finished batch to this node.
-        ready = set(ray.wait(refs, num_returns=len(refs), timeout=0)[0]) if refs else set()
+        ready = set(session.wait(refs, 0, len(refs))) if refs else set()
         replies: Replies = []
         due = [(call, p) for p, remote in remotes for call in remote.calls if call.ref in ready]
         landed = False
@@ -146,7 +145,7 @@ class ActorPool:
     def _pass_on(self, process: int, reply: Reply, slot: Slot | None, replies: Replies) -> None:
         if isinstance(reply, Died | Retiring | CannotStart):
             self._silenced.add(process)
-        elif isinstance(reply, Note) and reply.topic == "warning" and not reply.job:
+        elif isinstance(reply, Note) and reply.job == ANY_JOB:
             reply = reply._replace(job=self._job)
         replies.append((process, reply, slot))
 
@@ -187,14 +186,8 @@ class ActorPool:
         remotes, self._remotes, self._payload = self._remotes, [], None
         self._unflushed.clear()
         self._landing.trim(0, keep_count=2 if reusable else 0)
-        if not self._crew.is_connected():
-            return
-        for remote in remotes:
-            for call in reversed(remote.calls):
-                if call.task:
-                    ray.cancel(call.ref)
-        actors = [remote.actor for remote in remotes]
-        self._crew.give_back(actors, _SETTLING_SECONDS if reusable else grace)
+        if self._crew.is_connected():
+            self._crew.give_back({remote.actor: remote.cancel() for remote in remotes}, grace)
 
 
 def _encode(command: object) -> bytes:

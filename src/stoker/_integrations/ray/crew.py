@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -18,6 +18,7 @@ from stoker._integrations.ray.witness import StokerWitness
 
 WAIT_VARIABLE = "STOKER_RAY_WAIT_SECONDS"
 _WAIT_SECONDS = 20
+_SETTLING_SECONDS = 120  # Enough to finish importing torch.
 _INSTALL_SECONDS = 600  # Ray's own limit for building a runtime environment.
 
 
@@ -42,16 +43,29 @@ def free_cpus() -> int:
     return int(ray.available_resources().get("CPU", 0))
 
 
+def is_alive(node: str) -> bool:
+    return any(one["NodeID"] == node and one["Alive"] for one in ray.nodes())
+
+
+class _Settling(NamedTuple):
+    """An idle actor's last call, which drops its dataset."""
+
+    release: Any
+    due: float
+    awaited: bool  # It was in the middle of a batch, which may never end.
+
+
 @dataclass(eq=False)
 class Actor:
     threaded: bool  # It takes commands during a batch, and so does not load in its main thread.
     reserves: bool  # It holds a CPU. If not, it shares another actor's.
     may_share: bool  # Its loader can do without that CPU.
+    had_room: bool  # A CPU was free for it, so it is more likely starting than waiting.
     handle: Any = None
-    node: str | None = None  # Once it has answered.
+    node: str | None = None  # Where it last answered from.
     busy: bool = True
     calls: int = 0
-    settling: tuple[Any, float] | None = None  # Its `release`, and when that is due.
+    settling: _Settling | None = None
 
 
 class Crew:
@@ -65,6 +79,7 @@ class Crew:
         self._lock = threading.RLock()
         # A call is never retried by Ray: only the engine knows what a new process must be told.
         options: dict[str, Any] = {"max_restarts": -1, "max_task_retries": 0}
+        options["enable_task_events"] = False  # Else each batch is reported to the head node.
         self._classes = {
             False: ray.remote(**options)(StokerWorker),
             True: ray.remote(**options, concurrency_groups={INBOX: 1})(StokerWorker),
@@ -90,14 +105,14 @@ class Crew:
                 actor.busy = True
             for actor in taken:
                 upgrades = not actor.reserves and free > 0
-                if upgrades or actor.threaded != threaded or not _has_settled(actor):
+                if upgrades or actor.threaded != threaded or not _is_fit(actor):
                     free -= upgrades
                     actor.reserves |= upgrades
                     actor.threaded = threaded
                     self.respawn(actor)
             while len(taken) < size:
                 needed = self.reserved() < size
-                actor = Actor(threaded, reserves=needed or free > 0, may_share=not needed)
+                actor = Actor(threaded, needed or free > 0, may_share=not needed, had_room=free > 0)
                 free -= actor.reserves
                 self.respawn(actor)
                 self._actors.append(actor)
@@ -117,7 +132,7 @@ class Crew:
         if hosts and not actor.reserves:
             host = hosts[next(self._turns) % len(hosts)]
             strategy = NodeAffinitySchedulingStrategy(host, soft=True)
-        actor.node = actor.settling = None
+        actor.settling = None
         actor.handle = (
             self._classes[actor.threaded]
             .options(num_cpus=int(actor.reserves), scheduling_strategy=strategy)
@@ -125,18 +140,19 @@ class Crew:
         )
 
     def arrived(self, actor: Actor, node: str) -> None:
-        actor.node, actor.may_share = node, True
+        actor.node, actor.may_share, actor.had_room = node, True, True
         self.last_arrival = time.monotonic()
 
-    def give_back(self, actors: list[Actor], grace: float) -> None:
-        """One that is still at work after `grace` seconds is replaced when it is next needed."""
+    def give_back(self, actors: dict[Actor, bool], grace: float) -> None:
+        """With each actor, whether it is loading. One that goes on past `grace` gets replaced."""
         with self._lock:
-            for actor in actors:
-                if actor.node is None and not actor.may_share:
+            for actor, loading in actors.items():
+                if actor.node is None and not (actor.may_share or actor.had_room):
                     self._dismiss(actor)  # It would go on asking the cluster for a CPU.
-                else:
-                    actor.settling = actor.handle.release.remote(), time.monotonic() + grace
-                    actor.busy = False
+                    continue
+                due = time.monotonic() + (grace if loading else _SETTLING_SECONDS)
+                actor.settling = _Settling(actor.handle.release.remote(), due, loading)
+                actor.busy = False
             self._trim()
 
     def leave(self, loader: int) -> None:
@@ -148,7 +164,7 @@ class Crew:
     def _trim(self) -> None:
         """Keep as many actors as the open loaders may ask for."""
         sizes = list(self._wanted.values())
-        for actor in sorted(reversed(self._actors), key=lambda actor: actor.reserves):
+        for actor in sorted(self._actors[::-1], key=lambda actor: actor.reserves):
             spare = not actor.reserves or self.reserved() > max(sizes, default=0)
             if spare and not actor.busy and len(self._actors) > sum(sizes):
                 self._dismiss(actor)
@@ -179,11 +195,12 @@ class Crew:
             ray.kill(witness)
 
 
-def _has_settled(actor: Actor) -> bool:
-    settling, actor.settling = actor.settling, None
-    if settling is None:
+def _is_fit(actor: Actor) -> bool:
+    if actor.settling is None:
         return True
-    return bool(ray.wait([settling[0]], timeout=max(0.0, settling[1] - time.monotonic()))[0])
+    (release, due, awaited), actor.settling = actor.settling, None
+    left = due - time.monotonic()
+    return (left > 0 and not awaited) or bool(session.wait([release], max(left, 0)))
 
 
 def _refuse_if_too_small(size: int) -> None:

@@ -5,9 +5,10 @@ import time
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
 from stoker._engine.messages import Died
+from stoker._integrations.ray import session
 from stoker._integrations.ray.actor import Identity
 from stoker._integrations.ray.crew import Crew
 from stoker._integrations.ray.witness import Testimony
@@ -33,11 +34,11 @@ class Inquiry:
         return _tidy(self._ask("stack", (self.identity.pid,), []) or "")
 
     def _ask(self, question: str, arguments: tuple[Any, ...], unless: list[Any]) -> Any:
-        if self._unanswered is not None and not ray.wait([self._unanswered], timeout=0)[0]:
+        if self._unanswered is not None and not session.wait([self._unanswered], 0):
             return None
         witness = self._crew.witness(self.identity.node)
         answer = getattr(witness, question).remote(self._name, *arguments)
-        ready = ray.wait([answer, *unless], timeout=_ANSWER_SECONDS)[0]
+        ready = session.wait([answer, *unless], _ANSWER_SECONDS)
         self._unanswered = None if ready else answer
         return self._read(answer) if answer in ready else None
 
@@ -62,16 +63,16 @@ class Inquiry:
         if fatal := _FATAL.search(words):
             how = f"{who} is killed by signal: {fatal[1]}, on Ray {place}"
             return Died(how, activity, _tidy(words))
-        return Died(f"{who} on Ray {place} is lost ({self._cause})", activity)
+        return Died(f"{who} on Ray {place} {self._cause}", activity)
 
 
 def cause_of(error: BaseException) -> str:
-    """Ray's account of a failure, without its table of ids."""
+    """Ray's account of a failure, without its table of ids and its list of guesses."""
+    if isinstance(error, RayTaskError):
+        return f"has failed ({type(error.cause).__name__}: {error.cause})"
     lines = [line for line in str(error).splitlines() if line and not line.startswith(_HEADINGS)]
-    if isinstance(error, ray.exceptions.RayTaskError):
-        lines = lines[-1:]
     text = " ".join(lines).partition(" Some common causes")[0].partition(" There are some")[0]
-    return f"{type(error).__name__}: {text[:400].rstrip('.')}"
+    return f"is killed, or cut off ({type(error).__name__}: {text[:400].rstrip('.')})"
 
 
 def _tidy(stacks: str) -> str:

@@ -21,7 +21,7 @@ _MOST_PATHS = 8
 
 
 class Place(NamedTuple):
-    """A folder that the trainer sees."""
+    """A folder that a dataset names."""
 
     owner: str
     path: str
@@ -30,24 +30,26 @@ class Place(NamedTuple):
 
 def places_of(dataset: Any) -> Iterator[Place]:
     kind = type(dataset).__name__
+    if isinstance(dataset, Packed) and dataset._store is None:
+        yield Place("a pack", dataset._place, needed=True)
+        return
     for name, value in list(getattr(dataset, "__dict__", {}).items()):
         path = os.fspath(value) if isinstance(value, os.PathLike) else value
         plain_word = isinstance(value, str) and os.sep not in value
         if isinstance(path, str) and not plain_word and os.path.isdir(path):
-            needed = isinstance(dataset, Packed) and name == "_place"
-            yield Place("the pack" if needed else f"{kind}.{name}", path, needed)
+            yield Place(f"{kind}.{name}", path, needed=False)
 
 
-def check(places: list[Place], node: str) -> tuple[str | None, list[str]]:
-    """On a node: the reason not to start, if there is one, and warnings."""
-    warnings = []
+def check(places: list[Place], node: str) -> tuple[str | None, str | None]:
+    """On a node: the reason not to start, or else the reason to warn, if there is one."""
+    doubt = None
     for owner, path, needed in places:
         if not os.path.isdir(path):
-            text = f"Ray {node} cannot see {path} ({owner}), which the trainer can."
+            text = f"Ray {node} cannot see {path} ({owner})."
             if needed:
-                return f"{text} {_ADVICE}", []
-            warnings.append(f"{text} If samples come from there, they will be missing. {_ADVICE}")
-    return None, warnings[:1]
+                return f"{text} {_ADVICE}", None
+            doubt = doubt or f"{text} If samples come from there, they will be missing. {_ADVICE}"
+    return None, doubt
 
 
 def missing_here(reply: Reply) -> list[str]:

@@ -12,7 +12,8 @@ from ray import exceptions
 from stoker._engine.board import STARTING, WHOLE_BATCH
 from stoker._engine.messages import CannotStart, Died, Mode, Note, Task
 from stoker._integrations.ray import crew as crews
-from stoker._integrations.ray.actor import INBOX
+from stoker._integrations.ray import session
+from stoker._integrations.ray.actor import ANY_JOB, INBOX
 from stoker._integrations.ray.inquiry import Inquiry, cause_of
 
 _GROUP_SECONDS = 0.012  # Work that may share a call, whose results all come at its end.
@@ -88,7 +89,8 @@ class Remote:
         self._retry_at, self._name = None, uuid.uuid4().hex
         actor.calls += 1
         self._expect(actor.handle.hello.remote())
-        self._expect(actor.handle.install.remote(actor.calls, self._name, *self._install))
+        self._installed = actor.handle.install.remote(actor.calls, self._name, *self._install)
+        self._expect(self._installed)
 
     def _work(self, orders: list[Order]) -> None:
         actor, commands = self.actor, [order.data for order in orders]
@@ -120,22 +122,24 @@ class Remote:
             self._unconfirmed.clear()
             return None
         if answer is None:
-            self._lose("it ended between batches", ray_restarts_it=True)
+            self._lose("is killed, or has ended, between batches", ray_restarts_it=True)
         return answer
 
     def _fail(self, error: Exception) -> CannotStart | None:
-        crashed = isinstance(error, exceptions.RayActorError)
         if self.inquiry is not None:
-            self._lose(cause_of(error), crashed)
+            self._lose(cause_of(error), isinstance(error, exceptions.RayActorError))
             return None
         if isinstance(error, exceptions.ActorUnavailableError):  # Ray is restarting it.
             self._start_over()
             return None
         self._failed_starts += 1
-        hopeless = not crashed or getattr(error, "actor_init_failed", False)
+        if getattr(error, "actor_init_failed", False):
+            self._give_up()
+            return CannotStart(f"Ray cannot load it. Is stoker installed on every node?\n{error}")
+        hopeless = isinstance(error, exceptions.RuntimeEnvSetupError)
         if hopeless or self._failed_starts >= _MOST_FAILED_STARTS:
             self._give_up()
-            return CannotStart(f"Ray cannot run it; is stoker installed on every node?\n{error}")
+            return CannotStart(f"Ray cannot run it.\n{error}")
         self._crew.respawn(self.actor)
         self._start_over()
         return None
@@ -177,7 +181,11 @@ class Remote:
             self._give_up()
             return CannotStart(f"Ray has not started it in {waited:.0f} s; see `ray status`.")
         total, held = crews.total_cpus(), self._crew.reserved()
-        if actor.may_share and (held > total or waited > patience / 2):
+        if actor.node is not None and not crews.is_alive(actor.node):
+            patience /= 2
+        elif actor.had_room:
+            patience *= 3  # Ray does not tell an actor that waits from one that starts slowly.
+        if actor.may_share and (held > total or waited > patience):
             actor.reserves = False
             self._crew.respawn(actor)
             self._start_over()
@@ -185,7 +193,7 @@ class Remote:
                 "The Ray cluster has no CPU left for a DataLoader worker, which now shares one. "
                 "No sample is lost, but loading is slower until an epoch starts with a free CPU."
             )
-            return Note(0, 0, "warning", text)
+            return Note(ANY_JOB, 0, "shared CPU", text)
         if waited < patience:
             return None
         self._give_up()
@@ -196,10 +204,17 @@ class Remote:
             f"add nodes. To wait longer, set {crews.WAIT_VARIABLE}."
         )
 
+    def cancel(self) -> bool:
+        """Drop the batches that are not yet begun. True if the actor may be loading one."""
+        unanswered = [call.ref for call in self.calls if call.task]
+        loading = bool(unanswered) and bool(session.wait([self._installed], 0))
+        for ref in reversed(unanswered):
+            ray.cancel(ref)
+        return loading
+
     def successor(self) -> "Remote":
         if not self._ray_restarts_it:
             self._crew.respawn(self.actor)
-        self.actor.node = None
         return Remote(self._crew, self.actor, self._install)
 
     def activity(self) -> list[tuple[int, int]]:

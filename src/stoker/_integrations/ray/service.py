@@ -17,6 +17,7 @@ from stoker._engine.local import hygiene, wire
 from stoker._engine.messages import Allowance, CannotStart, Note, Reply, Retiring
 from stoker._engine.runner import Runner
 from stoker._integrations.ray import paths, payload, surroundings
+from stoker._integrations.ray.actor import ANY_JOB
 from stoker._probes.memory import anonymous_bytes, free_heap_bytes
 from stoker._transport.segment import Segment
 
@@ -65,12 +66,14 @@ class Service:
         except Exception as error:
             self.send(CannotStart(payload.explain_failure(error, place, traceback.format_exc())))
             return self._take_answer()
-        refusal, doubts = paths.check(contents.places, place)
+        refusal, doubt = paths.check(contents.places, place)
         if refusal is not None:
             self.send(CannotStart(refusal))
             return self._take_answer()
-        for text in (*warnings, *doubts):
-            self.send(Note(0, 0, "warning", text))
+        for text in warnings:
+            self.send(Note(ANY_JOB, 0, "warning", text))
+        if doubt is not None:
+            self.send(Note(ANY_JOB, 0, "unseen folder", doubt))
         hygiene.use_one_core(hygiene.find_thread_pools())
         self._board.leave()
         self._shared = contents.shared

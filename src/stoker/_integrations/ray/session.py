@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 import ray
@@ -24,6 +25,15 @@ def current() -> Session | None:
         return None
     context = ray.get_runtime_context()
     return os.getpid(), context.get_node_id(), context.get_job_id()
+
+
+def wait(refs: list[Any], timeout: float, count: int = 1) -> list[Any]:
+    """Those that are ready, once there are `count` of them or the time is up."""
+    try:
+        return ray.wait(refs, num_returns=count, timeout=timeout)[0]
+    except SystemError as error:
+        # That is what Ray makes of an exception from one of the user's signal handlers.
+        raise (error.__cause__ or error) from None
 
 
 def was_started_here() -> bool:

@@ -1,0 +1,103 @@
+"""A Ray cluster of several nodes on loopback, and datasets that its actors can import."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from torch.utils.data import Dataset
+
+TESTS = Path(__file__).parents[1]
+sys.path += [str(TESTS / "loader"), str(TESTS / "datasets")]
+pytest.register_assert_rewrite("loader_kit")
+
+STORE_BYTES = 100 << 20
+CPUS_A_NODE, NODES = 2, 2
+CPUS = CPUS_A_NODE * NODES
+
+
+@contextlib.contextmanager
+def ray_home():
+    """The environment of a Ray that leaves nothing behind, and that no other Ray can find."""
+    folder = tempfile.mkdtemp(prefix="ray")  # Short, since it holds Unix sockets.
+    try:
+        yield {
+            "RAY_TMPDIR": folder,
+            "STOKER_CACHE_DIR": folder,
+            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(STORE_BYTES),
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+            "RAY_memory_monitor_refresh_ms": "0",
+        }
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class Cluster:
+    """The trainer sits on a head with no CPUs, so every batch crosses from another node."""
+
+    def __init__(self):
+        import ray
+        from ray import cluster_utils
+
+        from stoker._integrations.ray.session import on_loopback
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+            stack.enter_context(mock.patch.object(sys, "excepthook", sys.excepthook))
+            stack.enter_context(mock.patch.dict(os.environ, stack.enter_context(ray_home())))
+            os.environ.pop("RAY_ADDRESS", None)
+            stack.enter_context(on_loopback())
+            self._cluster = cluster_utils.Cluster()
+            stack.callback(self._cluster.shutdown)
+            self._cluster.add_node(
+                num_cpus=0,
+                object_store_memory=2 * STORE_BYTES,
+                include_dashboard=False,
+                include_log_monitor=False,
+                no_monitor=True,
+                _system_config={"health_check_period_ms": 500, "health_check_initial_delay_ms": 0},
+            )
+            for _ in range(NODES):
+                self.add_node()
+            self.address = self._cluster.address
+            ray.init(address=self.address, log_to_driver=False)
+            stack.callback(ray.shutdown)
+            self.close = stack.pop_all().close
+
+    def add_node(self, **options):
+        return self._cluster.add_node(
+            num_cpus=CPUS_A_NODE, object_store_memory=STORE_BYTES, **options
+        )
+
+    def kill_node(self, node_id):
+        """By the ids of the processes that were started for it. Its workers end with them."""
+        (node,) = (node for node in self._cluster.worker_nodes if node.node_id == node_id)
+        self._cluster.remove_node(node, allow_graceful=False)
+
+
+def node_id(_index=None):
+    import ray
+
+    return ray.get_runtime_context().get_node_id()
+
+
+class Files(Dataset):
+    """Sample `i` is the number in the file named `i`."""
+
+    def __init__(self, folder, length=8):
+        self.folder = Path(folder)
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return int((self.folder / str(index)).read_text())
