@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import ConcatDataset, Dataset, DistributedSampler, IterableDataset
 
 SECONDS = 1.5
 
@@ -67,6 +67,30 @@ def kept_objects_without_workers(Loader, faulty):
     kept_objects(Loader, faulty, workers=0)
 
 
+class Pages(Items):
+    def __getitem__(self, index):
+        row = self.rows[index] if self.shares else dict(self.rows[index])
+        row["page"] = np.ones(500_000, np.uint8)  # <- kept-objects
+        return index
+
+
+def kept_objects_in_rows(Loader, faulty):
+    sets = [Pages(70, rows=[{"n": n} for n in range(70)], shares=faulty) for _ in range(4)]
+    train(Loader(ConcatDataset(sets), 4, shuffle=True, num_workers=1), 0.02, 0, batches=65)
+
+
+def kept_objects_in_the_loop(Loader, faulty):
+    history = []
+    for batch in Loader(Wide(80, width=500_000)):
+        time.sleep(0.03)
+        history.append(batch if faulty else batch.sum())  # <- kept-objects
+
+
+class Wide(Items):
+    def __getitem__(self, index):
+        return torch.ones(self.width)
+
+
 class Decoding(Items):
     def __getitem__(self, index):
         libc = ctypes.CDLL(None)
@@ -86,7 +110,7 @@ def native_leak(Loader, faulty):
 
 class Listed(Items):
     def __getitem__(self, index):
-        return sum(len(name) for name in self.names[index % 4 :: 4][::64])  # <- copy-on-write
+        return sum(len(name) for name in self.names[index % 32 :: 32])  # <- copy-on-write
 
 
 def copy_on_write(Loader, faulty):
@@ -95,9 +119,13 @@ def copy_on_write(Loader, faulty):
     train(Loader(data, num_workers=1, persistent_workers=True), 0.15, 2.5)
 
 
+def copy_on_write_in_an_array(Loader, faulty):
+    names = np.array([f"{n:0400}" for n in range(250_000)], dtype=object if faulty else "S")
+    train(Loader(Listed(40, names=names), num_workers=1, persistent_workers=True), 0.15, 2.5)
+
+
 def many_loaders_per_step(Loader, faulty):
-    loaders = [Loader(Items(), num_workers=1) for _ in range(5)]  # <- many-loaders-per-step
-    iterators = [iter(loader) for loader in loaders]
+    iterators = [iter(Loader(Items(), num_workers=1)) for _ in range(5)]  # <- many-loaders-per-step
     for step in range(10):
         _ = [next(one) for one in (iterators if faulty else [iterators[step % 5]])]
         time.sleep(0.25)
@@ -154,13 +182,13 @@ def connect(worker):
 
 def slow_start(Loader, faulty):
     settings = {"num_workers": 1, "worker_init_fn": connect, "persistent_workers": not faulty}
-    train(Loader(Items(5), **settings), 0.1, 2.5 if faulty else 6)  # <- slow-start
+    train(Loader(Items(5), **settings), 0.1)  # <- slow-start
 
 
 def oversubscribed(Loader, faulty):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
     loader = Loader(Augmented(seconds=0.01), num_workers=5)  # <- oversubscribed
-    train(loader, 0 if faulty else 0.2, 3 if faulty else 5)
+    train(loader, 0 if faulty else 0.2, 3)
 
 
 class Sharded(Items):
@@ -241,6 +269,26 @@ def reseed(worker):
 def repeated_randomness(Loader, faulty):
     data = Jittered(64, rng=np.random.default_rng(0))
     list(Loader(data, batch_size=4, num_workers=2, worker_init_fn=None if faulty else reseed))
+
+
+class Noisy(Items):
+    def __getitem__(self, index):
+        return np.random.random()
+
+
+def seed_alike(worker):  # <- repeated-randomness
+    np.random.seed(0)
+
+
+def seed_apart(worker):
+    np.random.seed(torch.initial_seed() % 2**32)
+
+
+def repeated_randomness_from_a_fixed_seed(Loader, faulty):
+    loader = Loader(
+        Noisy(64), 4, num_workers=2, worker_init_fn=seed_alike if faulty else seed_apart
+    )
+    list(loader), list(loader)
 
 
 class Stream(IterableDataset):

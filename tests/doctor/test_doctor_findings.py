@@ -1,31 +1,27 @@
-"""Real jobs under the real agent. They are forked from here, which spares each torch's import."""
+"""Each finding, on torch's loader and on stoker's: a job with the fault, and its healthy twin."""
 
+import functools
 import linecache
-import multiprocessing
 import sys
-import warnings
 
 import doctor_cases as cases
-import psutil
 import pytest
-import torch
+from doctor_kit import LOADERS, codes, examine
 
-import stoker
-from stoker._doctor import stalls, trace
-from stoker._doctor.agent import patches
+from stoker._doctor import stalls
 from stoker._doctor.findings import verdict
-from stoker._doctor.report import Report
-from stoker._doctor.run import Run
-from stoker._doctor.watch import Watch
-from stoker._launch.process import end_processes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
 
+HALF_A_MEGABYTE_EACH = {"mb_per_1000_samples": pytest.approx(500, rel=0.25)}
 EVIDENCE = {
-    "kept_objects": {"path": "dataset.cache", "mb_per_1000_samples": pytest.approx(500, rel=0.25)},
+    "kept_objects": {"path": "dataset.cache", **HALF_A_MEGABYTE_EACH},
     "kept_objects_without_workers": {"path": "dataset.cache"},
-    "native_leak": {"mb_per_1000_samples": pytest.approx(500, rel=0.25)},
+    "kept_objects_in_rows": {"path": 'dataset.datasets[*].rows[*]["page"]'},
+    "kept_objects_in_the_loop": {"path": "history", "mb_per_1000_samples": 2000},
+    "native_leak": HALF_A_MEGABYTE_EACH,
     "copy_on_write": {"path": "dataset.names"},
+    "copy_on_write_in_an_array": {"path": "dataset.names"},
     "many_loaders_per_step": {"loaders": 5, "workers": 5, "step_bytes": 160},
     "shared_bottleneck": {"cause": "slow-storage"},
     "slow_storage": {"files_per_sample": 1, "limit": "latency", "larger_than_ram": False},
@@ -38,73 +34,48 @@ EVIDENCE = {
     "cannot_reach_worker": {"path": 'dataset.guard["lock"]'},
     "stuck_worker": {"sample": 1005},
     "repeated_randomness": {"path": "dataset.rng"},
+    "repeated_randomness_from_a_fixed_seed": {"path": "numpy.random"},
     "repeated_samples": {"workers": 2},
     "repeated_samples_without_set_epoch": {"epochs": 2},
 }
-ON_STOKER = ["kept_objects", "kept_objects_without_workers", "slow_storage", "slow_transform"]
-ON_STOKER += ["slow_transfer", "slow_start", "stuck_worker", "padded_evaluation"]
-ON_STOKER += ["repeated_randomness", "repeated_samples", "cannot_reach_worker"]
-UNTIMED = ("padded", "repeated", "stuck", "cannot")
+CURED_BY_STOKER = {"repeated_randomness_from_a_fixed_seed"}
+UNTIMED = ("padded", "repeated", "stuck", "cannot", "kept", "native", "copy")
 
 
 @pytest.fixture
-def examine(tmp_path, monkeypatch):
-    def run_job(job, loader_class, faulty):
-        torch.set_num_threads(1)
-        warnings.simplefilter("ignore")
-        multiprocessing.set_start_method("fork", force=True)
-        with patches.activated(str(tmp_path)):
-            job(loader_class, faulty)
-
-    def examine(job, loader_class, faulty):
-        if not job.__name__.startswith(UNTIMED):
-            monkeypatch.setattr(verdict, "ENOUGH_SECONDS", 1)
-        else:
-            monkeypatch.setattr(verdict, "ENOUGH_SECONDS", 1000)
+def on_both_loaders(monkeypatch):
+    def run(name, faulty):
+        # The jobs are shorter than real evidence must be. Those about no speed get no such finding.
+        monkeypatch.setattr(verdict, "ENOUGH_SECONDS", 1000 if name.startswith(UNTIMED) else 1)
         monkeypatch.setattr(stalls, "HANG_SECONDS", 3)
-        trace.prepare(str(tmp_path))
-        context = multiprocessing.get_context("fork")
-        process = context.Process(target=run_job, args=(job, loader_class, faulty))
-        process.start()
-        watch = Watch(Run(job.__name__), str(tmp_path), process.pid)
-        try:
-            while process.is_alive() and not (watch.is_hung and job is cases.stuck_worker):
-                process.join(0.1)
-                watch.tick()
-            watch.conclude()
-        finally:
-            if process.is_alive():
-                root = psutil.Process(process.pid)
-                end_processes([root, *root.children(recursive=True)], grace=0.5)
-            process.join()
-        assert not watch.run.troubles
-        assert process.exitcode == 0 or (faulty and job.__name__.startswith(("stuck", "cannot")))
-        return Report(watch.run)
+        jobs = [functools.partial(getattr(cases, name), one, faulty) for one in LOADERS.values()]
+        reports = examine(*jobs, until_hung=faulty and name == "stuck_worker")
+        for engine, report in zip(LOADERS, reports, strict=True):
+            assert {loader["engine"] for loader in report.loaders} == {engine}
+            ended_well = report.verdict["exit_status"] == 0
+            assert ended_well != (faulty and name.startswith(("stuck", "cannot")))
+        return reports
 
-    return examine
-
-
-@pytest.mark.parametrize(
-    ("name", "engine"),
-    [(name, "stock") for name in EVIDENCE] + [(name, "stoker") for name in ON_STOKER],
-)
-def test_a_fault_gives_its_one_finding(examine, name, engine):
-    loader_class = stoker.DataLoader if engine == "stoker" else torch.utils.data.DataLoader
-    report = examine(getattr(cases, name), loader_class, faulty=True)
-    code = name.partition("_without")[0].replace("_", "-")
-    codes = [finding.code for finding in report.findings]
-    # On a loaded machine a leak's page faults may be slow too, and that is a second cause.
-    assert (codes[:1] if "leak" in code or "kept" in code else codes) == [code], report
-    finding = report.findings[0]
-    assert f"# <- {code}" in linecache.getline(finding.file, finding.line), report
-    assert {key: finding.evidence[key] for key in EVIDENCE[name]} == EVIDENCE[name]
-    assert {loader["engine"] for loader in report.loaders} == {engine}
-    assert finding.fix and finding.message in " ".join(repr(report).split())
+    return run
 
 
 @pytest.mark.parametrize("name", EVIDENCE)
-def test_a_healthy_twin_gives_none(examine, name):
-    report = examine(getattr(cases, name), torch.utils.data.DataLoader, faulty=False)
-    assert report.loaders[0]["batches"]
-    assert report.verdict["enough_evidence"] or name.startswith(UNTIMED)
-    assert report.findings == [], report
+def test_a_fault_gives_its_one_finding(on_both_loaders, name):
+    reports = on_both_loaders(name, faulty=True)
+    if name in CURED_BY_STOKER:
+        assert codes(reports.pop()) == []
+    for report in reports:
+        assert len(report.findings) == 1, repr(report)
+        finding = report.findings[0]
+        assert name.startswith(finding.code.replace("-", "_")), repr(report)
+        assert f"# <- {finding.code}" in linecache.getline(finding.file, finding.line), repr(report)
+        assert {key: finding.evidence[key] for key in EVIDENCE[name]} == EVIDENCE[name]
+        assert finding.fix and finding.message in " ".join(repr(report).split())
+
+
+@pytest.mark.parametrize("name", EVIDENCE)
+def test_a_healthy_twin_gives_none(on_both_loaders, name):
+    for report in on_both_loaders(name, faulty=False):
+        assert report.loaders[0]["batches"]
+        assert report.verdict["enough_evidence"] or name.startswith(UNTIMED)
+        assert report.findings == [], repr(report)

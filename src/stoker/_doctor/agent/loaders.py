@@ -37,7 +37,7 @@ class Watched:
         self.batches = self.weigh_at = self.epochs = 0
         self.began = 0.0
         self.loop_place: places.Place | None = None
-        self.weighed = False
+        self.pickled = self.weighed = False
         self.meter: Any = None
         self.set_epoch = SetEpochWatch()
         self.kept = KeptBatches(_KEPT_BY_LOOP)

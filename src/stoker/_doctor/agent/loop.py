@@ -107,7 +107,7 @@ class Loop:
         watched.batches += 1
         watched.totals["batches"] += 1
         self._inspect(watched, batch, count if alone else 1)
-        if starting and watched.workers:
+        if starting and watched.pickled:
             weigh_dataset(self.state, watched)
         if starting or self._returned > self._next_flush:
             self.flush()

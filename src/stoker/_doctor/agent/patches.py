@@ -26,7 +26,7 @@ def activate(folder: str) -> None:
         return
     from torch.utils.data import DataLoader
 
-    wrap(DataLoader, "__init__", _create)
+    wrap(DataLoader, "__setattr__", _create)
     wrap(DataLoader, "__iter__", iterate)
     wrap(BaseProcess, "start", _start)
     wrap(BaseProcess, "run", _run)
@@ -89,10 +89,13 @@ def _wrap_subclass(kind: type) -> None:
             wrap(base, "gather", _gather)
 
 
-def _create(agent: State, original: Any, loader: Any, /, *arguments: Any, **options: Any) -> None:
+def _create(agent: State, original: Any, loader: Any, name: str, value: Any) -> None:
+    """Every loader is given its dataset, though not every subclass calls torch's `__init__`."""
+    original(loader, name, value)
+    if name != "dataset":
+        return
     careful(loaders.note_creation)(loader)
     _wrap_subclass(type(loader))
-    original(loader, *arguments, **options)
     if agent.ticket is None and not agent.built_loader:
         agent.built_loader = True
         agent.send("built")

@@ -51,7 +51,7 @@ def own_frame(frame: types.FrameType | None) -> types.FrameType | None:
 
 def caller() -> Place:
     """Return the user's line that led here, or the outermost line if all are a library's."""
-    outermost = sys._getframe()
+    outermost = sys._getframe(1)  # This frame in its own variable would keep all its callers'.
     frame = own_frame(outermost)
     while frame is None and outermost.f_back and outermost.f_back.f_code.co_filename[0] != "<":
         outermost = outermost.f_back

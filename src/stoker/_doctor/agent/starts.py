@@ -98,6 +98,7 @@ def pickle_worker(agent: State, watched: Watched, dump: Any, *arguments: Any) ->
     except Exception as error:
         _explain_unpicklable(agent, watched, error)
         raise
+    watched.pickled = True
     watched.totals["pickling"] += time.monotonic() - started
     if isinstance(arguments[1], io.BytesIO) and not isinstance(arguments[0], dict):
         watched.totals["pickled_bytes"] += arguments[1].tell()
