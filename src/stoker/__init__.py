@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from stoker._errors import StokerError, StokerWarning
+from stoker._integrations import watch_frameworks as _watch_frameworks
 
 if _typing.TYPE_CHECKING:
     from stoker._datasets.cache import cached
@@ -57,3 +58,7 @@ def __getattr__(name: str) -> _typing.Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *_HOMES})
+
+
+# Now, not at the first loader: Lightning reads a checkpoint before it asks for one.
+_watch_frameworks()

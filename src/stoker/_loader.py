@@ -15,7 +15,7 @@ from stoker import _torch_private
 from stoker._engine import checkpoint, events
 from stoker._engine.backends import pool_makers
 from stoker._engine.iterator import BatchIterator
-from stoker._engine.ledger import Ledger, ledger_of
+from stoker._engine.ledger import ledger_of
 from stoker._engine.settings import (
     DEFAULT_OPTIONS,
     check_options,
@@ -26,7 +26,8 @@ from stoker._engine.settings import (
 from stoker._engine.stats import Stats
 from stoker._errors import StokerError
 from stoker._gather import gather
-from stoker._integrations import fallback, is_disabled, watch_frameworks
+from stoker._integrations import fallback, is_disabled
+from stoker._order.passes import assumed_pass
 from stoker._order.source_batches import SourceBatches, index_sampler_for
 from stoker._transport.device import OnDevice
 
@@ -124,15 +125,17 @@ class DataLoader(StockLoader[_Sample_co]):
             setattr(self, name, value)
 
     def _stoker_take_after(self, model: "DataLoader[Any]", *, stands_in: bool) -> None:
-        """Finish a framework's copy of `model`. The model's books are then a stand-in's."""
+        """Finish a framework's copy of `model`, which may from now on be run in its place."""
         self._stoker_set_options(model._stoker_options())
         self._prefetch_chosen = model._prefetch_chosen
         if stands_in:
             vars(model)[_STAND_IN] = _StandIn(self)
 
-    def _stoker_ledger(self) -> Ledger:
-        stand_in = vars(self).get(_STAND_IN)
-        return ledger_of(self if stand_in is None or stand_in() is None else stand_in())
+    def _stoker_in_use(self) -> "DataLoader[Any]":
+        """This loader, or the copy that a framework runs in its place."""
+        reference = vars(self).get(_STAND_IN)
+        stand_in = reference and reference()
+        return self if stand_in is None else stand_in
 
     def _stoker_spelled_out(self, sampler: Any = None) -> "DataLoader[Any]":
         """A twin for code that knows nothing of a Mix's `batch_sizes`; without those, itself."""
@@ -150,7 +153,8 @@ class DataLoader(StockLoader[_Sample_co]):
         """For `install`'s subclass, which has no `__iter__` of its own so that it stays plain."""
 
     def _stoker_state(self, end_epoch: bool) -> dict[str, Any]:
-        if uses_stock_engine(self):
+        # A subclass that only wraps another loader may never have run torch's `__init__`.
+        if "dataset" not in vars(self) or uses_stock_engine(self):
             return {}
         return checkpoint.save(read_settings(self), ledger_of(self), end_epoch)
 
@@ -187,7 +191,7 @@ class DataLoader(StockLoader[_Sample_co]):
 
     def stats(self) -> Stats:
         """Totals over all epochs so far."""
-        return self._stoker_ledger().stats._copy()
+        return ledger_of(self._stoker_in_use()).stats._copy()
 
     def gather(self, values: Any) -> Any:
         """All ranks' values in the sampler's order, without its padding.
@@ -195,7 +199,10 @@ class DataLoader(StockLoader[_Sample_co]):
         Call it on every rank after a pass, with a value per sample in the order that they came:
         a tensor, a dict of tensors or a list. With no process group it returns its input.
         """
-        return gather(self._stoker_ledger().log, values)
+        loader = self._stoker_in_use()
+        if uses_stock_engine(loader):
+            return gather(assumed_pass(loader.sampler, loader.batch_size, loader.drop_last), values)
+        return gather(ledger_of(loader).log, values)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop stands. After an epoch's last batch, that is the next epoch's start."""
@@ -214,7 +221,7 @@ class DataLoader(StockLoader[_Sample_co]):
         """Stop the workers and free shared memory. Batches stay valid, and the loader usable."""
         _torch_private.take_persistent_iterator(self)
         ledger_of(self).close()
-        self._stoker_ledger().close()
+        ledger_of(self._stoker_in_use()).close()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -237,4 +244,3 @@ def uses_stock_engine(loader: StockLoader[Any]) -> bool:
 
 
 pool_makers["ray"] = _make_ray_pool
-watch_frameworks()

@@ -9,7 +9,7 @@ import torch
 from integration_data import plain
 from integration_kit import same
 
-logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+logging.disable(logging.WARNING)
 warnings.simplefilter("ignore")
 
 

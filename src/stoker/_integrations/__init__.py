@@ -8,6 +8,7 @@ from stoker._launch.hooks import after_import
 
 # The module of a framework that must have run -> our module that then adapts it.
 _ADAPTERS = {
+    "accelerate.checkpointing": "accelerate_checkpoints",
     "accelerate.data_loader": "accelerate",
     "lightning.pytorch.trainer.trainer": "lightning",
     "pytorch_lightning.trainer.trainer": "lightning",
@@ -16,6 +17,11 @@ _ADAPTERS = {
 
 def is_disabled() -> bool:
     return os.environ.get("STOKER_DISABLE", "").strip().lower() not in ("", "0", "false", "no")
+
+
+def is_adopted(loader: object) -> bool:
+    """Whether it was written as torch's loader, and is stoker's only through `install`."""
+    return hasattr(type(loader), "_stoker_resumes_unasked")
 
 
 def watch_frameworks() -> None:

@@ -13,7 +13,9 @@ import torch.utils.data
 from torch.utils.data import DistributedSampler
 
 import stoker
-from stoker._integrations.patching import divert
+from stoker._errors import warn
+from stoker._integrations import is_adopted
+from stoker._integrations.patching import divert, wrap
 from stoker._order.samplers import sharder, shuffles
 
 _ALONE = {"split_batches": False, "dispatch_batches": False}
@@ -22,13 +24,19 @@ _ALONE = {"split_batches": False, "dispatch_batches": False}
 def adapt(module: str) -> None:
     divert(sys.modules[module].prepare_data_loader, _prepare)
     divert(sys.modules[module].skip_first_batches, _skip)
+    dispatcher = sys.modules[module].DataLoaderDispatcher
+    if hasattr(dispatcher, "_update_state_dict"):
+        wrap(dispatcher, "_fetch_batches", _dispatch)
+        wrap(dispatcher, "load_state_dict", _load_on_reader)
 
 
 def _prepare(prepare: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     settings = inspect.signature(prepare).bind(*arguments, **options).arguments
     given = settings.pop("dataloader")
     model = _inner(given)
-    if not _is_ours(model):
+    # A script that was written for torchdata's loader may have checkpoints in its format.
+    wants_torchdata = settings.get("use_stateful_dataloader") and is_adopted(model)
+    if wants_torchdata or not _is_ours(model):
         return prepare(given, **settings)
     # stoker's loader has a state of its own, so torchdata's is not needed in its place.
     stateful = settings.pop("use_stateful_dataloader", False)
@@ -57,6 +65,21 @@ def _skip(skip: Callable[..., Any], dataloader: Any, *arguments: Any, **options:
     return _keep_engine(skip(given, *arguments, **options), model, False, stands_in=False)
 
 
+def _dispatch(fetch: Callable[..., Any], wrapper: Any, *arguments: Any) -> Any:
+    """Rank 0 reads a batch for each rank, a step ahead. The state is the one before them all."""
+    if not _is_ours(wrapper.base_dataloader):
+        return fetch(wrapper, *arguments)
+    state = wrapper.base_dataloader.state_dict()
+    fetched = fetch(wrapper, *arguments)
+    wrapper.dl_state_dict = state
+    return fetched
+
+
+def _load_on_reader(load: Callable[..., None], wrapper: Any, *arguments: Any, **named: Any) -> None:
+    if wrapper.state.process_index == 0 or not _is_ours(wrapper.base_dataloader):
+        load(wrapper, *arguments, **named)
+
+
 def _is_ours(loader: Any) -> bool:
     return issubclass(type(loader), stoker.DataLoader)  # A wrapper's `__class__` is its loader's.
 
@@ -72,6 +95,9 @@ def _inner(loader: Any) -> Any:
 
 def _keep_engine(rebuilt: Any, model: Any, stateful: bool, *, stands_in: bool) -> Any:
     wrapper, inner = _wrapper(rebuilt), _inner(rebuilt)
+    if type(inner).__module__.startswith("accelerate"):  # Its wrappers used to be subclasses.
+        warn("This release of Accelerate puts torch's loader in place of stoker's. Upgrade it.")
+        return rebuilt
     inner.__class__ = stoker.DataLoader
     inner._stoker_take_after(model, stands_in=stands_in)
     if wrapper is not inner:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import stoker
 from stoker._errors import StokerError, warn
-from stoker._integrations import is_disabled
+from stoker._integrations import is_adopted, is_disabled
 from stoker._integrations.patching import wrap
 
 Places = dict[int, dict[str, Any]]  # By the loader's number among the training loaders.
@@ -36,7 +36,7 @@ def _is_ours(loader: Any) -> bool:
 
 
 def _is_adopted(loader: Any) -> bool:
-    return _is_ours(loader) and hasattr(type(loader), "_stoker_resumes_unasked")
+    return _is_ours(loader) and is_adopted(loader)
 
 
 def _stateful(combined: Any) -> Iterator[tuple[int, Any]]:
@@ -69,6 +69,11 @@ def _places_of_step(loop: Any) -> Places:
     return _places(loop._combined_loader, progress.is_last_batch)
 
 
+def _own_entry(loop: Any) -> dict[str, Places]:
+    """Only on loading does Lightning settle whether an epoch that was stopped early goes on."""
+    return {"step": _places_of_step(loop), "epoch": _places(loop._combined_loader, True)}
+
+
 def _gather_first(save: Callable[..., Any], trainer: Any, *arguments: Any, **options: Any) -> Any:
     """Every rank calls this, except that one which failed may save on its own."""
     loop = trainer.fit_loop
@@ -76,7 +81,7 @@ def _gather_first(save: Callable[..., Any], trainer: Any, *arguments: Any, **opt
     in_group = dist.is_available() and dist.is_initialized()
     if has_ours and in_group and trainer.world_size > 1 and not trainer.interrupted:
         loop._stoker_ranks = [None] * dist.get_world_size()
-        dist.all_gather_object(loop._stoker_ranks, _places_of_step(loop))
+        dist.all_gather_object(loop._stoker_ranks, _own_entry(loop))
     try:
         return save(trainer, *arguments, **options)
     finally:
@@ -87,15 +92,15 @@ def _save(save: Callable[[Any], dict[str, Any]], loop: Any) -> dict[str, Any]:
     saved, stateful = save(loop), list(_stateful(loop._combined_loader))
     if not any(_is_ours(loader) for _, loader in stateful):
         return saved
-    places = _places_of_step(loop)
+    entry = _own_entry(loop)
     states = [
-        places.get(number, state)
+        entry["step"].get(number, state)
         for (number, loader), state in zip(stateful, saved.pop(_LIGHTNINGS_KEY), strict=True)
         if not _is_adopted(loader)
     ]
     if states:
         saved[_LIGHTNINGS_KEY] = states
-    saved[_KEY] = {"version": _VERSION, "ranks": vars(loop).get("_stoker_ranks", [places])}
+    saved[_KEY] = {"version": _VERSION, "ranks": vars(loop).get("_stoker_ranks", [entry])}
     return saved
 
 
@@ -120,7 +125,7 @@ def _load(load: Callable[[Any], None], loop: Any) -> None:
         loader.load_state_dict(state)
     # Between epochs Lightning loads no state, yet a Mix and a generator have to carry on.
     if saved and (loop.restarting or not loop.trainer.reload_dataloaders_every_n_epochs):
-        places = _own_places(saved, loop.trainer)
+        places = _saved_entry(saved, loop.trainer)["step" if loop.restarting else "epoch"]
         for number, loader in stateful:
             if _is_ours(loader) and places.get(number):
                 _resume(loader, places[number], midway=loop.restarting)
@@ -132,7 +137,7 @@ def _is_our_state(state: Any) -> bool:
     return isinstance(state, dict) and (not state or str(state.get("format")).startswith("stoker."))
 
 
-def _own_places(saved: dict[str, Any], trainer: Any) -> Places:
+def _saved_entry(saved: dict[str, Any], trainer: Any) -> dict[str, Places]:
     if saved.get("version") != _VERSION:
         raise StokerError(
             f"the checkpoint's loader states have format version {saved.get('version')!r}, and "

@@ -82,6 +82,31 @@ def check_save_state_resumes_mid_epoch():
     same(plain(list(prepared)), following)
 
 
+def check_save_state_resumes_a_stream_that_rank_0_deals_out():
+    assert_stream_resumes(dispatch_batches=True)
+
+
+def check_save_state_resumes_a_stream_that_each_rank_reads():
+    assert_stream_resumes(dispatch_batches=False)
+
+
+def assert_stream_resumes(**options):
+    def start():
+        running = accelerator(use_stateful_dataloader=True, **options)
+        return running, running.prepare(stoker.DataLoader(Counting(16), 2))
+
+    running, prepared = start()
+    whole = []
+    for batch in prepared:
+        whole.append(batch.tolist())
+        running.save_state(f"state-{len(whole)}")
+    running.wait_for_everyone()
+    for steps in (1, 3, 4):
+        running, prepared = start()
+        running.load_state(f"state-{steps}")
+        same(plain(list(prepared)), whole[steps:] or whole)
+
+
 def check_a_mix_takes_one_source_a_step():
     mix = stoker.Mix([Numbers(12), Numbers(8, 100)], batch_sizes=[3, 2])
     prepared = accelerator().prepare(stoker.DataLoader(mix, shuffle=True, num_workers=1))
@@ -112,6 +137,8 @@ def check_under_install():
     prepared = accelerator().prepare(Stock(Numbers(8), 2))
     same(of_all_ranks(plain(list(prepared))), [[[0, 1], [4, 5]], [[2, 3], [6, 7]]])
     same(prepared.stats().batches, 2)
+    kept = accelerator(use_stateful_dataloader=True).prepare(Stock(Numbers(8), 2))
+    same(type(kept.base_dataloader).__name__, "StatefulDataLoader")
     check_a_mix_takes_one_source_a_step()
     check_a_prepared_loader_can_be_copied()
 

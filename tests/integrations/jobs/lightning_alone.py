@@ -1,5 +1,6 @@
 """Lightning in one process."""
 
+import multiprocessing
 import os
 import pickle
 import sys
@@ -38,9 +39,36 @@ def with_options(kind=None):
     return (kind or stoker.DataLoader)(Threaded(6, bad=[1]), batch_size=3, num_workers=1, **OPTIONS)
 
 
-def check_options_survive_when_stoker_is_first_used_inside_a_hook():
+def as_if_fresh(function):
     assert "stoker._loader" not in sys.modules
-    assert_predicts_with_options(datamodule=Hooks(with_options))
+    process = multiprocessing.get_context("fork").Process(target=function)
+    process.start()
+    process.join()
+    same(process.exitcode, 0)
+
+
+def check_options_survive_when_stoker_is_first_used_inside_a_hook():
+    as_if_fresh(lambda: assert_predicts_with_options(datamodule=Hooks(with_options)))
+
+
+def check_a_fresh_process_resumes_though_its_loader_comes_after_the_checkpoint():
+    def make():
+        return stoker.DataLoader(stoker.Mix([Numbers(9)], [1], length=3), 3)
+
+    as_if_fresh(lambda: fit(make, callbacks=[SaveAlways()]))
+    as_if_fresh(lambda: same(fit(make, "epoch-1.ckpt", max_epochs=2), [[3, 4, 5]]))
+
+
+def check_resume_after_max_steps():
+    def make():
+        return stoker.DataLoader(Numbers(8), 2)
+
+    stopped = trainer(max_steps=2)
+    stopped.fit(Noting(), datamodule=Hooks(make))
+    stopped.save_checkpoint("stopped.ckpt")
+    same(fit(make, "stopped.ckpt", max_steps=5, max_epochs=-1), [[4, 5], [6, 7], [0, 1]])
+    # Without max_steps, Lightning takes the stopped epoch for a finished one.
+    same(flat(fit(make, "stopped.ckpt", max_epochs=2)), list(range(8)))
 
 
 def check_options_survive_the_rebuild():
@@ -157,6 +185,21 @@ def check_a_checkpoint_from_another_dataset_is_refused_unless_stoker_is_disabled
     assert any("afresh" in str(one.message) for one in caught)
 
 
+def check_the_other_package_name():
+    import pytorch_lightning
+
+    class Passing(stoker.DataLoader):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+
+    class Echo(pytorch_lightning.LightningModule):
+        def predict_step(self, batch, number):
+            return batch
+
+    predicting = pytorch_lightning.Trainer(accelerator="cpu", barebones=True)
+    same(flat(plain(predicting.predict(Echo(), with_options(Passing)))), [0, 2, 3, 4, 5])
+
+
 def check_under_install_checkpoints_stay_exchangeable():
     """Last, since there is no way back from `install`."""
 
@@ -172,6 +215,19 @@ def check_under_install_checkpoints_stay_exchangeable():
     assert "combined_loader" not in saved["loops"]["fit_loop"]["state_dict"]
     same(fit(lambda: make(8), "step-1.ckpt"), [[0, 1], [2, 3], [4, 5]])
     same(flat(plain(trainer().predict(Noting(), datamodule=Hooks(make)))), list(range(6)))
+
+    class Wrapper(Stock):
+        def __init__(self, inner):
+            self.inner, self.num_workers, self.multiprocessing_context = inner, 0, None
+            self.persistent_workers = False
+
+        def __iter__(self):
+            return iter(self.inner)
+
+        def __len__(self):
+            return len(self.inner)
+
+    same(len(fit(lambda: Wrapper(make()), callbacks=[SaveAlways()])), 3)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,11 @@
 """Lightning's DDP on two gloo ranks."""
 
+from stoker import DataLoader  # noqa: F401 (here stoker comes first, and Lightning later)
+
+# isort: split
+import os
+from unittest import mock
+
 import torch
 from integration_data import Counting, Noisy, Numbers, Threaded, flat, plain
 from integration_kit import of_all_ranks, run_checks, same
@@ -27,6 +33,12 @@ def check_gather_is_exact():
         same(module.gathered, list(range(count)))
         # The loader that Lightning was given answers for the copy that it ran.
         same(loader.gather(torch.cat(module.validated)).tolist(), list(range(count)))
+
+
+def check_gather_is_exact_with_stoker_disabled():
+    with mock.patch.dict(os.environ, STOKER_DISABLE="1"):
+        trainer().validate(module := Scoring(), stoker.DataLoader(Numbers(7), 2), verbose=False)
+    same(module.gathered, list(range(7)))
 
 
 def check_gather_during_fit():

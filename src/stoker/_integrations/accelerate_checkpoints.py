@@ -1,0 +1,63 @@
+"""Gives each rank a file of its own for its loaders' states in `Accelerator.save_state`.
+
+Accelerate has every rank write to the same file, which ends up as any one's, or as a mixture.
+"""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import stoker
+from stoker._integrations.patching import divert
+
+
+def adapt(module: str) -> None:
+    divert(sys.modules[module].save_accelerator_state, _save)
+    divert(sys.modules[module].load_accelerator_state, _load)
+
+
+def _save(save: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    files = _own_files(inspect.signature(save).bind(*arguments, **options).arguments)
+    with _passed_over(files):
+        result = save(*arguments, **options)
+    for path, loader in files.items():
+        torch.save(loader.state_dict(), path)
+    return result
+
+
+def _load(load: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    files = _own_files(inspect.signature(load).bind(*arguments, **options).arguments)
+    files = {path: loader for path, loader in files.items() if path.exists()}
+    with _passed_over(files):
+        result = load(*arguments, **options)
+    for path, loader in files.items():
+        loader.load_state_dict(torch.load(path, weights_only=True))
+    return result
+
+
+def _own_files(given: dict[str, Any]) -> dict[Path, Any]:
+    """Rank 0 keeps Accelerate's file, which also serves a rank that has none."""
+    rank, folder = given["process_index"], given.get("output_dir", given.get("input_dir"))
+    return {
+        Path(folder, f"dl_state_dict_{number}_rank_{rank}.bin"): loader
+        for number, loader in enumerate(given["dataloaders"])
+        if rank
+        and getattr(loader, "use_stateful_dataloader", False)
+        and type(getattr(loader, "base_dataloader", None)) is stoker.DataLoader
+    }
+
+
+@contextlib.contextmanager
+def _passed_over(files: dict[Path, Any]) -> Iterator[None]:
+    for loader in files.values():
+        loader.use_stateful_dataloader = False
+    try:
+        yield
+    finally:
+        for loader in files.values():
+            loader.use_stateful_dataloader = True
