@@ -195,7 +195,7 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"no such job: {', '.join(unknown)}")
-    warnings.filterwarnings("ignore", "This DataLoader will create")
+    warnings.filterwarnings("ignore", "This DataLoader will create|The loop spends")
     print(machine())
     verdicts = []
     for job in options.jobs or JOBS:
