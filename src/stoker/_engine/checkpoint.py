@@ -175,8 +175,9 @@ def _resume(settings: Settings, ledger: Ledger, state: State) -> Position:
         if state_loses_samples(dataset):
             fix = "Its own state leaves out the shuffle buffer, whose samples would be lost."
     else:
-        replayed = state["delivered"] and not order.predictable and not state["order"]["snapshot"]
-        what, cost = type(order.sampler).__name__, "pulls and drops every index up to there"
+        sampler = samplers.users_own(order.index_sampler)
+        replayed = state["delivered"] and sampler is not None and not state["order"]["snapshot"]
+        what, cost = type(sampler).__name__, "pulls and drops every index up to there"
     if replayed:
         ledger.notices.once(
             "replay",

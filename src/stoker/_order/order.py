@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import itertools
 from collections import deque
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler
 
-from stoker._order import generators, samplers
+from stoker._order import dealing, generators, samplers
 from stoker._order.mix import Mix
 from stoker._order.seeds import key_number
 from stoker._order.source_batches import SourceBatches, chosen_sampler
@@ -73,11 +74,10 @@ class Order:
             self.at_iter = generators.changed(before, generators.capture(self.watched))
 
     def start(self, skip: int = 0) -> None:
-        """Make the iterator. Only a `SourceBatches` can `skip` batches."""
         self.sampler_epoch = self.keeper_epoch()
         self.iterator, self.exhausted = None, False
         self.first_snapshot = self.snapshot()
-        if self._is_dealt_here():
+        if skip or self._is_dealt_here():
             self.iterator = self._deal(skip)
         else:
             self.iterator = iter(self.sampler)
@@ -93,17 +93,25 @@ class Order:
 
     def _keeps_laps(self) -> bool:
         mix, sampler = self._mix, self.sampler
-        weighted = mix is not None and mix._is_weighted and samplers.covers(sampler, len(mix))
-        return weighted and samplers.shuffles(sampler)
+        if mix is None or not mix._is_weighted or samplers.covered_length(sampler) != len(mix):
+            return False
+        return samplers.shuffles(sampler)
+
+    def can_jump(self) -> bool:
+        """Whether `start` can skip batches without making them."""
+        if isinstance(self.sampler, SourceBatches):
+            return True
+        return samplers.covered_length(self.sampler) is not None
 
     def _deal(self, skip: int) -> Iterator[Any]:
-        """Like torch's samplers, it draws nothing before the first pull."""
         epoch = self.keeper_epoch() or self.epoch
         if isinstance(self.sampler, SourceBatches):
             return self.sampler.batches(epoch, self.deals, skip)
         consumed = sum(world * samples for world, _, samples in self.deals)
-        mix = self._mix if self._keeps_laps() else None
-        return itertools.chain.from_iterable(_pieces(self.sampler, consumed, mix, epoch))
+        laps = None
+        if self._mix is not None and self._keeps_laps():
+            laps = functools.partial(self._mix._in_laps, epoch=epoch)
+        return dealing.remainder(self.sampler, consumed, skip * (self.batch_size or 1), laps)
 
     def close(self) -> None:
         """Let go of the sampler's list of indices, unless a state may yet have to see its end."""
@@ -201,17 +209,6 @@ class Order:
             with contextlib.suppress(TypeError, NotImplementedError), unseen:
                 self._length = len(self.index_sampler)
         return self._length
-
-
-def _pieces(sampler: Any, consumed: int, mix: Mix | None, epoch: int) -> Iterator[list[Any]]:
-    """This rank's share of an epoch whose first `consumed` samples, over all ranks, are done."""
-    if mix is None:
-        yield samplers.deal(samplers.shared_order(sampler)[consumed:], sampler)
-        return
-    order = mix._in_laps(samplers.permutation(sampler, len(mix)).numpy(), epoch)
-    step = getattr(sampler, "num_replicas", 1) << 14  # Whole rounds, so only the last is padded.
-    for start in range(consumed, len(order), step):
-        yield samplers.deal(order[start : start + step].tolist(), sampler)
 
 
 def _count(indices: Any) -> int:

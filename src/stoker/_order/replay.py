@@ -11,7 +11,6 @@ from stoker._errors import StokerError
 from stoker._order import generators, samplers
 from stoker._order.order import Order, Snapshot, Ticket
 from stoker._order.seeds import key_number
-from stoker._order.source_batches import SourceBatches
 
 Saved = dict[str, Any]
 FIELDS = "batches", "samples", "pulled", "checks", "snapshot", "at_iter", "at_pull", "idle", "deals"
@@ -101,7 +100,7 @@ def resume(order: Order, saved: Saved, old_world: int | None, same_rank: bool) -
 
 def _replay(order: Order, saved: Saved, same_rank: bool) -> Ticket | None:
     snapshot, batches = saved["snapshot"], saved["batches"]
-    jumps = isinstance(order.sampler, SourceBatches) and batches > 0
+    jumps = batches > 0 and order.can_jump()
     order.epoch = order.keeper_epoch() or order.epoch
     _start(order, saved, batches - 1 if jumps else 0)
     order.pulled = batches - 1 if jumps else snapshot["batches"] if snapshot and batches else 0

@@ -1,6 +1,5 @@
 """What can be known about a sampler from its class."""
 
-import copy
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -50,18 +49,26 @@ def is_torchs_own(sampler: Any) -> bool:
     return type(sampler) in _TORCH_SAMPLERS or type(sampler) in (list, tuple, range)
 
 
+def users_own(index_sampler: Any) -> Any:
+    """The first layer that is not from torch, a training framework or stoker, if there is one."""
+    known = "builtins", "torch", "stoker", "accelerate", "lightning", "lightning_fabric"
+    others = (s for s in layers(index_sampler) if type(s).__module__.split(".")[0] not in known)
+    return next(others, None)
+
+
 def is_unsharded(sampler: Any) -> bool:
     """Whether it is known to give every rank the whole dataset."""
     return type(sampler) in (SequentialSampler, RandomSampler, WeightedRandomSampler)
 
 
-def covers(sampler: Any, length: int) -> bool:
-    """Whether it is torch's own, and gives the ranks together each of `length` indices once."""
+def covered_length(sampler: Any) -> int | None:
+    """The n for which it is torch's own, and gives the ranks together each index below n once."""
     if type(sampler) is DistributedSampler:
-        return len(sampler.dataset) == length  # type: ignore[arg-type]
+        return len(sampler.dataset)  # type: ignore[arg-type]
+    plain = type(sampler) is SequentialSampler
     if type(sampler) is RandomSampler:
-        return not sampler.replacement and len(sampler) == len(sampler.data_source) == length
-    return type(sampler) is SequentialSampler and len(sampler) == length
+        plain = not sampler.replacement and len(sampler) == len(sampler.data_source)
+    return len(sampler) if plain else None
 
 
 def unbatched(index_sampler: Any) -> Any:
@@ -121,33 +128,3 @@ def rank_and_world(index_sampler: Any = None) -> tuple[int, int]:
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     return (int(rank), int(world)) if rank.isdigit() and world.isdigit() else (0, 1)
-
-
-def deal(items: list[Any], sampler: Any) -> list[Any]:
-    """This rank's share of `items`, evened out as a `DistributedSampler` does it."""
-    if not isinstance(sampler, DistributedSampler):
-        return items
-    world = sampler.num_replicas
-    if sampler.drop_last:
-        return items[sampler.rank : len(items) - len(items) % world : world]
-    share = items[sampler.rank :: world]
-    if len(share) * world < len(items):
-        share.append(items[(len(share) * world + sampler.rank) % len(items)])
-    return share
-
-
-def shared_order(sampler: DistributedSampler[Any]) -> list[Any]:
-    """The order that a sampler which `deals_in_turn` deals out."""
-    alone = copy.copy(sampler)
-    alone.rank, alone.num_replicas = 0, 1
-    alone.num_samples = alone.total_size = len(sampler.dataset)  # type: ignore[arg-type]
-    return list(alone)
-
-
-def permutation(sampler: Any, length: int) -> torch.Tensor:
-    """The order of a shuffling sampler that `covers` a length, without a list in between."""
-    if isinstance(sampler, DistributedSampler):
-        generator = torch.Generator().manual_seed(sampler.seed + sampler.epoch)
-    elif (generator := sampler.generator) is None:
-        generator = torch.Generator().manual_seed(generators.draw_seed(None))
-    return torch.randperm(length, generator=generator, device="cpu")

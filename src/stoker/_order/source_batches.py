@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from stoker._order import samplers
+from stoker._order.dealing import deal
 from stoker._order.generators import draw_seed
 from stoker._order.mix import Mix
 from stoker._order.seeds import mix as mix_seeds
@@ -18,7 +19,7 @@ class SourceBatches:
 
     def __init__(self, mix: Mix, index_sampler: Any) -> None:
         self.sampler = samplers.unbatched(index_sampler)
-        if not samplers.covers(self.sampler, len(mix)):
+        if samplers.covered_length(self.sampler) != len(mix):
             raise ValueError(
                 "a Mix with batch_sizes makes its own batches, so it cannot follow this "
                 f"{type(self.sampler).__name__}. Use shuffle=, or a SequentialSampler, a "
@@ -41,7 +42,7 @@ class SourceBatches:
         return sum(self._steps(source, 0, self._world) for source in range(len(self._sizes)))
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self.batches(0)
+        return self.batches(getattr(self.sampler, "epoch", 0))
 
     def batches(
         self, epoch: int, deals: Sequence[Sequence[int]] = (), skip: int = 0
@@ -61,7 +62,7 @@ class SourceBatches:
             start = used[source]
             used[source] += self._sizes[source] * self._world
             step = orders[source][start : used[source]] + self._mix._starts[source]
-            yield samplers.deal(step.tolist(), self.sampler)
+            yield deal(step.tolist(), self.sampler)
 
     def _use(self, used: list[int], schedule: np.ndarray, world: int) -> None:
         for source, steps in enumerate(np.bincount(schedule).tolist()):

@@ -40,8 +40,7 @@ def describe(dataset: Any, index_sampler: Any, batch_size: int | None) -> dict[s
     seed = getattr(sharding, "seed", 0) if getattr(sharding, "shuffle", False) else None
     mix = None
     if isinstance(dataset, Mix):
-        mix = f"{len(dataset._sizes)} sources whose names, sizes and shares sum to "
-        mix += f"{dataset._checksum:08x}"
+        mix = f"{len(dataset._sizes)} sources, checksum {dataset._checksum:08x} of names and shares"
     return {
         "class": type(dataset).__name__,
         "mix": mix,
@@ -59,7 +58,7 @@ def subset_mark(dataset: Any) -> str | None:
         return None
     count = len(dataset.indices)
     some = [dataset.indices[at] for at in range(0, count, count // 8 + 1)]
-    return f"a choice of indices that sums to {key_number(some) & 0xFFFFFFFF:08x}"
+    return f"indices with checksum {key_number(some) & 0xFFFFFFFF:08x}"
 
 
 def _batch_size(dataset: Any, index_sampler: Any, batch_size: int | None) -> Any:
