@@ -53,7 +53,9 @@ class Cluster:
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
             stack.enter_context(mock.patch.object(sys, "excepthook", sys.excepthook))
             stack.enter_context(mock.patch.dict(os.environ, stack.enter_context(ray_home())))
-            os.environ.pop("RAY_ADDRESS", None)
+            for name in [name for name in os.environ if name.startswith(("AWS_", "RAY_ADDRESS"))]:
+                del os.environ[name]
+            os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
             stack.enter_context(on_loopback())
             self._cluster = cluster_utils.Cluster()
             stack.callback(self._cluster.shutdown)

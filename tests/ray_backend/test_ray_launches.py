@@ -48,20 +48,29 @@ def test_under_torchrun_a_stream_sees_its_rank(idle_cluster, tmp_path, monkeypat
         import json, os, pathlib
         import torch, torch.distributed as dist
         import stoker
+        from stoker._datasets.object_store import ObjectStore
 
         class Sharded(torch.utils.data.IterableDataset):
+            store = None
+
             def __iter__(self):
+                assert "SHELL_SECRET" not in os.environ
+                assert ("AWS_SESSION_TOKEN" in os.environ) == (self.store is not None)
                 assert os.environ["RANK"] == str(dist.get_rank())
                 return iter(range(dist.get_rank(), 24, dist.get_world_size()))
 
         dist.init_process_group("gloo")
         loader = stoker.DataLoader(Sharded(), 4, num_workers=1, backend="ray")
-        epochs = [torch.cat(list(loader)).tolist() for _ in range(2)]
+        epochs = [torch.cat(list(loader)).tolist()]
+        loader.dataset.store = ObjectStore("s3://never/opened")
+        epochs.append(torch.cat(list(loader)).tolist())
         pathlib.Path(str(dist.get_rank())).write_text(json.dumps(epochs))
         dist.destroy_process_group()
         """,
     )
     monkeypatch.setenv("RAY_ADDRESS", idle_cluster.address)
+    monkeypatch.setenv("SHELL_SECRET", "for the trainer alone")
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "for those who read a pack")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"

@@ -14,7 +14,7 @@ import pytest
 import torch
 from loader_kit import Calls, Numbers, assert_same, flat, pid, rows, wait_until, worker_id
 from ray_kit import NODES, node_id
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 
 import stoker
 
@@ -181,19 +181,14 @@ def test_what_holds_on_one_host_only_is_refused_by_name(load, make):
         iter(load(dataset))
 
 
-def test_only_the_rank_travels_of_the_environment(load, monkeypatch, tmp_path):
-    class Environment(IterableDataset):
-        def __iter__(self):
-            names = "RANK", "AWS_SECRET_ACCESS_KEY"
-            yield [*(os.environ.get(name, "") for name in names), os.getcwd()]
-
-    loader = load(Environment(), batch_size=None, num_workers=1)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("RANK", "3")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "for the trainer alone")
-    assert list(loader) == [["3", "", str(tmp_path)]]
-    monkeypatch.delenv("RANK")
-    assert list(loader) == [["", "", str(tmp_path)]]
+def test_variables_that_the_script_sets_hold_for_one_epoch(load, monkeypatch):
+    names = "DATA_ROOT", "CUDA_MODULE_LOADING_TRAINER"
+    loader = load(Calls(lambda i: os.environ.get(names[i], ""), 2), batch_size=None)
+    for name in names:
+        monkeypatch.setenv(name, "set")
+    assert list(loader) == ["set", ""]
+    monkeypatch.delenv("DATA_ROOT")
+    assert list(loader) == ["", ""]
 
 
 def test_an_exception_from_a_signal_handler_arrives_as_itself(load, tmp_path):

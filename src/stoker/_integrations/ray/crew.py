@@ -164,7 +164,7 @@ class Crew:
     def _trim(self) -> None:
         """Keep as many actors as the open loaders may ask for."""
         sizes = list(self._wanted.values())
-        for actor in sorted(self._actors[::-1], key=lambda actor: actor.reserves):
+        for actor in sorted(self._actors, key=lambda actor: (actor.reserves, actor.calls)):
             spare = not actor.reserves or self.reserved() > max(sizes, default=0)
             if spare and not actor.busy and len(self._actors) > sum(sizes):
                 self._dismiss(actor)

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import os
+import re
 import sys
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -20,11 +22,13 @@ _STORAGE_VARIABLES = (
     ("AWS_REGION", "AWS_DEFAULT_REGION"),
     ("AWS_EC2_METADATA_DISABLED",),
 )
+_OF_THE_HOST = re.compile(r"^(RAY_|CUDA_|LD_|PYTHON|(PATH|HOME|TMPDIR)$)|_VISIBLE_")
 _BACKEND = "stoker"
 
 
 class Setting(NamedTuple):
     variables: dict[str, str]
+    storage: list[dict[str, str]]  # For each of `_STORAGE_VARIABLES`, if it is needed.
     folder: str | None
     path: list[str]
     group: tuple[int, int] | None  # The trainer's rank, and the number of ranks.
@@ -32,9 +36,9 @@ class Setting(NamedTuple):
 
 
 def here(reads_s3: bool) -> Setting:
-    """Of the environment, only the rank travels, and the keys to a pack that is on S3."""
-    names = [*_RANK_VARIABLES, *(name for g in _STORAGE_VARIABLES for name in g if reads_s3)]
-    variables = {name: os.environ[name] for name in names if name in os.environ}
+    """Of the shell's variables only the rank travels, and the keys to a pack that is on S3."""
+    variables = _picked(_RANK_VARIABLES) | _set_by_script()
+    storage = [_picked(group) for group in _STORAGE_VARIABLES if reads_s3]
     joined = dist.is_available() and dist.is_initialized()
     try:
         folder = os.getcwd()
@@ -42,6 +46,7 @@ def here(reads_s3: bool) -> Setting:
         folder = None
     return Setting(
         variables,
+        storage,
         folder,
         [str(entry) for entry in sys.path],
         (dist.get_rank(), dist.get_world_size()) if joined else None,
@@ -49,12 +54,26 @@ def here(reads_s3: bool) -> Setting:
     )
 
 
+def _picked(names: tuple[str, ...]) -> dict[str, str]:
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def _set_by_script() -> dict[str, str]:
+    try:
+        at_start = psutil.Process().environ()
+    except psutil.Error:
+        return {}
+    if "PATH" not in at_start:  # A process title has overwritten the record.
+        return {}
+    changed = os.environ.items() - at_start.items()
+    return {name: value for name, value in changed if not _OF_THE_HOST.search(name)}
+
+
 def enter(setting: Setting, undo: contextlib.ExitStack) -> None:
     variables = dict(setting.variables)
-    for group in _STORAGE_VARIABLES:
-        if any(name in os.environ for name in group):
-            for name in group:
-                variables.pop(name, None)
+    for group, values in zip(_STORAGE_VARIABLES, setting.storage, strict=False):
+        if not _picked(group):
+            variables |= values
     for name, value in variables.items():
         undo.callback(_set_variable, name, os.environ.get(name))
         os.environ[name] = value
