@@ -1,14 +1,16 @@
-"""How much `stoker doctor` slows a run: the same loops, with and without it, in turn.
+"""How much `stoker doctor` slows a run: the same loops, with and without it.
 
 The loops have no training step and start their workers anew, so the loader and the doctor's own
-process compete for every core. That is the doctor's worst case.
+process compete for every core. That is the doctor's worst case. A few percent would drown in a
+shared machine's noise, so the two runs take turns of a fifth of a second, each stopped meanwhile.
 """
 
 import argparse
 import contextlib
-import functools
+import itertools
 import json
 import os
+import select
 import signal
 import statistics
 import subprocess
@@ -16,9 +18,10 @@ import sys
 import time
 from collections.abc import Iterator
 
-from harness import interleave, machine, median, table, verdict
+from harness import machine, table, verdict
 from workloads import JOBS
 
+TURN = 0.2
 CASES = [
     (loader, job, workers)
     for loader in ("stock", "stoker")
@@ -26,14 +29,11 @@ CASES = [
 ]
 
 
-def samples_per_second(loader, seconds: float) -> float:
-    start, batches = time.perf_counter(), 0
-    while True:
-        for _ in loader:
-            batches += 1
-            elapsed = time.perf_counter() - start
-            if elapsed > seconds and batches % max(1, loader.num_workers) == 0:
-                return batches * loader.batch_size / elapsed
+def read(loader, batches: int, seconds: float) -> int:
+    """Stop at whichever limit comes first, and return the number of batches."""
+    end = time.monotonic() + seconds
+    epochs = itertools.chain.from_iterable(itertools.repeat(loader))
+    return next(n for n, _ in enumerate(epochs, 1) if n == batches or time.monotonic() > end)
 
 
 def serve() -> None:
@@ -43,14 +43,14 @@ def serve() -> None:
     import stoker
 
     classes = {"stock": torch.utils.data.DataLoader, "stoker": stoker.DataLoader}
-    datasets = {job: JOBS[job][0]() for job in {job for _, job, _ in CASES}}
+    datasets = {job: JOBS[job][0]() for job in sorted({job for _, job, _ in CASES})}
     loaders = {
         (name, job, workers): classes[name](datasets[job], JOBS[job][1], True, num_workers=workers)
         for name, job, workers in CASES
     }
     for line in sys.stdin:
-        *case, seconds = json.loads(line)
-        print(samples_per_second(loaders[tuple(case)], seconds), flush=True)
+        case, batches, seconds = json.loads(line)
+        print(read(loaders[tuple(case)], batches, seconds), flush=True)
 
 
 @contextlib.contextmanager
@@ -65,19 +65,27 @@ def server(*prefix: str) -> Iterator[subprocess.Popen]:
             process.communicate()
 
 
-def measure(process: subprocess.Popen, case: tuple, seconds: float) -> dict[str, float]:
-    """Between its turns a contender is stopped, so that the doctor costs the other nothing."""
-    os.killpg(process.pid, signal.SIGCONT)
-    print(json.dumps([*case, seconds]), file=process.stdin, flush=True)
-    speed = float(process.stdout.readline())
-    os.killpg(process.pid, signal.SIGSTOP)
-    return {"speed": speed}
+def in_turns(servers: list[subprocess.Popen], *request) -> list[tuple[int, float]]:
+    """Return the batches that each server read, and the seconds for which it ran."""
+    seconds, batches = dict.fromkeys(servers, 0.0), {}
+    for process in servers:
+        os.killpg(process.pid, signal.SIGSTOP)
+        print(json.dumps(request), file=process.stdin, flush=True)
+    while waiting := [process for process in servers if process not in batches]:
+        for process in waiting:
+            start = time.perf_counter()
+            os.killpg(process.pid, signal.SIGCONT)
+            if select.select([process.stdout], [], [], TURN)[0]:
+                batches[process] = int(process.stdout.readline())
+            os.killpg(process.pid, signal.SIGSTOP)
+            seconds[process] += time.perf_counter() - start
+    return [(batches[process], seconds[process]) for process in servers]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each loop")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each loop, roughly")
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
@@ -86,16 +94,15 @@ def main() -> None:
         JOBS[job][0]()  # Writes the job's files.
     rows = []
     with server() as alone, server("-m", "stoker", "doctor") as watched:
+        in_turns([alone, watched], CASES[0], 1, 0)
         for case in CASES:
-            contenders = {}
-            for name, process in (("alone", alone), ("watched", watched)):
-                measure(process, case, 0.0)
-                contenders[name] = functools.partial(measure, process, case, options.seconds)
-            runs = interleave(contenders, options.rounds)
-            pairs = zip(runs["alone"], runs["watched"], strict=True)
-            ratios = [one["speed"] / other["speed"] for one, other in pairs]
-            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            rows.append([*case, median(runs["alone"], "speed"), statistics.median(ratios), spread])
+            (count, seconds), _ = in_turns([alone, watched], case, 0, 1.5)
+            count = 2 * round(count / seconds * options.seconds / 2 + 0.5)
+            runs = [in_turns([alone, watched], case, count, 600) for _ in range(options.rounds)]
+            ratios = sorted(slowed / plain for (_, plain), (_, slowed) in runs)
+            speed = count * JOBS[case[1]][1] / statistics.median(run[0][1] for run in runs)
+            spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+            rows.append([*case, speed, statistics.median(ratios), spread])
     print(machine())
     print(table(["loader", "job", "workers", "samples/s", "time with the doctor", "range"], rows))
     verdict("time with the doctor, worst loop", max(row[4] for row in rows), 1.05, at_most=True)

@@ -156,6 +156,16 @@ def slow_storage(Loader, faulty):
     train(Loader(data, batch_size=2, num_workers=2), 0.002 if faulty else 0.1, 2.5)
 
 
+class Uneven(Items):
+    def __getitem__(self, index):
+        time.sleep(self.latency * (index % 100 == 99))  # <- slow-storage
+        return index
+
+
+def slow_storage_now_and_then(Loader, faulty):
+    train(Loader(Uneven(latency=0.3 if faulty else 0.001)), 0.001 if faulty else 0.02, 2.5)
+
+
 class Augmented(Items):
     def __getitem__(self, index):
         burn(self.seconds)
@@ -248,7 +258,7 @@ class Hanging(Items):
         return index
 
     def wait(self):
-        ctypes.CDLL(None).sleep(self.seconds)  # <- stuck-worker
+        time.sleep(self.seconds)  # <- stuck-worker
 
 
 def stuck_worker(Loader, faulty):

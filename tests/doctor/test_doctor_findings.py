@@ -25,6 +25,7 @@ EVIDENCE = {
     "many_loaders_per_step": {"loaders": 5, "workers": 5, "step_bytes": 160},
     "shared_bottleneck": {"cause": "slow-storage"},
     "slow_storage": {"files_per_sample": 1, "limit": "latency", "larger_than_ram": False},
+    "slow_storage_now_and_then": {"wait_ms_per_sample": pytest.approx(3, rel=0.9)},
     "slow_transform": {"compute_ms_per_sample": pytest.approx(3.5, rel=0.4)},
     "slow_transfer": {},
     "slow_start": {"start_method": "fork"},

@@ -87,7 +87,7 @@ def _iter_begin(agent: State, loader: Any) -> None:
 def _jobs_pickled(agent: State, seconds: float, nbytes: int, **_: Any) -> None:
     if watched := agent.calling.loader:
         watched.pickled = True
-        watched.totals.update({"pickling": seconds, "pickled_bytes": nbytes, "pickled": 1})
+        watched.totals.add({"pickling": seconds, "pickled_bytes": nbytes, "pickled": 1})
 
 
 @careful

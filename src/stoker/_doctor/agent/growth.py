@@ -1,31 +1,27 @@
-"""Follows the memory of a process that loads samples: what grows, who holds it, what is copied."""
+"""Follows the memory of a process that loads samples: what grows, and who holds it."""
 
 import bisect
 import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stoker._doctor.agent.lines import StoreTracer, general, last_name, use
+from stoker._doctor.agent.lines import StoreTracer, general
 from stoker._doctor.agent.places import Place
 from stoker._doctor.agent.state import careful
-from stoker._probes.census import Owner, payload
+from stoker._probes.census import Owner
 from stoker._probes.leaks import Holdings, Snapshot, in_use
-from stoker._probes.memory import MB, PrivateGrowth, anonymous_bytes
-from stoker._probes.walk import ANY, Path, attributes, is_a, package_of, walk
+from stoker._probes.memory import MB, anonymous_bytes
+from stoker._probes.walk import Path, walk
 
 _TICK = 0.02
 _FIRST_LOOK = 4 * MB
-_NOTABLE_COPIES = 30 * MB
 _MOST_POINTS = 256
-_PAGE = 4096
 
 
 class Growth:
     def __init__(self, roots: Mapping[str, Any], in_worker: bool) -> None:
         self._roots, self._in_worker = roots, in_worker
         self._holdings = Holdings(roots, in_worker)
-        self._private = PrivateGrowth(rest_ratio=50) if in_worker else None
-        self._at_start = anonymous_bytes()
         self._next_tick = 0.0
         self._points: list[tuple[int, int, float]] = []  # Samples loaded, bytes, time.
         self._stride = self._batches = 0
@@ -35,7 +31,6 @@ class Growth:
         self._suspect: dict[str, Any] | None = None
         self._places: dict[Path | None, Place | None] = {}
         self._traced: Path | None = None
-        self._objects: tuple[str, int] | None = None
         self.tracer: StoreTracer | None = None
         self.grown_in_fetch = self.loads_in_fetch = 0
 
@@ -124,29 +119,17 @@ class Growth:
 
         return high > low and min(pace(0.5, 0.75), pace(0.75, 1), pace(0.87, 1)) > 0.3
 
-    def report(self) -> dict[str, Any]:
-        allocated = max(0, anonymous_bytes() - self._at_start)
-        private = self._private.bytes() if self._private else allocated
-        result: dict[str, Any] = {"memory": private, "leak": None}
-        if self._suspect and self._is_growing():
-            (start, low, since), (end, high, until) = self._points[0], self._points[-1]
-            grown = (high - low) * self._suspect["share"]
-            result["leak"] = self._suspect | {
-                "grown": grown,
-                "per_sample": grown / max(1, end - start),
-                "per_second": grown / (until - since),
-                "place": self._places.get(self._suspect["path"]),
-            }
-        if private - allocated > _NOTABLE_COPIES:
-            self._objects = self._objects or _object_pages(self._roots)
-            path, size = self._objects
-            result["copies"] = {"copied": private - allocated, "path": path, "objects": size}
-            result["copies"]["place"] = self._places.get((path,))
-            if (path,) not in self._places:
-                self._places[path,] = result["copies"]["place"] = use(
-                    self._roots, last_name([path])
-                )
-        return result
+    def leak(self) -> dict[str, Any] | None:
+        if not (self._suspect and self._is_growing()):
+            return None
+        (start, low, since), (end, high, until) = self._points[0], self._points[-1]
+        grown = (high - low) * self._suspect["share"]
+        return self._suspect | {
+            "grown": grown,
+            "per_sample": grown / max(1, end - start),
+            "per_second": grown / (until - since),
+            "place": self._places.get(self._suspect["path"]),
+        }
 
 
 def _name(owner: Owner, before: Snapshot, after: Snapshot) -> str:
@@ -158,35 +141,3 @@ def _name(owner: Owner, before: Snapshot, after: Snapshot) -> str:
         if size > earlier.get(path, 0) and general(path[: len(wanted)]) == wanted
     }
     return "".join(wanted if len(grown) > 1 else owner.path)
-
-
-def _object_pages(roots: Mapping[str, Any]) -> tuple[str, int]:
-    """Return the container with the most bytes that reading writes to, and those of all.
-
-    Reading an object writes its reference count. The buffer of an array is not written.
-    """
-    sizes: collections.Counter[str] = collections.Counter()
-    for path, value, weight in walk(roots, budget=5000, share=64, atoms=True):
-        if boxed := sum(map(_boxed_bytes, _arrays(value))):
-            sizes["".join(path[: path.index(ANY)] if ANY in path else path)] += int(weight * boxed)
-        if ANY in path and weight > 1:
-            plain = type(value).__module__ == "builtins"
-            sizes["".join(path[: path.index(ANY)])] += int(
-                weight * min(payload(value)[1], _PAGE if plain else 500)
-            )
-    return max(sizes, key=sizes.__getitem__, default="dataset"), sum(sizes.values())
-
-
-def _arrays(value: Any) -> list[Any]:
-    if package_of(type(value)) == "pandas" and "_mgr" in attributes(value):
-        return [getattr(block.values, "_ndarray", block.values) for block in value._mgr.blocks]
-    return [value]
-
-
-def _boxed_bytes(array: Any) -> int:
-    """Estimate the objects that an array of dtype object points to."""
-    if not is_a(array, "numpy", "ndarray") or array.dtype.kind != "O" or not array.size:
-        return 0
-    picked = array.flat[:: array.size // 64 | 1]
-    distinct = {id(one): min(payload(one)[1], _PAGE) for one in picked}
-    return sum(distinct.values()) * array.size // len(picked)

@@ -7,12 +7,11 @@ import os
 import sys
 import weakref
 import zlib
-from collections import Counter
 from typing import Any
 
 from stoker._doctor.agent import places
 from stoker._doctor.agent.release import Releases
-from stoker._doctor.agent.state import State, careful
+from stoker._doctor.agent.state import State, Tally, careful
 from stoker._probes.host import usable_cores
 from stoker._probes.leaks import KeptBatches
 from stoker._probes.repeats import SetEpochWatch, distributed_sampler
@@ -33,7 +32,7 @@ class Watched:
         self.iterator: Any = lambda: None
         self.workers = 0
         self.stock = True
-        self.totals: Counter[str] = Counter()
+        self.totals = Tally()
         self.batches = self.weigh_at = self.epochs = 0
         self.began = 0.0
         self.loop_place: places.Place | None = None
@@ -41,6 +40,7 @@ class Watched:
         self.meter: Any = None
         self.set_epoch = SetEpochWatch()
         self.kept = KeptBatches(_KEPT_BY_LOOP)
+        self.objects = "dataset", 0  # The largest container of them, and the bytes of all.
         self.first_part: Any = None
         self.batch_bytes = 0
         self.releases = Releases()

@@ -3,17 +3,25 @@
 import threading
 import time
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 from stoker._doctor.agent import loaders, places, state
+from stoker._doctor.agent.copies import object_pages
 from stoker._doctor.agent.lines import keeper
 from stoker._doctor.agent.loaders import Watched
 from stoker._doctor.agent.release import LARGE_BATCH
 from stoker._doctor.agent.starts import explain_refusal, weigh_dataset
-from stoker._doctor.agent.state import DETAIL_EVERY, FLUSH_SECONDS, QUICK, Spans, State, careful
+from stoker._doctor.agent.state import (
+    FLUSH_SECONDS,
+    QUICK,
+    Spans,
+    State,
+    Tally,
+    careful,
+    detail_gap,
+)
 from stoker._doctor.agent.steps import Rounds, batch_bytes, first_part
 from stoker._doctor.trace import WAIT_IS_START, WAIT_LOADER, WAIT_SINCE
 from stoker._probes.host import auto_workers
@@ -73,7 +81,7 @@ class Loop:
         self._quick: Pass | None = None
         self._unseen = 0
         self.numbers = agent.board.numbers
-        self._totals: Counter[str] = Counter()
+        self._totals = Tally()
         self._spans = Spans()
         self._rounds = Rounds()
         self._began, self._returned = monotonic(), 0.0
@@ -113,7 +121,8 @@ class Loop:
             self.flush()
         in_main = threading.get_ident() == self._main_thread
         if alone and in_main and self._returned - before < QUICK and not starting:
-            self._quick, current.quick_until = current, self._returned + DETAIL_EVERY
+            gap = min(FLUSH_SECONDS, detail_gap(self._returned - self._began))
+            self._quick, current.quick_until = current, self._returned + gap
         return batch
 
     def settle(self) -> None:
@@ -124,7 +133,7 @@ class Loop:
         seconds, batches = current.quick_seconds, current.quick_batches
         current.quick_until, current.quick_seconds, current.quick_batches = 0.0, 0.0, 0
         if batches:
-            current.watched.totals.update({"wait": seconds, "batches": batches})
+            current.watched.totals.add({"wait": seconds, "batches": batches})
             current.watched.batches += batches
             self._unseen = batches
             self._totals["wait"] += seconds
@@ -209,6 +218,8 @@ class Loop:
         loaders.describe(self.state, watched, loader)
         if text := watched.set_epoch.begin_epoch(loaders.index_sampler(loader)):
             self.state.send("same_order", loader=watched.number, text=text, place=places.caller())
+        if watched.workers and watched.epochs.bit_count() == 1:  # The dataset may change.
+            watched.objects = object_pages({"dataset": loader.dataset}) or watched.objects
         watched.began = monotonic()
         return watched
 
@@ -217,7 +228,7 @@ class Loop:
         if watched.batches >= watched.weigh_at:
             watched.weigh_at = 2 * watched.batches + 1
             watched.batch_bytes = batch_bytes(batch)
-            watched.totals.update({"bytes": watched.batch_bytes, "weighed": 1})
+            watched.totals.add({"bytes": watched.batch_bytes, "weighed": 1})
             watched.first_part = watched.first_part or first_part(batch)
         if watched.batch_bytes > LARGE_BATCH and watched.stock and watched.workers:
             watched.releases.follow(batch)
@@ -259,11 +270,11 @@ class Loop:
     def flush(self) -> None:
         self._next_flush = monotonic() + FLUSH_SECONDS
         self.settle()
-        totals, self._totals = self._totals, Counter()
+        totals, self._totals = self._totals, Tally()
         each = {}
         for number, watched in list(self.known.items()):
             if watched.totals:
-                each[number], watched.totals = watched.totals, Counter()
+                each[number], watched.totals = watched.totals, Tally()
         if totals or each:
             self.state.send(
                 "loop",

@@ -9,10 +9,19 @@ from types import CodeType
 from typing import Any
 
 from stoker._doctor.agent import clocks, lines, places
+from stoker._doctor.agent.copies import Copies
 from stoker._doctor.agent.growth import Growth
 from stoker._doctor.agent.loaders import Watched
 from stoker._doctor.agent.profiler import Profiler
-from stoker._doctor.agent.state import DETAIL_EVERY, FLUSH_SECONDS, QUICK, Spans, State, careful
+from stoker._doctor.agent.state import (
+    FLUSH_SECONDS,
+    QUICK,
+    Spans,
+    State,
+    Tally,
+    careful,
+    detail_gap,
+)
 from stoker._doctor.trace import (
     KEY_IS_COLLATING,
     WORK_IS_BATCH,
@@ -28,8 +37,6 @@ from stoker._probes.walk import is_a
 
 _EXACT = 2**53  # A board holds numbers as floats.
 _WATCHED_BATCHES = 10
-_OUTLIER = 0.1
-_ERRATIC_SECONDS = 5.0
 
 
 class Meter:
@@ -49,18 +56,19 @@ class Meter:
         self._who = {"loader": who["loader"], "rank": who["rank"], "worker": worker}
         self._epoch_began = who.get("began")
         self._numbers = agent.board.numbers
-        self._totals: Counter[str] = Counter()
+        self._totals = Tally()
         self._spans = Spans()
         self._keys: Sequence[Any] = ()
         self._loads = self._memory = 0
         self._begun = self._quick_samples = 0
-        self._quick_until = self._quick_seconds = self._quick_end = self._erratic_until = 0.0
+        self._quick_until = self._quick_seconds = self._quick_end = 0.0
         self._period = self._ended = 0.0
         self._created = monotonic()
         self._started = self._next_split = self._next_flush = self._sent = 0.0
         self._began: clocks.Reading | None = None
         self._loaded: clocks.Reading | None = None
         self._growth = Growth(roots, worker is not None)
+        self._copies = Copies(roots, *who.get("objects", ("", 0)))
         self._generators = (
             GeneratorWatch(roots, who["seeds_globals"]) if worker is not None else None
         )
@@ -97,7 +105,7 @@ class Meter:
         self._period, self._begun = now - self._started, self._begun + 1
         self._growth.before_batch(now, self._loads, self._keys)
         self._keys, self._began, self._loaded = keys, None, None
-        if self.first or now >= self._next_split or now < self._erratic_until:
+        if self.first or now >= self._next_split:
             self._memory = anonymous_bytes() if self.agent.ticket is None else 0
             self._began = clocks.read(self._io_of())
         self.agent.meter = self
@@ -159,14 +167,12 @@ class Meter:
             self._growth.after_traced_batch()
         elif self._began and samples:
             self._split(samples)
-        elif now - self._started > _OUTLIER:
-            self._erratic_until = now + _ERRATIC_SECONDS
         self._began = None
         if self._generators and (evidence := self._generators.observe()):
             self._send_draws(evidence)
         watching = self._begun < _WATCHED_BATCHES or self.digests is not None
-        if self._period < QUICK and not watching and now > self._erratic_until:
-            self._quick_until = now + DETAIL_EVERY
+        if self._period < QUICK and not watching:
+            self._quick_until = now + min(FLUSH_SECONDS, detail_gap(now - self._created))
         if now > self._next_flush:
             self.flush()
 
@@ -191,9 +197,6 @@ class Meter:
     def _settle(self) -> None:
         if self._quick_samples:
             self._count(self._ended, self._quick_end, self._quick_seconds, self._quick_samples)
-            # Sampling would miss a rare slow batch, though it may be all that matters.
-            if self._quick_end - self._started > _OUTLIER:
-                self._erratic_until = self._quick_end + _ERRATIC_SECONDS
             self._quick_seconds, self._quick_samples, self._ended = 0.0, 0, self._quick_end
 
     @careful
@@ -226,8 +229,9 @@ class Meter:
         elif self._memory:
             self._growth.grown_in_fetch += anonymous_bytes() - self._memory
             self._growth.loads_in_fetch += samples
-        self._totals.update({"first_" * self.first + name: value for name, value in parts.items()})
-        self.first, self._next_split = False, ended.wall + DETAIL_EVERY
+        self._totals.add({"first_" * self.first + name: value for name, value in parts.items()})
+        gap = 0 if self.first else detail_gap(ended.wall - self._created)
+        self.first, self._next_split = False, ended.wall + gap
 
     @careful
     def _send_draws(self, evidence: Any) -> None:
@@ -242,7 +246,7 @@ class Meter:
         self._settle()
         if not self._totals:
             return
-        totals, self._totals = self._totals, Counter()
+        totals, self._totals = self._totals, Tally()
         seen, self.lines = self.lines, Counter()
         sending = self.agent.sending_seconds
         totals["send"], self._sent = sending - self._sent, sending
@@ -252,7 +256,8 @@ class Meter:
             lines=[[*line, weight] for line, weight in list(seen.items())],
             spans=self._spans.take(),
             loads=self._loads,
-            **self._growth.report(),
+            leak=self._growth.leak(),
+            **self._copies.report(),
             **self._who,
         )
 

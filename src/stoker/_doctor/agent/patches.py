@@ -103,7 +103,7 @@ def _create(agent: State, original: Any, loader: Any, name: str, value: Any) -> 
 
 def _gather(agent: State, original: Any, loader: Any, /, *arguments: Any, **options: Any) -> Any:
     for watched in agent.loop.known.values() if agent.loop else ():
-        if watched.loader() is loader:
+        if watched.loader() is loader._stoker_in_use():
             agent.send("gathered", loader=watched.number)
     return original(loader, *arguments, **options)
 

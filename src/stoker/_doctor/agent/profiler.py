@@ -16,7 +16,7 @@ from stoker._doctor.agent import places
 from stoker._doctor.agent.state import State, careful
 from stoker._doctor.trace import KEY_IS_COLLATING, WORK_KEY, WORK_SINCE, Sighting
 
-_INTERVAL = 0.025
+_INTERVAL = 0.04
 _LONGEST_INTERVAL = 0.25
 _BRIEF_SWITCH = 0.0002
 _STALL_SECONDS = 0.7
@@ -84,7 +84,7 @@ class Profiler:
             if file or not calls.startswith("stoker._probes"):
                 meter.lines[Sighting(file, line, calls, _state(native), phase)] += self._interval
         self._restore_switching()
-        self._interval = min(self._interval * 1.004, max(self._interval, _LONGEST_INTERVAL))
+        self._interval = min(self._interval * 1.01, max(self._interval, _LONGEST_INTERVAL))
 
     def _restore_switching(self) -> None:
         usual, self._switch_interval = self._switch_interval, None

@@ -69,6 +69,7 @@ def make_ticket(agent: State, watched: Watched) -> dict[str, Any]:
         "parent": os.getpid(),
         "workers": watched.workers,
         "seeds_globals": watched.stock and watched.loader().worker_init_fn is not None,
+        "objects": watched.objects,
         "began": watched.began,
         "asked": time.monotonic(),
     }

@@ -12,12 +12,16 @@ from typing import Any, TypeVar, cast
 from stoker._doctor import trace
 
 FLUSH_SECONDS = 0.25
-# Measuring a batch in detail takes tens of microseconds. Where batches come faster than QUICK,
-# that is done once every DETAIL_EVERY seconds, and the rest are only timed.
-QUICK = 0.005
-DETAIL_EVERY = 0.04
+# Measuring a batch in detail takes a fraction of a millisecond. Where batches come faster than
+# QUICK, that is done only now and then, and the rest are only timed.
+QUICK = 0.01
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def detail_gap(age: float) -> float:
+    """Return the time between two batches that are measured in detail. Evidence adds up."""
+    return min(0.5, 0.08 + age / 20)
 
 
 class _Calling(threading.local):
@@ -92,6 +96,17 @@ def careful(function: _Function) -> _Function:
             return None
 
     return cast(_Function, guarded)
+
+
+class Tally(dict[str, float]):
+    """Sums by name, since the last message."""
+
+    def __missing__(self, name: str) -> float:
+        return 0.0
+
+    def add(self, amounts: dict[str, float]) -> None:
+        for name, amount in amounts.items():
+            self[name] += amount
 
 
 class Spans:

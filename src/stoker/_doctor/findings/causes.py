@@ -36,6 +36,7 @@ def _who(costs: Costs) -> str:
 
 def _slow_storage(run: Run, costs: Costs, cost: float) -> Finding:
     files, read = costs.mean("files", "files_samples"), costs.mean("read_bytes")
+    read = max(read, costs.mean("disk_bytes"))  # A mapped file is read with no call.
     size = read * (costs.loader.info["length"] or 0)
     limit = "bandwidth" if read / max(1, files) > _LARGE_READ else "latency"
     rate = read * costs.share.fetch["samples"] / costs.seconds

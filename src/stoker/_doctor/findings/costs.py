@@ -39,6 +39,14 @@ class Costs:
         if seen.total() > 1 and not seen["unknown"]:
             waiting = (seen["waiting"] + seen["sleeping"]) / seen.total()
             self.blocked = min(self.blocked, 1.5 * waiting * self.mean("split_seconds"))
+        # The batches that were taken apart may lack the rare slow ones, which the profiler saw.
+        missed = self._seconds_per_sample() - 1.25 * self.mean("split_seconds")
+        if missed > 0 and seen.total() > 0.3:
+            waiting = (seen["waiting"] + seen["sleeping"]) / seen.total()
+            computing = self.compute / (self.compute + self.queued or 1)
+            self.blocked += missed * waiting
+            self.compute += missed * (1 - waiting) * computing
+            self.queued += missed * (1 - waiting) * (1 - computing)
         self.only_sleeps = seen["sleeping"] > 9 * seen["waiting"]
         self.release = loop["release"] / delivered
         self.pin, self.sampler = loop["pin"] / delivered, loop["sampler"] / detailed
@@ -64,6 +72,11 @@ class Costs:
         count = sum(fetch[prefix + per] for prefix in self._prefixes)
         return sum(fetch[prefix + name] for prefix in self._prefixes) / count if count else 0.0
 
+    def _seconds_per_sample(self) -> float:
+        fetch = self.share.fetch
+        later = fetch["samples"] - fetch["first_split_samples"]
+        return (fetch["seconds"] - fetch["first_split_seconds"]) / later if later > 0 else 0.0
+
     def _seen(self, field: str, *states: str) -> Counter[str]:
         seen: Counter[str] = Counter()
         for sighting, weight in self.share.lines.items():
@@ -86,7 +99,8 @@ class Costs:
             return launching, launching
         firsts = max(1, fetch["firsts"])
         first = fetch["first_split_seconds"] / firsts
-        usual = min(first, 1.5 * self.mean("split_seconds") * fetch["first_split_samples"] / firsts)
+        each = max(self.mean("split_seconds"), self._seconds_per_sample())
+        usual = min(first, 1.5 * each * fetch["first_split_samples"] / firsts)
         launching = min(fetch["until_first"], max(0, loop["start"] - first * self.epochs))
         warming = min((first - usual) * self.epochs, loop["start"] - launching)
         closing = loop["close"] if self.workers and not self.loader.info["stream"] else 0

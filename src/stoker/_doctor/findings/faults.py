@@ -128,7 +128,7 @@ def _repeats(loader: Loader) -> Iterator[Finding]:
     ):
         if note := loader.notes.get(kind):
             message, _, fix = note["text"].partition(". ")
-            evidence = {key: note[key] for key in ("path", "items") if key in note}
+            evidence = {key: value for key, value in note.items() if key in ("path", "items")}
             epochs = max(share.loop["epochs"] for share in loader.ranks.values())
             place = note.get("place") or load_place(loader)
             evidence |= {"workers": loader.info["workers"], "epochs": int(epochs)}

@@ -41,7 +41,11 @@ def memory_findings(run: Run) -> Iterator[Finding]:
             # Where loaders share a process, one's objects look native to the other.
             if leak["path"] or leak["pid"] not in owned:
                 by_name[(leak["path"] or [""])[-1]].append((loader, leak))
-        yield from (_leak(run, same) for same in by_name.values())
+        yield from (_leak(run, same) for same in by_name.values() if _is_large(same))
+
+
+def _is_large(leaks: list[tuple[Loader, Message]]) -> bool:
+    return any(leak["grown"] >= (_KEPT if leak["path"] else _NATIVE) for _, leak in leaks)
 
 
 def _kept_batches(run: Run, loader: Loader, note: Message) -> Finding:
@@ -73,15 +77,16 @@ def _ends_with_epoch(loader: Loader) -> bool:
 
 def _leaks(run: Run, loader: Loader) -> list[Message]:
     growing = [one["leak"] | {"pid": one["pid"]} for one in loader.growth.values() if one["leak"]]
+    has_owner = "kept_batches" in loader.notes or any(
+        leak["path"] and leak["grown"] >= _KEPT / 2 for leak in growing
+    )
     leaks = [
         leak
         for leak in growing
         # A cache that is still filling up to a limit of its own, which fits, is no leak.
         if not leak["bound"] or leak["bound"] * len(growing) > run.memory_limit / 4
-        if leak["path"] or "kept_batches" not in loader.notes
+        if leak["grown"] > 0 and (leak["path"] or not has_owner)
     ]
-    if not any(leak["grown"] >= (_KEPT if leak["path"] else _NATIVE) for leak in leaks):
-        return []
     again = any(share.loop["epochs"] > 1 for share in loader.ranks.values())
     harmless = _FREED_EACH_EPOCH if again else _FREED_ONCE
     freed = _ends_with_epoch(loader) and sum(one["grown"] for one in leaks) < harmless

@@ -12,6 +12,7 @@ from stoker._doctor.run import Run
 _BACKGROUND_WORTH = 0.9  # A thread that prefetches may wait a good deal while the loop never does.
 _NOTICEABLE_BATCH = 0.002
 _HANDOVER = 0.006
+_IN_PROCESS = 0.001
 _HANDOVER_WORTH = 0.3
 _WAKE_UPS = 2  # Processes that hand a batch over take turns, which takes longer than their work.
 
@@ -58,8 +59,9 @@ def _of_loader(run: Run, costs: Costs) -> Iterator[Finding]:
         return
     cause = steady_cause(run, costs, rest)
     own = _own_part(costs, rest, cause.code)
-    # Any worker's batch takes a moment to hand over, and that is no fault until it adds up.
-    handover = cause.code == "slow-transfer" and own / costs.batches < _HANDOVER
+    # Any batch takes a moment to hand over, and that is no fault until it adds up.
+    fixed_cost = _HANDOVER if cause.code == "slow-transfer" else _IN_PROCESS * (not costs.workers)
+    handover = own / costs.batches < fixed_cost
     if own >= (_HANDOVER_WORTH if handover else WORTH_A_FINDING) * (costs.seconds - rest + own):
         yield cause
 

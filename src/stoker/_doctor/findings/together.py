@@ -27,7 +27,8 @@ def _groups(run: Run, counter: str) -> list[list[Costs]]:
         for order, counts in rank.rounds.items()
         if counts[counter] >= _LEAST_ROUNDS and all(one in run.loaders for one in order)
     ]
-    groups, grouped = [], set()
+    groups = []
+    grouped: set[int] = set()
     for _, _, rank, order in sorted(rounds, reverse=True):
         group = [Costs(run, run.loaders[one], rank) for one in order]
         count = sum(one[1] for one in rounds if one[2] == rank and set(one[3]) == set(order))
@@ -39,7 +40,8 @@ def _groups(run: Run, counter: str) -> list[list[Costs]]:
 
 def many_loader_findings(run: Run) -> tuple[list[Finding], set[int]]:
     """Return the findings, and the loaders whose waits they explain."""
-    found, explained = [], set()
+    found = []
+    explained: set[int] = set()
     for group in _groups(run, "together"):
         if len(group) < _MANY:
             continue
