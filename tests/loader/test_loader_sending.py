@@ -109,3 +109,9 @@ def test_a_memory_map_is_not_copied(load, tmp_path):
 @without_fork
 def test_a_large_dataset(load):
     assert flat(load(np.arange(5_000_000), sampler=[0, 4_999_999])) == [0, 4_999_999]
+
+
+@without_fork
+def test_an_error_in_code_sent_by_value_shows_its_line(load):
+    with pytest.raises(ZeroDivisionError, match=r'test_loader_sending\.py", line \d+, in <lambda>'):
+        list(load(Calls(lambda index: 1 // index)))

@@ -5,8 +5,6 @@ import os
 import weakref
 from typing import Any
 
-from torch.utils.data import default_collate
-
 from stoker._engine import events
 from stoker._engine.board import Board
 from stoker._engine.epoch import END, Epoch
@@ -39,9 +37,7 @@ class InlineReader:
         if job.is_stream:
             self._stream = Stream(job, board, in_worker=False)
             position = epoch.position
-            self._stream.open(
-                position.cursors[0] if position.is_restored else None, default_collate
-            )
+            self._stream.open(position.cursors[0] if position.is_restored else None)
             position.live_cursor = functools.partial(_cursor_of, weakref.ref(self._stream))
         elif job.threads > 1:
             # They are idle between batches, so a fork finds none of them holding a lock.

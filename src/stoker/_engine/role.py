@@ -20,6 +20,7 @@ from stoker._torch_private import make_worker_info, publish_worker_info
 from stoker._transport import rows
 from stoker._transport.culprit import find_unpicklable, refuses
 from stoker._transport.layout import learn, snapshot, weigh
+from stoker._transport.mould import Mould
 from stoker._transport.parcel import Parcel, Space, pack
 from stoker._transport.segment import Segment
 
@@ -39,6 +40,7 @@ class Role:
         self._setup_failure: Failure | None = None
         self._epoch_failure: Failure | None = None
         self._probed: dict[int, Callable[[], Any]] = {}
+        self._mould: Mould | None = None
         self._stream: Stream | None = None
         self._start_generators: States | None = None
         self._tell = functools.partial(_tell, send, begin.job, begin.worker)
@@ -75,7 +77,7 @@ class Role:
             self._stream.watch = self._watch.begin_stream()
         self._start_generators = capture_globals() if begin.round and not begin.cursor else None
         try:
-            self._stream.open(begin.cursor, self.job.collate_fn)
+            self._stream.open(begin.cursor)
         except Exception as error:
             note = "It was raised as the iterable dataset was started."
             self._epoch_failure = capture(error, self._place, note)
@@ -111,16 +113,18 @@ class Role:
         source = self._stream or self.fetcher
         source.skips = []
         failure = self._setup_failure or self._epoch_failure
-        done, segment = Done(task.id, None, failure=failure), None
-        if failure is None:
+        segment = None
+        if failure is not None:
+            done = Done(task.id, None, failure=failure)
+        else:
             try:
                 done, segment = self._produce(task, space, slot)
             except Blame as blame:
                 failure = capture(blame.error, self._place, blame.note, blame.row)
-                done = done._replace(failure=failure)
+                done = Done(task.id, None, failure=failure)
             except Exception as error:
                 note = "It was raised while the batch was put together."
-                done = done._replace(failure=capture(error, self._place, note))
+                done = Done(task.id, None, failure=capture(error, self._place, note))
             self._watch.after_batch(task.keys)
         if self._stream is not None:
             done = done._replace(cursor=self._cursor(self._stream))
@@ -209,6 +213,10 @@ class Role:
         self, task: Task, samples: Iterator[tuple[int, Any]], space: Space
     ) -> tuple[Done, Segment | None]:
         writer, segment, end = None, None, 0
+        mould, self._mould = self._mould, None
+        if mould is not None and mould.suits(task.size):
+            writer, segment, end = mould.writer, mould.writer.segment, mould.end
+            writer.rewind()
         numbers: list[int] = []
         for row, sample in samples:
             if writer is None:
@@ -222,6 +230,9 @@ class Role:
         self._fetched()
         if not self._is_wanted(task, len(numbers)):
             return Done(task.id, None), None
+        if mould is not None and writer is mould.writer and len(writer.share.placed) == task.size:
+            self._mould, parcel = mould, mould.cast()
+            return Done(task.id, parcel, parcel.nbytes, task.size, in_place=True), None
         shares = [] if writer is None else [writer.share]
         if writer is not None and not writer.share.loose:
             self._board.enter(task.id, COLLATING)
@@ -232,7 +243,9 @@ class Role:
             except Exception:  # Ordinary collation raises it again, and can say where.
                 pass
             else:
-                return self._ship(task, batch, len(numbers), space, segment, end)
+                done, memory = self._ship(task, batch, len(numbers), space, segment, end)
+                self._mould = done.parcel and Mould.of(writer, task.size, end, done.parcel)
+                return done._replace(parcel=self._mould.cast()) if self._mould else done, memory
         items = list(rows.as_samples(shares, segment).values())
         batch = self.fetcher.collate(task, items, numbers)
         return self._ship(task, batch, len(numbers), space)

@@ -15,6 +15,7 @@ from stoker._order.seeds import key_number, mix
 
 _LOW_WORD = (1 << 32) - 1
 _TRUSTED_AFTER = 64
+_seed_torch = torch.default_generator.manual_seed
 
 
 def seed_as_stock_does(base_seed: int, worker: int) -> None:
@@ -81,7 +82,10 @@ class Seeder:
             self._seed(bits)
             return get(key)
         trusted = self._untouched >= _TRUSTED_AFTER
-        self._seed(bits, torch_only=trusted)
+        if trusted and self._initial_seed is None:
+            _seed_torch((bits ^ self._torch) >> 1)
+        else:
+            self._seed(bits, torch_only=trusted)
         numpy_wire, random_wire = self._numpy_wire, self._random_wire
         numpy_mark, random_mark = numpy_wire[0], random_wire[0]
         self._untouched += 1

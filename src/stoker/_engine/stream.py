@@ -37,7 +37,7 @@ class Stream:
         self._moved = False
         self._at_start: generators.States = {}  # In the trainer: what a replay has to draw from.
 
-    def open(self, cursor: Cursor | None, collate: object = None) -> None:
+    def open(self, cursor: Cursor | None) -> None:
         """Start an epoch, or pick one up at `cursor`."""
         cursor = self._opened_at = cursor or Cursor()
         saved, states = cursor.saved or {}, cursor.generators or {}

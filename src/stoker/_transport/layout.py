@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import struct
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from stoker._torch_private import custom_collate_types, is_plain_subclass
 from stoker._transport.parcel import DTYPE_NAMES, is_dense
 
 SCALARS = frozenset({int, float, bool, str, bytes})
+# A Python number's format in `struct`, and the dtype that the default collate gives it.
+NUMBERS = {int: ("q", "torch.int64"), float: ("d", "torch.float64"), bool: ("?", "torch.bool")}
 _DICTS = (dict, OrderedDict)
 _NUMPY_DTYPES = {
     np.dtype(name): f"torch.{name}"
@@ -87,6 +90,9 @@ def _is_namedtuple(value: Any) -> bool:
 
 def _field(leaf: Any) -> Field | None:
     kind = type(leaf)
+    if kind in NUMBERS:
+        code, name = NUMBERS[kind]
+        return Field(kind, code, (), struct.calcsize(code), name)
     if kind is np.ndarray:
         if name := _NUMPY_DTYPES.get(leaf.dtype):
             return Field(kind, leaf.dtype, leaf.shape, leaf.nbytes, name)

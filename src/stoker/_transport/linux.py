@@ -10,16 +10,21 @@ from collections.abc import Callable
 import numpy as np
 
 from stoker._probes.stacks import arm_stack_dumps, request_stack
-from stoker._transport.segment import PAGE, Handle, Segment, round_up
+from stoker._transport.segment import PAGE, Handle, Segment, copy_bytes, round_up
 
 _READ_WRITE, _MAP_SHARED, _MAP_PRIVATE = 3, 1, 2
 _MADV_REMOVE, _MADV_POPULATE_READ = 9, 22
 _F_SETSIG = 10
+_WORTH_A_CALL = 1 << 18
+_WORTH_A_DESCRIPTOR = 16 << 20
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.pwrite.restype = ctypes.c_ssize_t
+_libc.pwrite.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long]
+_libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
@@ -45,6 +50,25 @@ class _Memfd(Segment):
             # Maps many pages a step, and writably. Kernels before 5.14 refuse, which is harmless.
             length = (last + 1 - first) * PAGE
             _libc.madvise(self.address + first * PAGE, length, _MADV_POPULATE_READ)
+
+    def write(self, offset: int, source: int, count: int) -> None:
+        if count >= _WORTH_A_CALL and self.descriptor is not None and self._is_hole(offset + PAGE):
+            # The kernel zeroes a new page that is faulted in, but not one that is written whole.
+            written = max(0, _libc.pwrite(self.descriptor, source, count, offset))
+            offset, source, count = offset + written, source + written, count - written
+        if count > 4 * PAGE:
+            self.warm(offset, count)
+        copy_bytes(self.address + offset, source, count)
+
+    def _is_hole(self, offset: int) -> bool:
+        page, resident = offset // PAGE, ctypes.c_ubyte(1)
+        if not self._warm[page]:
+            _libc.mincore(self.address + page * PAGE, 1, ctypes.byref(resident))
+        return not resident.value & 1
+
+    def settle(self) -> None:
+        if self.size < _WORTH_A_DESCRIPTOR:
+            self.detach()
 
     def discard(self, offset: int, count: int) -> None:
         start, end = round_up(offset, PAGE), (offset + count) // PAGE * PAGE

@@ -162,10 +162,9 @@ def pack(
     segment = begun if begun is not None and begun.size >= end else space(end)
     if begun is not None and segment is not begun:
         copy_bytes(segment.address, begun.address, used)
-    segment.warm(used, end - used)
     for _, address, offset, count in packer.copies:
         if count:
-            copy_bytes(segment.address + offset, address, count)
+            segment.write(offset, address, count)
     if isinstance(segment, Private):
         assert isinstance(segment.view.obj, bytearray)
         return Parcel(pickled, packer.spans, segment.view.obj, end), segment

@@ -1,5 +1,6 @@
 """Collation in place: each sample is copied straight to its row of the batch."""
 
+import struct
 import threading
 import zlib
 from collections.abc import Sequence
@@ -7,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import default_collate
 
 from stoker._transport.layout import (
+    NUMBERS,
     SCALARS,
     Field,
     Layout,
@@ -19,8 +22,16 @@ from stoker._transport.layout import (
     flatten,
     snapshot,
 )
-from stoker._transport.parcel import ALIGNMENT, TORCH_DTYPES, Placed, Span, read_span
-from stoker._transport.segment import Segment, copy_bytes, round_up
+from stoker._transport.parcel import (
+    ALIGNMENT,
+    INLINE_BYTES,
+    TORCH_DTYPES,
+    Placed,
+    Span,
+    is_dense,
+    read_span,
+)
+from stoker._transport.segment import Segment, round_up
 from stoker._transport.slots import Slot
 
 MOST_PARTS = 64
@@ -68,11 +79,18 @@ class RowWriter:
 
     def __init__(self, layout: Layout, offsets: list[int], segment: Segment | None) -> None:
         self.share = Share(layout, offsets, [], [[] for _ in layout.fields], {})
-        self._segment = segment
+        self.segment = segment
         self._leaves = list(zip(layout.fields, offsets, self.share.columns, strict=True))
+        self._views: dict[int, torch.Tensor] = {}
+
+    def rewind(self) -> None:
+        """Start on another batch in the same memory."""
+        for filled in (self.share.placed, *self.share.columns, self.share.loose):
+            filled.clear()
 
     def add(self, row: int, sample: Any) -> None:
-        share, segment = self.share, self._segment
+        """This runs for every sample, so it makes as few calls as it can."""
+        share, segment = self.share, self.segment
         try:
             if segment is None:
                 raise Mismatch
@@ -80,9 +98,32 @@ class RowWriter:
             for leaf, (field, offset, column) in zip(leaves, self._leaves):  # noqa: B905
                 if field is None:
                     column.append(leaf if type(leaf) in SCALARS else snapshot(leaf))
+                    continue
+                kind, dtype, shape, count, _ = field
+                offset += row * count
+                if type(leaf) is not kind:
+                    raise Mismatch
+                if kind is not Tensor:
+                    if kind in NUMBERS:
+                        struct.pack_into(dtype, segment.view, offset, leaf)
+                        continue
+                    if kind is np.ndarray:
+                        _write_array(leaf, field, segment, offset)
+                        continue
+                    leaf = leaf.as_subclass(Tensor)
+                if leaf.dtype is not dtype or leaf.shape != shape or leaf.requires_grad:
+                    raise Mismatch
+                if not leaf.is_cpu or not count:
+                    _require_dense(leaf)
+                elif (view := self._views.get(offset)) is not None:
+                    view.copy_(leaf)
+                elif leaf.is_contiguous() and not (leaf.is_conj() or leaf.is_neg()):
+                    segment.write(offset, leaf.data_ptr(), count)
                 else:
-                    _write(leaf, field, segment, offset + row * field.nbytes)
-        except Mismatch:
+                    segment.warm(offset, count)
+                    self._views[offset] = _row_view(field, segment, offset).copy_(leaf)
+        # Too large an integer is a struct.error; sparse and nested tensors raise the last.
+        except (Mismatch, struct.error, RuntimeError):
             for column in share.columns:
                 del column[len(share.placed) :]
             share.loose[row] = snapshot(sample)
@@ -90,36 +131,25 @@ class RowWriter:
             share.placed.append(row)
 
 
-def _write(leaf: Any, field: Field, segment: Segment, offset: int) -> None:
-    kind, dtype, shape, count, _ = field
-    if type(leaf) is not kind:
+def _require_dense(tensor: torch.Tensor) -> None:
+    if not is_dense(tensor):
         raise Mismatch
-    if kind is np.ndarray:
-        if leaf.dtype != dtype or leaf.shape != shape or min(leaf.strides, default=0) < 0:
-            raise Mismatch
+
+
+def _write_array(leaf: np.ndarray, field: Field, segment: Segment, offset: int) -> None:
+    _, dtype, shape, count, _ = field
+    if leaf.dtype != dtype or leaf.shape != shape or min(leaf.strides, default=0) < 0:
+        raise Mismatch
+    if count > INLINE_BYTES and leaf.flags.c_contiguous:
+        segment.write(offset, leaf.ctypes.data, count)
+    else:
         segment.warm(offset, count)
         np.ndarray(shape, dtype, segment.view, offset)[...] = leaf
-        return
-    if kind is not torch.Tensor:
-        leaf = leaf.as_subclass(torch.Tensor)
-    try:
-        fits = leaf.dtype is dtype and leaf.shape == shape and leaf.is_cpu
-        source = leaf.data_ptr()
-    except RuntimeError:  # Sparse and nested tensors.
-        raise Mismatch from None
-    if not fits or leaf.requires_grad:
-        raise Mismatch
-    if count > 1 << 14:
-        segment.warm(offset, count)
-    if not count:
-        return
-    if leaf.is_contiguous() and not (leaf.is_conj() or leaf.is_neg()):
-        copy_bytes(segment.address + offset, source, count)
-    else:
-        _row_view(field, segment, offset).copy_(leaf)
 
 
 def _row_view(field: Field, segment: Segment, offset: int) -> Any:
+    if field.kind in NUMBERS:
+        return struct.unpack_from(field.dtype, segment.view, offset)[0]
     if field.kind is np.ndarray:
         return np.ndarray(field.shape, field.dtype, segment.view, offset)
     dtype = TORCH_DTYPES[field.batch_dtype]

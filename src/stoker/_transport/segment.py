@@ -47,8 +47,16 @@ class Segment:
     def warm(self, offset: int, count: int) -> None:
         """Get a range ready to be written, where that is cheaper than a fault per page."""
 
+    def write(self, offset: int, source: int, count: int) -> None:
+        """Copy `count` bytes here from the address `source`."""
+        copy_bytes(self.address + offset, source, count)
+
     def discard(self, offset: int, count: int) -> None:
         """Give the whole pages of a range back to the system, where it allows that."""
+
+    def settle(self) -> None:
+        """In a worker, once the trainer has the segment too: `detach`, unless writing gains."""
+        self.detach()
 
     def detach(self) -> None:
         """Give up this process's means of sharing the segment. The mapping stays."""

@@ -75,6 +75,12 @@ def _storage_from(elements: np.ndarray) -> torch.UntypedStorage:
     return torch.from_numpy(elements).untyped_storage()
 
 
+def _reduce_code(code: types.CodeType) -> Any:
+    """cloudpickle drops the file's name, without which no error could show its line."""
+    make, parts = cloudpickle.Pickler.dispatch_table[types.CodeType](code)
+    return make, tuple(code.co_filename if part == "<dynamic-code>" else part for part in parts)
+
+
 def _can_map_again(array: Any) -> bool:
     """Whether a `memmap` is a whole mapping of a file that holds all of its changes."""
     whole = isinstance(array.base, mmap.mmap) and array.mode != "c"
@@ -106,6 +112,8 @@ class _Pickler(cloudpickle.Pickler):
         kind = type(value)
         if kind is types.FunctionType or isinstance(value, type):
             return self._reduce_definition(value)
+        if kind is types.CodeType:
+            return _reduce_code(value)
         if kind is types.ModuleType:
             self.modules[value.__name__] = None
         elif kind is torch.UntypedStorage and value.device.type == "cpu" and not value.is_shared():

@@ -5,7 +5,8 @@ import pickle
 import sys
 from typing import Any, NamedTuple
 
-from stoker._transport.parcel import pack, unpack
+from stoker._engine.messages import Done, Task
+from stoker._transport.parcel import Parcel, pack, unpack
 from stoker._transport.segment import Handle
 
 
@@ -57,7 +58,12 @@ class Park(NamedTuple):
 
 
 def encode(message: Any, slot: int = 0) -> bytes:
-    return pickle.dumps((message, slot), 4)
+    """The frequent messages go as bare tuples, since pickling a class's name takes longer."""
+    if type(message) is Task:
+        message = tuple(message)
+    elif type(message) is Done and message.parcel is not None:
+        message = [tuple(message.parcel), message.task, *message[2:]]
+    return pickle.dumps((message, slot), 5)
 
 
 def encode_with_user_objects(message: Any, slot: int, main_is_shared: bool) -> bytes:
@@ -67,4 +73,11 @@ def encode_with_user_objects(message: Any, slot: int, main_is_shared: bool) -> b
 
 def decode(data: bytes) -> tuple[Any, int]:
     message, slot = pickle.loads(data)
-    return (message, slot) if slot >= 0 else (unpack(message), -slot - 1)
+    if slot < 0:
+        return unpack(message), -slot - 1
+    if type(message) is tuple:
+        return tuple.__new__(Task, message), slot
+    if type(message) is list:
+        message[:2] = message[1], tuple.__new__(Parcel, message[0])
+        return tuple.__new__(Done, message), slot
+    return message, slot

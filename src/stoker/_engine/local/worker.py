@@ -132,7 +132,7 @@ class _Worker:
         finally:
             runner.close()
             self._runner = None
-            self._slots.clear()
+            self._forget(list(self._slots))
         return None
 
     def _next_message(self) -> bytes:
@@ -149,15 +149,19 @@ class _Worker:
         command, slot = wire.decode(data)
         if isinstance(command, wire.Attach):
             segment = self._platform.attach(command.handle, self._channel.descriptor, private=False)
-            segment.detach()
+            segment.settle()
             self._slots[command.slot] = segment
         elif isinstance(command, wire.Forget):
-            for forgotten in command.slots:
-                self._slots.pop(forgotten, None)
+            self._forget(command.slots)
         elif isinstance(command, wire.Park):
             self._parked = True
         else:
             self._runner.accept(command, self._slots[slot] if slot else None)
+
+    def _forget(self, slots: list[int]) -> None:
+        for slot in slots:
+            if (segment := self._slots.pop(slot, None)) is not None:
+                segment.detach()
 
     def poll(self) -> None:
         if wait([self._channel.socket], 0):
@@ -182,7 +186,7 @@ class _Worker:
         self._channel.post(wire.encode(reply, slot))
         self._channel.flush()
         if slot and memory is not None:
-            memory.detach()
+            memory.settle()
         if self._made and isinstance(reply, Done):
             while self._made:  # Made for a batch that failed, or that outgrew it again.
                 self._made.popitem()[0].unshare()
