@@ -1,8 +1,8 @@
 """Race backend="ray" against the local back end and against Ray Data (Linux).
 
 One Ray cluster on loopback serves all contenders, each with the same number of workers and
-threads. After a few batches to warm up, they take turns at whole shuffled epochs, start-up included,
-and every page of each batch is touched. Exits with 1 if a target is missed.
+threads. After a few batches to warm up, they take turns at whole shuffled epochs, start-up
+included, and every page of each batch is touched. Exits with 1 if a target is missed.
 """
 
 from __future__ import annotations

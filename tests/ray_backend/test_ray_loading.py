@@ -64,9 +64,10 @@ def test_actors_are_on_the_other_nodes_and_stay_warm(load):
 
 
 def test_actors_stay_warm_after_an_epoch_that_is_left_early(load):
-    loader = load(Calls(pid, 4000), num_workers=4)
+    loader = load(Calls(pid, 200), num_workers=4, prefetch_factor=2)
     workers = set(flat(loader))
-    next(iter(loader))
+    for _ in range(5):
+        next(iter(loader))
     assert set(flat(loader)) == workers
 
 

@@ -187,7 +187,7 @@ class ActorPool:
         self._unflushed.clear()
         self._landing.trim(0, keep_count=2 if reusable else 0)
         if self._crew.is_connected():
-            self._crew.give_back({remote.actor: remote.cancel() for remote in remotes}, grace)
+            self._crew.give_back({one.actor: one.time_to_finish(grace) for one in remotes})
 
 
 def _encode(command: object) -> bytes:

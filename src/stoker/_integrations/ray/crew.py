@@ -18,7 +18,7 @@ from stoker._integrations.ray.witness import StokerWitness
 
 WAIT_VARIABLE = "STOKER_RAY_WAIT_SECONDS"
 _WAIT_SECONDS = 20
-_SETTLING_SECONDS = 120  # Enough to finish importing torch.
+_SETTLING_SECONDS = 120  # For an idle actor, which may yet be importing torch.
 _INSTALL_SECONDS = 600  # Ray's own limit for building a runtime environment.
 
 
@@ -143,14 +143,15 @@ class Crew:
         actor.node, actor.may_share, actor.had_room = node, True, True
         self.last_arrival = time.monotonic()
 
-    def give_back(self, actors: dict[Actor, bool], grace: float) -> None:
-        """With each actor, whether it is loading. One that goes on past `grace` gets replaced."""
+    def give_back(self, actors: dict[Actor, float | None]) -> None:
+        """An actor that is still loading gets replaced if it takes longer than its seconds."""
         with self._lock:
-            for actor, loading in actors.items():
+            for actor, seconds in actors.items():
                 if actor.node is None and not (actor.may_share or actor.had_room):
                     self._dismiss(actor)  # It would go on asking the cluster for a CPU.
                     continue
-                due = time.monotonic() + (grace if loading else _SETTLING_SECONDS)
+                loading = seconds is not None
+                due = time.monotonic() + (seconds or _SETTLING_SECONDS)
                 actor.settling = _Settling(actor.handle.release.remote(), due, loading)
                 actor.busy = False
             self._trim()

@@ -21,6 +21,7 @@ _GROUP_BYTES = 1 << 20
 _QUIET_SECONDS = 0.9  # An actor that was heard since then is not worth starting a witness for.
 _RETRY_SECONDS = 0.2
 _CHECK_SECONDS = 0.5
+_IMPORT_SECONDS = 30
 _MOST_FAILED_STARTS = 5
 _SLOWEST_START_SECONDS = 900
 
@@ -204,13 +205,14 @@ class Remote:
             f"add nodes. To wait longer, set {crews.WAIT_VARIABLE}."
         )
 
-    def cancel(self) -> bool:
-        """Drop the batches that are not yet begun. True if the actor may be loading one."""
-        unanswered = [call.ref for call in self.calls if call.task]
-        loading = bool(unanswered) and bool(session.wait([self._installed], 0))
-        for ref in reversed(unanswered):
-            ray.cancel(ref)
-        return loading
+    def time_to_finish(self, grace: float) -> float | None:
+        """The seconds that its unwanted batches may take, or None if it has none.
+
+        They are left to run: `ray.cancel` on a call that has just been made can block the next.
+        """
+        if not any(call.task for call in self.calls):
+            return None
+        return grace if session.wait([self._installed], 0) else _IMPORT_SECONDS
 
     def successor(self) -> "Remote":
         if not self._ray_restarts_it:
