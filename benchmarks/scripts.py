@@ -1,6 +1,6 @@
 """Five unchanged scripts, each before and after `stoker run`.
 
-    python benchmarks/scripts.py [--rounds 3] [NAME ...]
+    python benchmarks/scripts.py [--rounds 3] [--gigabytes 12] [NAME ...]
 
 The time is the whole command's, imports included. Memory is the peak of its process tree.
 """
@@ -20,7 +20,6 @@ from harness import Figures, Runs, interleave, machine, median, table
 from isolation import Meter, isolated
 
 HERE = Path(__file__).resolve().parent
-MOST_MEMORY = 6e9
 
 # script -> its job, the seconds after which it counts as hung, and each set of flags to try
 SCRIPTS: dict[str, tuple[str | None, int, list[list[str]]]] = {
@@ -51,19 +50,24 @@ def _measure(command: list[str], meter: Meter) -> Figures:
     return {"seconds": time.perf_counter() - start, "said": "; ".join(done.stdout.splitlines())}
 
 
+def _run(label: str, command: list[str], seconds: float, memory: float) -> Figures:
+    figures = isolated(partial(_measure, command), seconds=seconds, memory=memory)
+    print(f"{label}: {figures}", file=sys.stderr, flush=True)
+    return figures
+
+
 def _finished(runs: Runs) -> list[str]:
     return [name for name, (first,) in runs.items() if "failed" not in first]
 
 
-def report(name: str, rounds: int) -> None:
+def report(name: str, rounds: int, memory: float) -> None:
     job, seconds, flag_sets = SCRIPTS[name]
     if job:
         workloads.build(job)
     commands = {"python": _command(name, None)}
     commands |= {" ".join(["stoker run", *flags]): _command(name, flags) for flags in flag_sets}
     contenders = {
-        label: partial(isolated, partial(_measure, command), seconds=seconds, memory=MOST_MEMORY)
-        for label, command in commands.items()
+        label: partial(_run, label, command, seconds, memory) for label, command in commands.items()
     }
     rows = []
     for label, runs in interleave(contenders, rounds, _finished).items():
@@ -77,12 +81,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Five scripts, before and after `stoker run`.")
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(SCRIPTS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--gigabytes", type=float, default=12, help="a run is stopped past this")
     options = parser.parse_args()
     if unknown := set(options.names) - set(SCRIPTS):
         parser.error(f"no such script: {min(unknown)}")
     print(machine(), end="\n\n")
     for name in options.names or SCRIPTS:
-        report(name, options.rounds)
+        report(name, options.rounds, options.gigabytes * 1e9)
 
 
 if __name__ == "__main__":

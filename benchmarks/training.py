@@ -23,7 +23,7 @@ from training_steps import MODELS, Step, stand_in
 import stoker
 
 WORKERS = 2
-JOBS = {"tensors": (64, 24), "features": (256, 32), "text": (32, 512)}  # batch size, steps
+JOBS = {"tensors": (64, 24), "features": (256, 32), "text": (32, 256)}  # batch size, steps
 LOADERS = {"stock": DataLoader, "stoker": stoker.DataLoader}
 
 

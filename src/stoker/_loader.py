@@ -166,19 +166,16 @@ class DataLoader(StockLoader[_Sample_co]):
             device = self._stoker_options()["device"]
             return batches if device is None else OnDevice(batches, device)
         events.emit("iter_begin", loader=self)
-        try:
-            settings, length = read_settings(self), _torch_private.reported_stream_length(self)
-            if settings.persistent and isinstance(self._iterator, BatchIterator):
-                self._iterator.restart(settings, length)
-                return self._iterator
-            if settings.job.workers:
-                self.check_worker_number_rationality()
-            iterator: Any = BatchIterator(settings, ledger_of(self), length)
-            if settings.persistent:
-                self._iterator = iterator  # Lightning stops persistent workers by dropping this.
-            return iterator
-        finally:
-            events.emit("iter_end", loader=self)
+        settings, length = read_settings(self), _torch_private.reported_stream_length(self)
+        if settings.persistent and isinstance(self._iterator, BatchIterator):
+            self._iterator.restart(settings, length)
+            return self._iterator
+        if settings.job.workers:
+            self.check_worker_number_rationality()
+        iterator: Any = BatchIterator(settings, ledger_of(self), length)
+        if settings.persistent:
+            self._iterator = iterator  # Lightning stops persistent workers by dropping this.
+        return iterator
 
     def check_worker_number_rationality(self) -> None:
         is_local = self._stoker_options()["backend"] == "local"
