@@ -1,4 +1,4 @@
-"""Measure Mix, Zip and resuming against their peers, and print each target as met or missed (Linux).
+"""Measure Mix, Zip and resuming against their peers; print each target as met or missed (Linux).
 
 Every measurement is a fresh process. Figures are medians of interleaved rounds. Exits with 1 if a
 target is missed.
@@ -15,7 +15,12 @@ import many_resume
 import many_zip
 from harness import machine
 
-PARTS = {"mix": many_mix, "zip": many_zip, "resume": many_resume}
+PARTS = {
+    "mix": many_mix.report,
+    "mix-memory": many_mix.report_memory,
+    "zip": many_zip.report,
+    "resume": many_resume.report,
+}
 
 
 def main() -> int:
@@ -33,7 +38,7 @@ def main() -> int:
     outcomes = []
     for part in options.parts or PARTS:
         print(flush=True)
-        outcomes += [target["outcome"] for target in PARTS[part].report(options)]
+        outcomes += [target["outcome"] for target in PARTS[part](options)]
     return int("MISSED" in outcomes)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import torch
 import workloads
-from harness import MB, Figures, interleave, median, table, touch, verdict
+from harness import MB, Figures, Runs, interleave, median, table, touch, verdict
 from isolation import Meter, isolated
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
@@ -39,30 +39,43 @@ def _nbytes(value: Any) -> int:
     return value.nbytes if isinstance(value, torch.Tensor) else sum(map(_nbytes, parts))
 
 
-def measure(job: str, count: int, name: str, meter: Meter) -> Figures:
-    sources, (samples, batch_size) = _sources(job, count), JOBS[job]
-    meter.start()
-    start = time.perf_counter()
+def _steps(sources: list[Any], batch_size: int, name: str) -> Any:
     if name == LIST:
         loaders = [DataLoader(one, batch_size, True, num_workers=1) for one in sources]
-        steps: Any = itertools.zip_longest(*loaders, fillvalue=())
-    elif name == STOCK:
-        steps = DataLoader(ConcatDataset(sources), batch_size, True, num_workers=2)
-    else:
-        steps = stoker.DataLoader(Mix(sources), batch_size, True, num_workers=2)
+        return itertools.zip_longest(*loaders, fillvalue=())
+    if name == STOCK:
+        return DataLoader(ConcatDataset(sources), batch_size, True, num_workers=2)
+    return stoker.DataLoader(Mix(sources), batch_size, True, num_workers=2)
+
+
+def measure_speed(job: str, count: int, name: str, meter: Meter) -> Figures:
+    """One epoch, with its start-up."""
+    sources, (samples, batch_size) = _sources(job, count), JOBS[job]
+    start = time.perf_counter()
     figures: Figures = {}
-    for step in steps:
+    for step in _steps(sources, batch_size, name):
         touch(step)
         if not figures:
             figures = {"step_mb": _nbytes(step) / MB, "workers": len(psutil.Process().children())}
     return figures | {"rate": samples / (time.perf_counter() - start)}
 
 
-def report(options: argparse.Namespace) -> list[Figures]:
+def measure_memory(job: str, count: int, name: str, meter: Meter) -> Figures:
+    """A few steps that are slow enough for the loader to fill its queues."""
+    sources = _sources(job, count)
+    meter.start()
+    with meter.untimed():
+        for step in itertools.islice(_steps(sources, JOBS[job][1], name), 6):
+            touch(step)
+            time.sleep(0.1)
+    return {}
+
+
+def _race(measure: Any, jobs: Any, keys: dict[str, str], options: argparse.Namespace) -> Runs:
     workloads.build("tensors")
     cases = {
         f"{job}, {count}, {name}": (job, count, name)
-        for job, count, name in itertools.product(JOBS, SOURCES, (STOCK, LIST, OURS))
+        for job, count, name in itertools.product(jobs, SOURCES, (STOCK, LIST, OURS))
         if name != LIST or (job, count) == ("tensors", 21)
     }
     contenders = {
@@ -71,10 +84,19 @@ def report(options: argparse.Namespace) -> list[Figures]:
         if options.only in label
     }
     runs = interleave(contenders, options.rounds)
-    keys = "rate", "workers", "step_mb", "extra_mb"
     rows = [[*cases[label], *(median(own, key) for key in keys)] for label, own in runs.items()]
-    header = ["job", "sources", "loader", "samples/s", "workers", "MB a step", "extra MB"]
-    print(table(header, rows), end="\n\n")
+    print(table(["job", "sources", "loader", *keys.values()], rows), end="\n\n")
+    return runs
+
+
+def report(options: argparse.Namespace) -> list[Figures]:
+    keys = {"rate": "samples/s", "workers": "workers", "step_mb": "MB a step"}
+    _race(measure_speed, JOBS, keys, options)
+    return []
+
+
+def report_memory(options: argparse.Namespace) -> list[Figures]:
+    runs = _race(measure_memory, ["tensors"], {"extra_mb": "extra MB"}, options)
     few, many = (median(runs.get(f"tensors, {n}, {OURS}", ()), "extra_mb") for n in (1, 1000))
     growth = many / few if few and many else None
     return [verdict("memory with 1,000 sources over that with 1", growth, 1.1, at_most=True)]

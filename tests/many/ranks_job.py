@@ -127,6 +127,12 @@ def check_a_mistake_on_one_rank_is_raised_on_all(rank, world):
     assert loader.gather(ids).tolist() == list(range(12))
 
 
+def check_torchs_own_engine_is_gathered_too(rank, world):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STOKER_DISABLE", "1")
+        assert gathered(sharded(range(11))) == list(range(11))
+
+
 def check_a_mix(rank, world):
     parts = [range(5), range(100, 112), range(200, 201)]
     assert gathered(sharded(Mix(parts))) == [n for part in parts for n in part]

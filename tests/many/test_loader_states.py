@@ -175,7 +175,7 @@ def test_a_state_that_is_dear_is_taken_seldom_and_still_exact():
 )
 def test_a_replay_is_announced(make):
     state, rest = stop(make(), 2)
-    with pytest.warns(StokerWarning, match="(Shuffler|Stream) has no state .* replayed"):
+    with pytest.warns(StokerWarning, match=r"(Shuffler|Stream) has no state .* replayed"):
         assert kit.take(resumed(make(), state), None) == rest
 
 

@@ -73,6 +73,16 @@ def test_shares_are_exact_and_a_source_is_used_up_before_it_repeats(seed):
     assert_used_up_before_repeats(list(itertools.chain(*epochs)), sizes)
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_samples_do_not_depend_on_the_batch_size(shuffle):
+    def epochs(batch_size):
+        mix = Mix(sources(7, 3, 500, 40), [1, 0, 1, 1], length=120)
+        loader = batches(mix, batch_size, shuffle=shuffle, generator=torch.Generator())
+        return [epoch_of(loader) for _ in range(3)]
+
+    assert epochs(4) == epochs(60)
+
+
 @SEEDS
 def test_ranks_share_out_the_epoch_of_one_process(seed):
     rng = random.Random(seed)

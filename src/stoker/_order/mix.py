@@ -58,7 +58,13 @@ class Mix(Dataset[Any]):
         shares = self._shares(weights, temperature)
         self._counts = _apportion(total, shares)
         self._starts = [0, *itertools.accumulate(self._counts)]
-        self._strides = [_even_stride(size) for size in self._sizes]
+        # A shuffled epoch takes its share from all over a source, which may be sorted by class.
+        pairs = zip(self._counts, self._sizes, strict=True)
+        self._strides = [_even_stride(size) if count % size else 1 for count, size in pairs]
+        self._table = None
+        if max(total, *self._sizes) < 1 << 31 and Mix not in map(type, self._sources):
+            columns = self._starts[:-1], self._counts, self._sizes, self._strides
+            self._table = np.array(columns, np.int64)
         self._is_weighted = self._counts != self._sizes
         self._reads_by_index = 0
         names = [name if isinstance(name, str | int) else None for name in self._names]
@@ -130,12 +136,23 @@ class Mix(Dataset[Any]):
         source = bisect.bisect_right(self._starts, index) - 1
         count, size = self._counts[source], self._sizes[source]
         lap, inner = divmod(epoch * count + index - self._starts[source], size)
-        if spread and count % size:
-            # A shuffled epoch takes its share from all over a source, which may be sorted by class.
+        if spread:
             inner = inner * self._strides[source] % size
         if type(nested := self._sources[source]) is Mix:
             return source, nested._locate(inner, lap, spread)
         return source, inner
+
+    def _locate_all(self, indices: Any, epoch: int, spread: bool) -> list[tuple[int, Any]]:
+        """`_locate` for a batch; at once for a long one, which would cost more than light rows."""
+        if self._table is not None and type(indices) is list and len(indices) >= 32:
+            array = np.array(indices)
+            plain = array.dtype == np.int64 and array.ndim == 1 and 0 <= epoch < 1 << 31
+            if plain and array.min() >= 0 and array.max() < len(self):
+                sources = np.searchsorted(self._table[0], array, "right") - 1
+                starts, counts, sizes, strides = self._table[:, sources]
+                inner = (epoch * counts + array - starts) % sizes * (strides if spread else 1)
+                return list(zip(sources.tolist(), (inner % sizes).tolist(), strict=True))
+        return [self._locate(index, epoch, spread) for index in indices]
 
     def _laps(self, source: int, epoch: int) -> np.ndarray:
         """How many of a source's samples in `epoch` belong to each of its passes over it."""

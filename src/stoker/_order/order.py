@@ -62,6 +62,7 @@ class Order:
         self.follows_restored = False  # The epoch before it ended in an earlier run.
         self._batched = batched
         self._mix = dataset if isinstance(dataset, Mix) else None
+        self._spreads = self._mix is not None and samplers.shuffles(index_sampler)
         self._throttle: Throttle | None = None
         self._epoch_after_iter: int | None = None
         self._length: int | None = None
@@ -174,10 +175,9 @@ class Order:
         return Ticket(number, position, rows, keys, indices, snapshot)
 
     def _locate(self, mix: Mix, indices: Any) -> Any:
-        spread = samplers.shuffles(self.index_sampler)
         if self._batched:
-            return [mix._locate(index, self.epoch, spread) for index in indices]
-        return mix._locate(indices, self.epoch, spread)
+            return mix._locate_all(indices, self.epoch, self._spreads)
+        return mix._locate(indices, self.epoch, self._spreads)
 
     def _latest_snapshot(self, throttle: Throttle) -> Snapshot:
         if throttle.allows():

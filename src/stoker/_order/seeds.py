@@ -20,6 +20,8 @@ def key_number(key: Any) -> int:
     """A stable integer for an index of any type; 0 for a type with no stable content."""
     if type(key) is int:
         return key
+    if type(key) is tuple and len(key) == 2 and type(key[0]) is type(key[1]) is int:
+        return (key[0] << 44 ^ key[1]) & _MASK  # A Mix has such a key for every sample.
     if isinstance(key, str):
         key = key.encode(errors="replace")
     if isinstance(key, bytes):
