@@ -34,6 +34,7 @@ def ray_home():
             "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(STORE_BYTES),
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
+            "RES_OPTIONS": "attempts:0",  # torch's TCPStore asks DNS for the name of 127.0.0.1.
             "RAY_memory_monitor_refresh_ms": "0",
         }
     finally:

@@ -82,7 +82,7 @@ class Crew:
         options["enable_task_events"] = False  # Else each batch is reported to the head node.
         self._classes = {
             False: ray.remote(**options)(StokerWorker),
-            True: ray.remote(**options, concurrency_groups={INBOX: 1})(StokerWorker),
+            True: ray.remote(**options | {"concurrency_groups": {INBOX: 1}})(StokerWorker),
         }
         self._witness_class: Any = ray.remote(num_cpus=0)(StokerWitness)
 
@@ -103,21 +103,30 @@ class Crew:
             self._wanted[loader] = size
             for actor in taken:
                 actor.busy = True
-            for actor in taken:
-                upgrades = not actor.reserves and free > 0
-                if upgrades or actor.threaded != threaded or not _is_fit(actor):
-                    free -= upgrades
-                    actor.reserves |= upgrades
-                    actor.threaded = threaded
-                    self.respawn(actor)
-            while len(taken) < size:
-                needed = self.reserved() < size
-                actor = Actor(threaded, needed or free > 0, may_share=not needed, had_room=free > 0)
-                free -= actor.reserves
-                self.respawn(actor)
-                self._actors.append(actor)
-                taken.append(actor)
+            try:
+                self._make_up(taken, size, free, threaded)
+            except BaseException:
+                for actor in taken:
+                    actor.busy = False
+                raise
             return taken
+
+    def _make_up(self, taken: list[Actor], size: int, free: int, threaded: bool) -> None:
+        for actor in taken:
+            upgrades = not actor.reserves and free > 0
+            if upgrades or actor.threaded != threaded or not _is_fit(actor):
+                free -= upgrades
+                actor.reserves |= upgrades
+                actor.threaded = threaded
+                self.respawn(actor)
+            actor.settling = None
+        while len(taken) < size:
+            needed = self.reserved() < size
+            actor = Actor(threaded, needed or free > 0, may_share=not needed, had_room=free > 0)
+            free -= actor.reserves
+            self.respawn(actor)
+            self._actors.append(actor)
+            taken.append(actor)
 
     def reserved(self) -> int:
         return sum(actor.reserves for actor in self._actors)
@@ -199,7 +208,7 @@ class Crew:
 def _is_fit(actor: Actor) -> bool:
     if actor.settling is None:
         return True
-    (release, due, awaited), actor.settling = actor.settling, None
+    release, due, awaited = actor.settling
     left = due - time.monotonic()
     return (left > 0 and not awaited) or bool(session.wait([release], max(left, 0)))
 

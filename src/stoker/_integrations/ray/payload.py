@@ -3,7 +3,6 @@
 import contextlib
 import io
 import pickle
-import types
 from collections import ChainMap
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
@@ -40,12 +39,6 @@ def _rays_own(number: int) -> Any:
     raise AssertionError("replaced while a shipment is opened")
 
 
-def _reduce_code(code: types.CodeType) -> Any:
-    """cloudpickle drops the file's name, without which no error could show its line."""
-    make, parts = cloudpickle.Pickler.dispatch_table[types.CodeType](code)
-    return make, tuple(code.co_filename if part == "<dynamic-code>" else part for part in parts)
-
-
 class _ClusterPickler(_Pickler):
     """As for a spawned worker, less all that holds on one host only."""
 
@@ -68,8 +61,6 @@ class _ClusterPickler(_Pickler):
             if value.is_shared() and value.nbytes() <= INLINE_BYTES:
                 self.shared.append(value)
             return _storage_from, (storage_bytes(value).numpy(),)
-        if kind is types.CodeType:
-            return _reduce_code(value)
         if kind is Block and value.view.readonly:
             return Block, (pickle.PickleBuffer(value.view),)
         if issubclass(kind, ray.ObjectRef | ActorHandle):

@@ -114,6 +114,6 @@ def _hide_rank() -> None:
 @functools.cache
 def _register_backend() -> None:
     def make(store: Any, rank: int, world_size: int, timeout: Any) -> Any:
-        return dist.ProcessGroup(rank, world_size)  # type: ignore[call-overload]
+        return dist.ProcessGroup(rank, world_size)  # type: ignore[call-arg, arg-type, unused-ignore]
 
     dist.Backend.register_backend(_BACKEND, make, devices=["cpu"])
