@@ -86,6 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2.0, help="for each loop, roughly")
+    parser.add_argument("--jobs", nargs="+", default=list(JOBS), help="measure only these")
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
@@ -95,7 +96,7 @@ def main() -> None:
     rows = []
     with server() as alone, server("-m", "stoker", "doctor") as watched:
         in_turns([alone, watched], CASES[0], 1, 0)
-        for case in CASES:
+        for case in [case for case in CASES if case[1] in options.jobs]:
             (count, seconds), _ = in_turns([alone, watched], case, 0, 1.5)
             count = 2 * round(count / seconds * options.seconds / 2 + 0.5)
             runs = [in_turns([alone, watched], case, count, 600) for _ in range(options.rounds)]

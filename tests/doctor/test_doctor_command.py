@@ -89,6 +89,13 @@ def test_a_class_from_a_notebook_cannot_reach_a_spawned_worker(doctor):
     assert "Can't get attribute 'Slow'" in result.found["cannot-reach-worker"]["message"]
 
 
+def test_a_script_with_no_main_guard_cannot_reach_a_spawned_worker(doctor):
+    source = DATA + 'list(DataLoader(Slow(), num_workers=1, multiprocessing_context="spawn"))'
+    result = doctor.run(doctor.write("train.py", source))
+    assert list(result.found) == ["cannot-reach-worker"], result.out
+    assert '__name__ == "__main__"' in result.found["cannot-reach-worker"]["fix"]
+
+
 def test_a_stall_just_before_the_time_limit_is_reported_with_every_stack(doctor):
     source = "list(DataLoader(Slow(hangs_at=7), batch_size=2, num_workers=2))"
     result = doctor.run("--seconds", "3", doctor.write("tränen.py", DATA + source))

@@ -3,6 +3,7 @@
 import random
 import sys
 import threading
+import time
 
 import doctor_cases as cases
 import numpy as np
@@ -80,7 +81,9 @@ class Waiting(cases.Items):
 
 @pytest.mark.parametrize(("engine", "workers"), [("stock", 0), ("stoker", 1)])
 def test_it_comes_back_from_a_hang(engine, workers):
+    started = time.monotonic()
     report = stoker.doctor(LOADERS[engine](Waiting(), num_workers=workers))
+    assert report.verdict["seconds"] < time.monotonic() - started
     assert codes(report) == ["stuck-worker"] and report.findings[0].evidence["sample"] == 3
 
 

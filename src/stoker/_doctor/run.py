@@ -152,7 +152,7 @@ def _fold_fetch(loader: Loader, message: Message) -> None:
     if not oldest or oldest["pid"] == message["pid"] or oldest["loads"] < message["loads"]:
         loader.growth[who] = {name: message[name] for name in ("pid", "loads", "leak")}
     if "copies" in message:
-        both = [message["copies"], loader.copies.get(who, message["copies"])]
+        both: list[Message] = [message["copies"], loader.copies.get(who, message["copies"])]
         loader.copies[who] = max(both, key=lambda one: one["copied"])
 
 

@@ -1,5 +1,6 @@
 """Reads the trace while a run goes on, and looks at its processes from outside."""
 
+import os
 import time
 
 import psutil
@@ -30,7 +31,7 @@ class Watch:
         self._stalls: dict[int, StallWatch] = {}
         self._next_survey = self._next_count = 0.0
         self._failed_start: float | None = None
-        self._starting = 0
+        self._starting = -1
         run.memory_limit, run.available_memory = memory_limit(), available_memory()
 
     @property
@@ -121,13 +122,18 @@ class Watch:
                 self._stalls[pid] = StallWatch(self.run, self.traced[pid])
         if kind == "worker" and pid in self.traced:
             self.traced[pid].loaders.add(message["loader"])
-        elif kind == "loader":
+        elif kind == "loader" and message["workers"] and message["start_method"] != "fork":
             self._starting = message["loader"]
         elif kind == "raised" and pid in self._stalls:
             self._stalls[pid].raised(message)
-        elif kind == "crash" and message["starting"] and self.run.loaders:
+        elif kind == "crash" and message["starting"] and self._is_starting():
             self._failed_start = message["time"]
             self.run.loaders[self._starting].notes.setdefault("died_starting", message)
+
+    def _is_starting(self) -> bool:
+        """A process that dies in its start-up at any other time is none of a loader's."""
+        loader = self.run.loaders.get(self._starting)
+        return bool(loader and not any(share.loop["batches"] for share in loader.ranks.values()))
 
     def _retire(self, pid: int) -> None:
         gone = self.traced.pop(pid)
@@ -140,7 +146,7 @@ class Watch:
         """Count a wait that the process did not live to report."""
         now, activity, rank = time.monotonic(), one.activity, self.run.ranks[one.rank]
         if activity and activity.wait_since and activity.wait_loader in self.run.loaders:
-            if activity.wait_since < rank.last_batch:
+            if activity.wait_since < rank.last_batch or one.pid == os.getpid():
                 return
             seconds, share = now - activity.wait_since, self.run.loaders[activity.wait_loader]
             share.ranks[one.rank].loop["start" if activity.wait_is_start else "wait"] += seconds

@@ -41,16 +41,21 @@ def _on_audit(event: str, arguments: tuple[object, ...]) -> None:
         _counts.files += not (type(path) is str and path.startswith("/proc/"))
 
 
-def _proc(name: str) -> list[bytes]:
+def read_proc(name: str) -> bytes:
     try:
         descriptor = os.open(f"/proc/{name}", os.O_RDONLY)
     except OSError:
-        return []
+        return b""
     try:
         text = os.read(descriptor, 512)
     except OSError:
         text = b""
     os.close(descriptor)
+    return text
+
+
+def _proc(name: str) -> list[bytes]:
+    text = read_proc(name)
     _counts.own_bytes += len(text)
     return text.split()
 

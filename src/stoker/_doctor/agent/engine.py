@@ -32,9 +32,19 @@ class _Tasks:
         self.in_threads: dict[int, Any] = {}  # By thread: its key. The oldest comes first.
 
 
-def observe(event: str, **details: Any) -> None:
-    if state.current and (handler := _HANDLERS.get(event)):
-        handler(state.current, **details)
+def observe(event: str, name: int = 0, keys: Any = None, **details: Any) -> None:
+    agent = state.current
+    if agent is None:
+        return
+    if event == "task_begin":
+        _task_begin(agent, name, keys)
+    elif event == "task_end":
+        _task_end(agent)
+    elif event == "task_fetched":
+        if agent.tasks and agent.tasks.meter:
+            agent.tasks.meter.loaded()
+    elif event in _RARE_EVENTS:
+        _RARE_EVENTS[event](agent, name=name, **details)
 
 
 def _ticket_file(agent: State, trainer: int, name: int) -> str:
@@ -62,7 +72,7 @@ def _install(agent: State) -> _Tasks:
 
 
 @careful
-def _iter_begin(agent: State, loader: Any) -> None:
+def _iter_begin(agent: State, loader: Any, **_: Any) -> None:
     watched = agent.calling.loader
     if watched is None:
         return
@@ -135,12 +145,7 @@ def _task_begin(agent: State, name: int, keys: Any) -> None:
             meter.whole_batch(None, True)
 
 
-def _task_fetched(agent: State, name: int) -> None:
-    if agent.tasks and agent.tasks.meter:
-        agent.tasks.meter.loaded()
-
-
-def _task_end(agent: State, name: int) -> None:
+def _task_end(agent: State) -> None:
     tasks = agent.tasks
     if tasks and (meter := tasks.meter):
         tasks.meter, listed = None, type(tasks.keys) in (list, tuple)
@@ -152,15 +157,13 @@ def _entering(original: Any) -> Any:
     def enter(board: Any, task: int, row: int, thread: int = 0) -> None:
         original(board, task, row, thread)
         tasks = state.current and state.current.tasks
-        if not (tasks and (meter := tasks.meter)):
-            return
+        if row < WHOLE_BATCH or not (tasks and (meter := tasks.meter)):
+            return  # A batch that is being collated or sent is known from `task_fetched`.
         if row >= 0:
             keys, first = tasks.first_rows.get(task, ((), 0))
             key = keys[row - first] if 0 <= row - first < len(keys) else meter.streamed
-        elif row == WHOLE_BATCH:
-            key = tasks.keys
         else:
-            return  # The batch is being collated or sent, as `task_fetched` has said.
+            key = tasks.keys
         if thread:
             tasks.in_threads[thread] = key
             meter.watch_this_thread(None)
@@ -221,12 +224,9 @@ def _watching_items(original: Any) -> Any:
     return items
 
 
-_HANDLERS: dict[str, Any] = {
+_RARE_EVENTS: dict[str, Any] = {
     "iter_begin": _iter_begin,
     "jobs_pickled": _jobs_pickled,
     "worker_begin": _worker_begin,
     "worker_ready": _worker_ready,
-    "task_begin": _task_begin,
-    "task_fetched": _task_fetched,
-    "task_end": _task_end,
 }

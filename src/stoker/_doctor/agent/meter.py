@@ -37,6 +37,7 @@ from stoker._probes.walk import is_a
 
 _EXACT = 2**53  # A board holds numbers as floats.
 _WATCHED_BATCHES = 10
+_FIRST_FLUSHES = 0.05
 
 
 class Meter:
@@ -242,7 +243,7 @@ class Meter:
     def flush(self) -> None:
         now = monotonic()
         # A worker may be killed at any time, so a young one reports more often.
-        self._next_flush = now + min(FLUSH_SECONDS, now - self._created)
+        self._next_flush = now + min(FLUSH_SECONDS, max(_FIRST_FLUSHES, now - self._created))
         self._settle()
         if not self._totals:
             return

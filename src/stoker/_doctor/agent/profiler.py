@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from stoker._doctor.agent import places
+from stoker._doctor.agent.clocks import read_proc
 from stoker._doctor.agent.state import State, careful
 from stoker._doctor.trace import KEY_IS_COLLATING, WORK_KEY, WORK_SINCE, Sighting
 
@@ -22,6 +23,7 @@ _BRIEF_SWITCH = 0.0002
 _STALL_SECONDS = 0.7
 _BETWEEN_DUMPS = 5.0
 _IDLE_SECONDS = 2.0
+_THREAD_CPU_CLOCK = 6  # Linux makes the id of such a clock from this and the thread's id.
 _PLUMBING = ("stoker._doctor", "stoker._engine", "torch.utils.data._utils.fetch", "concurrent")
 
 
@@ -32,6 +34,7 @@ class Profiler:
         self._interval = _INTERVAL * max(1.0, workers / 4)
         self._jitter = random.Random(os.getpid())
         self._running = self._stopped = False
+        self._clock = 0, 0.0, 0.0  # The thread that was seen last, when, and its CPU time.
         self._switch_interval: float | None = None
 
     def start(self) -> None:
@@ -82,9 +85,21 @@ class Profiler:
             placing = not file and calls.startswith("stoker._transport")
             phase = "collating" if collating else "placing" if placing else "loading"
             if file or not calls.startswith("stoker._probes"):
-                meter.lines[Sighting(file, line, calls, _state(native), phase)] += self._interval
+                state = "running" if self._ran_throughout(native) else _state(native)
+                meter.lines[Sighting(file, line, calls, state, phase)] += self._interval
         self._restore_switching()
         self._interval = min(self._interval * 1.01, max(self._interval, _LONGEST_INTERVAL))
+
+    def _ran_throughout(self, thread: int) -> bool:
+        """Tell that without giving up the GIL, which stalls the thread each time it comes back."""
+        if sys.platform != "linux":
+            return False
+        (earlier, then, cpu), now = self._clock, time.monotonic()
+        try:
+            self._clock = thread, now, time.clock_gettime(~thread << 3 | _THREAD_CPU_CLOCK)
+        except OSError:
+            return False
+        return thread == earlier and self._clock[2] - cpu > 0.9 * (now - then)
 
     def _restore_switching(self) -> None:
         usual, self._switch_interval = self._switch_interval, None
@@ -108,12 +123,8 @@ def _line(frame: FrameType | None, base: CodeType | None) -> tuple[str, int, str
 
 def _state(thread: int) -> str:
     """Reading the file gives up the GIL, so a thread that only waited for that shows as running."""
-    try:
-        with open(f"/proc/self/task/{thread}/stat", "rb", buffering=0) as file:
-            if file.read(256).rpartition(b")")[2][1:2] == b"R":
-                return "running"
-        with open(f"/proc/self/task/{thread}/wchan", "rb", buffering=0) as file:
-            reason = file.read(64)
-    except OSError:
-        return "unknown"
+    status = read_proc(f"self/task/{thread}/stat").rpartition(b")")[2][1:2]
+    if status in (b"R", b""):
+        return "running" if status else "unknown"
+    reason = read_proc(f"self/task/{thread}/wchan")
     return "sleeping" if b"nanosleep" in reason or b"schedule_timeout" in reason else "waiting"

@@ -176,8 +176,6 @@ def report_crash(error: BaseException, traceback: Any) -> None:
         traceback = traceback.tb_next
     if agent and agent.ticket is None and isinstance(error, Exception):
         text = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        parent = sys.modules["multiprocessing"].current_process()
-        starting &= getattr(parent, "_inheriting", False) or "opened" in _arrivals
         agent.send("crash", text=text, place=place, starting=starting, parent=os.getppid())
 
 

@@ -144,7 +144,16 @@ def _timed(name: str) -> Callable[[Any], Any]:
     return make
 
 
-_timed_sampling, _timed_loads = _timed("sampler"), _timed("unpickle")
+_timed_loads = _timed("unpickle")
+
+
+def _timed_sampling(original: Any) -> Any:
+    timed = _timed("sampler")(original)
+
+    def next_index(iterator: Any) -> Any:
+        return (timed if state.current and state.current.in_detail else original)(iterator)
+
+    return next_index
 
 
 def _pin(agent: State, original: Any, *arguments: Any, **options: Any) -> Any:
