@@ -190,7 +190,7 @@ def test_a_replay_that_gives_something_else_is_refused():
         lambda: DataLoader(range(10**5), 2, sampler=Unrepeatable(10**5)),
     ):
         kit.take(loader := make(), 3)
-        with pytest.raises(StokerError, match="other items|does not give the order"):
+        with pytest.raises(StokerError, match=r"other items|does not give the order"):
             next(iter(resumed(make(), loader.state_dict())))
 
 
