@@ -57,7 +57,7 @@ def report(rounds: int) -> Figures:
         verdict(
             f"the trainer's CPU time against stock with {workers} workers",
             ours / theirs if ours and theirs else None,
-            1,
+            0.5,
             at_most=True,
         )
         for workers, theirs, ours in rows

@@ -31,6 +31,7 @@ class Simulation:
         self.budget = Budget(int(self.batch_bytes * shape.choice([0.3, 1, 2.5, 4, 9, 1000])))
         rules = Rules(0, workers, shape.randint(1, 4), self.in_order, probes=True)
         rules = rules._replace(splits=self.splits, frugal=shape.random() < 0.5)
+        rules = rules._replace(cores=shape.choice([None, 1, 2]))
         self.scheduler = Scheduler(rules, Account(self.budget), itertools.count(1))
         self.hoards = shape.random() < 0.2
         self.queues = [deque() for _ in range(workers)]
@@ -64,7 +65,7 @@ class Simulation:
         nbytes = task.size * self.row_bytes
         if task.mode == Mode.PROBE:
             stopped = nbytes >= task.large
-            self.scheduler.sized(Sized(task.id, nbytes, True, stopped))
+            self.scheduler.sized(Sized(task.id, nbytes, True, stopped, self.timing.random() < 0.5))
             if not stopped:
                 queue.appendleft(task._replace(mode=Mode.WHOLE))
             return

@@ -2,8 +2,7 @@
 
 Events, each raised in the process where it happens, with these details:
 
-- `iter_begin`, `iter_end`: loader. Around `iter(loader)`, also for a loader in a `Zip`.
-- `next_begin`: name. `next_end`: name, batch (None if it raised). Around each `next()`.
+- `iter_begin`: loader. At `iter(loader)`, also for a loader in a `Zip`.
 - `jobs_pickled`: names, seconds, nbytes. The dataset was pickled for workers that are not forked.
 - `worker_begin`: name, worker, job. Before `worker_init_fn`. `worker_ready`: name, worker.
 - `task_begin`: name, keys (None for a stream). `task_fetched`, `task_end`: name. Between the last

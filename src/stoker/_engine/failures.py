@@ -54,6 +54,8 @@ class _Verbatim(str):
 
 def rebuild(failure: Failure) -> BaseException:
     """A new exception of the original type, with the whole story as its message."""
+    kind: Any
+    error: Any
     try:
         kind = unpack(failure.kind) if failure.kind is not None else RuntimeError
     except Exception:

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from stoker._engine import events
 from stoker._engine.backends import make_engine
 from stoker._engine.engine import Engine
 from stoker._engine.epoch import END, Epoch
@@ -89,9 +88,7 @@ class BatchIterator:
     def __next__(self) -> Any:
         if self._spent:
             raise StopIteration
-        ledger, batch = self._ledger, None
-        if events.observers:
-            events.emit("next_begin", name=self._settings.job.name)
+        ledger = self._ledger
         ledger.waiting_since = started = time.perf_counter()
         try:
             if profiler_enabled():
@@ -104,9 +101,6 @@ class BatchIterator:
         finally:
             ledger.waiting_since = None
             ledger.stats.wait_seconds += time.perf_counter() - started
-            if events.observers:
-                given = None if batch is END else batch
-                events.emit("next_end", name=self._settings.job.name, batch=given)
         if batch is END:
             raise StopIteration
         self._yielded += 1

@@ -17,7 +17,7 @@ from stoker._engine.scheduler import SPLIT_BYTES, Batch, Rules, Scheduler
 from stoker._errors import StokerError
 from stoker._order.cursor import Cursor
 from stoker._order.order import Ticket
-from stoker._probes.host import format_bytes
+from stoker._probes.host import format_bytes, ranks_on_host, usable_cores
 from stoker._transport import rows
 from stoker._transport.device import Stager
 from stoker._transport.parcel import INLINE_BYTES, unpack
@@ -83,6 +83,7 @@ class Lane:
             probes,
             splits,
             frugal=not settings.prefetch_chosen and stager is None,
+            cores=None if pool.slots is None else max(1, usable_cores() // ranks_on_host()),
         )
         self.scheduler = Scheduler(rules, self._account, ids, epoch.position.turn)
         self.scheduler.ended.update(w for w, cursor in enumerate(self._cursors) if cursor.ended)

@@ -90,6 +90,7 @@ class Sized(NamedTuple):
     nbytes: int
     divisible: bool
     stopped: bool
+    computes: bool = False  # The sample took a core, as opposed to waiting for I/O.
 
 
 class Done(NamedTuple):

@@ -1,6 +1,7 @@
 """A logical worker of one loader: its identity, its seeds, and how it turns a task into a batch."""
 
 import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from stoker._engine.messages import Begin, Done, Failure, Job, Mode, Note, Sized
 from stoker._engine.read_ahead import Call
 from stoker._engine.seeding import Seeder, seed_as_stock_does
 from stoker._engine.stream import Stream
+from stoker._engine.vitals import seconds_not_blocked
 from stoker._engine.watch import SampleWatch
 from stoker._order.generators import States, capture_globals
 from stoker._torch_private import make_worker_info, publish_worker_info
@@ -95,7 +97,9 @@ class Role:
         """Load the first sample, and keep it for the task that goes on with this batch."""
         if self._setup_failure is not None or not task.size or self.fetcher.fills():
             return Sized(task.id, 0, False, False)
+        started, not_blocked = time.perf_counter(), seconds_not_blocked()
         first = self._probed[task.batch] = self.fetcher.first(task)
+        computes = seconds_not_blocked() - not_blocked > 0.75 * (time.perf_counter() - started)
         try:
             sample = first()
             layout = learn(sample)
@@ -106,7 +110,7 @@ class Role:
         if stopped and task.batch and self.job.collate_fn is default_collate:
             kept = snapshot(sample)  # Rows of earlier batches are loaded here before its own.
             self._probed[task.batch] = lambda: kept
-        return Sized(task.id, max(nbytes, 1), layout.divisible, stopped)
+        return Sized(task.id, max(nbytes, 1), layout.divisible, stopped, computes)
 
     def run(self, task: Task, space: Space, slot: Segment | None) -> tuple[Done, Segment | None]:
         """The reply, and the memory that its parcel is in."""
@@ -189,7 +193,8 @@ class Role:
     def _collate_whole(
         self, task: Task, samples: Iterator[tuple[int, Any]], space: Space
     ) -> tuple[Done, Segment | None]:
-        numbers, items = [], []
+        numbers: list[int] = []
+        items: list[Any] = []
         for row, sample in samples:
             if not items and self.job.batched:
                 self._watch.first_sample(sample)

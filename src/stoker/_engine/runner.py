@@ -128,7 +128,7 @@ class Runner:
                 self._warned.add(text)
                 self._link.send(Note(task.job, task.worker, "warning", text))
         seconds = time.perf_counter() - started
-        self._link.send(Done(*done[:4], seconds, *done[5:]), memory)
+        self._link.send(Done._make((*done[:4], seconds, *done[5:])), memory)
         if events.observers:
             events.emit("task_end", name=role.job.name)
         if report := self._vitals.after_task(seconds, self._may_retire):

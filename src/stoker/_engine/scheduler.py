@@ -25,6 +25,7 @@ class Rules(NamedTuple):
     probes: bool = False  # Whether a batch is loaded sample by sample, so one tells its size.
     splits: bool = False
     frugal: bool = False  # Whether the batch in the loop's hands counts as one of `prefetch`.
+    cores: int | None = None  # That the workers have between them, if that is known.
 
 
 @dataclass(slots=True, eq=False)
@@ -67,6 +68,7 @@ class Scheduler:
         self._admitted = self._loading = self._held = self._kept = self._held_before = 0
         self._in_place = rules.splits
         self._asked = False
+        self._most_loading: int | None = None  # Until the epoch's first batch is taken.
 
     def presume(self, nbytes: int, divisible: bool) -> None:
         """Go by an earlier epoch's size instead of waiting for the first sample."""
@@ -130,6 +132,8 @@ class Scheduler:
             return self._admitted < (first_round if budget.automatic else 1)
         if not self._admitted and not self._in_use():
             return True
+        if self._most_loading is not None and self._loading >= self._most_loading:
+            return False
         frugal = self.rules.frugal and self.parts > 1
         if self._admitted + (self._in_use() if frugal else 0) >= self.depth():
             return False
@@ -205,6 +209,9 @@ class Scheduler:
         batch.sized = answer
         if not self._settled and batch is self._probed[0]:
             self._settle(answer.nbytes, answer.divisible)
+            if answer.stopped and answer.computes and self.parts == 1:
+                # More large batches than cores would all be late together.
+                self._most_loading = self.rules.cores
         self.estimate = max(self.estimate, answer.nbytes)
         if answer.stopped:
             del self.tasks[task.id]
@@ -277,6 +284,7 @@ class Scheduler:
         if not self.rules.in_order:
             self._arrived.popleft()
         self._admitted -= 1
+        self._most_loading = None
         self._load[batch.worker] -= 1
         self._asked = self._asked and not delivered
         self._recharge()

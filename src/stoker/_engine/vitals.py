@@ -15,7 +15,7 @@ _LEAST_LEAK = 48 << 20  # Below this, a new worker would soon be just as large.
 _LEAST_LEAK_WHEN_FULL = 128 << 20
 
 
-def _seconds_not_blocked() -> float:
+def seconds_not_blocked() -> float:
     """Computing, here or in a finished subprocess, or waiting for a core."""
     times = os.times()
     seconds = time.process_time() + times.children_user + times.children_system
@@ -42,7 +42,7 @@ class VitalsWatch:
         self._settled: int | None = None  # Growth once the first batch was done.
         self._reported_growth = 0
         self._busy = 0.0
-        self._not_blocked = _seconds_not_blocked()
+        self._not_blocked = seconds_not_blocked()
         self._next_pressure_check = 0
 
     def after_task(self, seconds: float, may_retire: bool) -> Vitals | Retiring | None:
@@ -59,7 +59,7 @@ class VitalsWatch:
             self._settled = growth
         if self._busy < _REPORT_SECONDS and abs(growth - self._reported_growth) < _REPORT_BYTES:
             return None
-        earlier, self._not_blocked = self._not_blocked, _seconds_not_blocked()
+        earlier, self._not_blocked = self._not_blocked, seconds_not_blocked()
         vitals = Vitals(growth, self._busy, max(0.0, self._busy - (self._not_blocked - earlier)))
         self._busy, self._reported_growth = 0.0, growth
         return vitals

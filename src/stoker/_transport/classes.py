@@ -88,7 +88,7 @@ def _find_class(
     if kind is not None and kind.__name__ == name:
         _known[identity] = kind
         return kind
-    kind = look_up(module, qualname) or (definition and pickle.loads(definition))
+    kind = look_up(module, qualname) or (pickle.loads(definition) if definition else None)
     if not isinstance(kind, type):
         raise pickle.UnpicklingError(
             f"the class {module}.{qualname} exists only in the other process; "

@@ -89,10 +89,10 @@ def _is_namedtuple(value: Any) -> bool:
 
 
 def _field(leaf: Any) -> Field | None:
-    kind = type(leaf)
+    kind: Any = type(leaf)
     if kind in NUMBERS:
-        code, name = NUMBERS[kind]
-        return Field(kind, code, (), struct.calcsize(code), name)
+        code, batch_dtype = NUMBERS[kind]
+        return Field(kind, code, (), struct.calcsize(code), batch_dtype)
     if kind is np.ndarray:
         if name := _NUMPY_DTYPES.get(leaf.dtype):
             return Field(kind, leaf.dtype, leaf.shape, leaf.nbytes, name)
@@ -124,6 +124,7 @@ def flatten(tree: Node | None, value: Any, leaves: list[Any]) -> list[Any]:
     if tree is None:
         leaves.append(value)
         return leaves
+    kind: Any
     kind, keys, children = tree
     if type(value) is not kind or len(value) != len(children):
         raise Mismatch
@@ -181,11 +182,11 @@ def snapshot(value: Any) -> Any:
         return kind(*map(snapshot, value))
     if isinstance(value, MutableMapping):
         try:
-            clone = copy.copy(value)
-            clone.update({key: snapshot(item) for key, item in value.items()})
+            mapping = copy.copy(value)
+            mapping.update({key: snapshot(item) for key, item in value.items()})
         except TypeError:
             return value
-        return clone
+        return mapping
     return value
 
 

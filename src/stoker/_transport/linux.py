@@ -6,6 +6,7 @@ import signal
 import socket
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,7 @@ class _Memfd(Segment):
             code = ctypes.get_errno()
             os.close(descriptor)
             raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
-        memory = (ctypes.c_char * size).from_address(address)
+        memory: Any = (ctypes.c_char * size).from_address(address)
         weakref.finalize(memory, _libc.munmap, address, size).atexit = False
         # The cycle collector cannot see through an array, so it never unmaps ahead of a `__del__`.
         super().__init__(np.frombuffer(memory, np.uint8).data)

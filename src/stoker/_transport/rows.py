@@ -85,12 +85,14 @@ class RowWriter:
 
     def rewind(self) -> None:
         """Start on another batch in the same memory."""
-        for filled in (self.share.placed, *self.share.columns, self.share.loose):
+        self.share.loose.clear()
+        for filled in (self.share.placed, *self.share.columns):
             filled.clear()
 
     def add(self, row: int, sample: Any) -> None:
         """This runs for every sample, so it makes as few calls as it can."""
         share, segment = self.share, self.segment
+        kind: Any
         try:
             if segment is None:
                 raise Mismatch

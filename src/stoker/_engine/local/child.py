@@ -207,6 +207,7 @@ def _allowed_children() -> Iterator[None]:
 def _main_hidden(hide: bool) -> Iterator[None]:
     """Keep multiprocessing from running the script again; stoker decides that itself."""
     names = vars(sys.modules["__main__"])
+    hidden: dict[str, Any]
     hidden = {name: names[name] for name in ("__spec__", "__file__") if hide and name in names}
     names.update(dict.fromkeys(hidden))
     try:

@@ -15,7 +15,7 @@ from stoker._engine import events
 from stoker._engine.board import Board
 from stoker._engine.local import hygiene, wire, worker
 from stoker._engine.local.child import Child, ProcessHandle
-from stoker._engine.local.main_module import importable_main
+from stoker._engine.local.main_module import MainScript, importable_main
 from stoker._engine.local.template import Template
 from stoker._engine.messages import Begin, Command, Died, Job, Reply, Task
 from stoker._engine.pool import UnsendableKeys
@@ -83,7 +83,7 @@ class LocalPool:
         self._platform = warmth.slots.platform
         self._way = way_for(context, warmth)
         self._template: Template | None = None
-        self._script = None
+        self._script: MainScript | None = None
         self._payloads: list[Any] = []
         self._selector = selectors.DefaultSelector()
         self._processes: dict[int, _Process] = {}
