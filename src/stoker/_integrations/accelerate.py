@@ -49,7 +49,8 @@ def _prepare(prepare: Callable[..., Any], *arguments: Any, **options: Any) -> An
 
 def _sampler_for_mix(prepare: Callable[..., Any], loader: Any, settings: dict[str, Any]) -> Any:
     """A Mix with `batch_sizes` shards itself, so that all ranks take the same source at a step."""
-    probe = prepare(torch.utils.data.DataLoader([0]), **settings | _ALONE).batch_sampler
+    one_sample: Any = [0]
+    probe = prepare(torch.utils.data.DataLoader(one_sample), **settings | _ALONE).batch_sampler
     world, rank = getattr(probe, "num_processes", 1), getattr(probe, "process_index", 0)
     if sharder(loader.sampler) or (world == 1 and not settings.get("use_seedable_sampler")):
         return None

@@ -42,7 +42,10 @@ def _load(load: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
 
 def _own_files(given: dict[str, Any]) -> dict[Path, Any]:
     """Rank 0 keeps Accelerate's file, which also serves a rank that has none."""
-    rank, folder = given["process_index"], given.get("output_dir", given.get("input_dir"))
+    rank, folder = (
+        given["process_index"],
+        given["output_dir" if "output_dir" in given else "input_dir"],
+    )
     return {
         Path(folder, f"dl_state_dict_{number}_rank_{rank}.bin"): loader
         for number, loader in enumerate(given["dataloaders"])

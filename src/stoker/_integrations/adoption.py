@@ -40,7 +40,7 @@ class DataLoader(_loader.DataLoader[Any]):
     def _stoker_resumes_unasked(self) -> bool:
         """Whether resuming is sure to work, and at once. The script did not ask for it."""
         position = ledger_of(self).position
-        order = position and position.order
+        order = None if position is None else position.order
         plain = type(self).__iter__ is _loader.DataLoader.__iter__
         return plain and order is not None and order.predictable
 

@@ -60,8 +60,8 @@ def _find_reason(kind: type) -> str | None:
             if name in vars(owner):
                 return f"it overrides torch's private {name}"
         for function in _methods(owner):
-            if name := _private_name(function, kind, follow=True):
-                return f"its {function.__name__} uses torch's private {name}"
+            if used := _private_name(function, kind, follow=True):
+                return f"its {function.__name__} uses torch's private {used}"
     return None
 
 

@@ -97,7 +97,7 @@ def accelerator_type() -> str | None:
 
 def link_to(device: torch.device) -> Link | None:
     """None for a device that has no use for pinned memory."""
-    module = getattr(torch, device.type, None)
+    module: Any = getattr(torch, device.type, None)
     if hasattr(module, "device_count") and (device.index or 0) >= module.device_count():
         raise StokerError(
             f'device="{device}" is not available: torch finds {module.device_count()} '
