@@ -34,6 +34,11 @@ def pytest_runtest_teardown(nextitem):
             _stop("cluster")
 
 
+def pytest_keyboard_interrupt():
+    _stop("keeper")
+    _stop("cluster")
+
+
 @pytest.fixture
 def cluster():
     pytest.importorskip("ray")

@@ -80,9 +80,10 @@ class Crew:
         # A call is never retried by Ray: only the engine knows what a new process must be told.
         options: dict[str, Any] = {"max_restarts": -1, "max_task_retries": 0}
         options["enable_task_events"] = False  # Else each batch is reported to the head node.
+        with_inbox: dict[str, Any] = {**options, "concurrency_groups": {INBOX: 1}}
         self._classes = {
             False: ray.remote(**options)(StokerWorker),
-            True: ray.remote(**options | {"concurrency_groups": {INBOX: 1}})(StokerWorker),
+            True: ray.remote(**with_inbox)(StokerWorker),
         }
         self._witness_class: Any = ray.remote(num_cpus=0)(StokerWitness)
 

@@ -1,4 +1,7 @@
-"""Under Ray Train, under torchrun, and in a script that starts no Ray itself."""
+"""Under Ray Train, under torchrun, and in a script that starts no Ray itself.
+
+This file runs last, since its last test needs the shared cluster gone.
+"""
 
 import json
 import socket
