@@ -133,3 +133,8 @@ ITERATOR_INTERNALS = frozenset(
 def generator_address(generator: torch.Generator) -> int:
     """Where a generator's C++ object lies, or 0."""
     return int(getattr(generator, "_cdata", 0))
+
+
+def generator_address(generator: torch.Generator) -> int:
+    """Of the C++ object, or 0 if this torch does not say."""
+    return getattr(generator, "_cdata", 0)

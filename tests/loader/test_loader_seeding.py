@@ -161,3 +161,29 @@ def test_without_workers_samples_draw_from_the_trainers_generators(load):
         return [*make(Calls(draws), batch_size=4, shuffle=True, num_workers=0), draws()]
 
     assert_same(run(load), run(data.DataLoader))
+
+
+@pytest.mark.parametrize("draw", [lambda: torch.rand(624)[0].item(), np.random.rand, random.random])
+def test_a_rare_draw_does_not_depend_on_the_worker_count(load, draw):
+    dataset = Calls(lambda index: draw() if index % 331 == 330 else -1.0, 1000)
+    runs = []
+    for workers in (1, 3, 8):
+        torch.manual_seed(0)
+        runs.append([value for value in flat(load(dataset, num_workers=workers)) if value >= 0])
+    assert runs[0] == runs[1] == runs[2] and len(set(runs[0])) == 3
+
+
+def test_the_initial_seed_stays_the_workers(load):
+    dataset = Calls(lambda _: torch.initial_seed() == torch.utils.data.get_worker_info().seed, 400)
+    assert all(flat(load(dataset)))
+
+
+def test_a_state_outlasts_an_iter_that_raises(load):
+    loader = load(range(32))
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    loader.device = "cuda:99"
+    with pytest.raises(RuntimeError):
+        iter(loader)
+    loader.device = None
+    assert flat(loader) == list(range(4, 32))

@@ -88,6 +88,8 @@ class Fetcher:
         """Load row 0 now. The result replays the outcome, sample or exception, when called."""
         self._board.enter(task.id, 0)
         key = next(self._rows(task))[1]
+        if self._seeder is not None:
+            self._seeder.mark()
         try:
             return functools.partial(_identity, self._load(self._getter, task.position, key))
         except Exception as error:
@@ -100,6 +102,8 @@ class Fetcher:
         threads = None if task.serial else self.read_ahead
         enter, load, get = self._board.enter, self._load, self._getter
         task_id, position, excluded = task.id, task.position, task.excluded
+        if self._seeder is not None:
+            self._seeder.mark()
         for row, key in self._rows(task):
             if row in excluded:
                 self._skip(row, key, "it kills every worker that loads it")

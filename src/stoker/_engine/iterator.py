@@ -53,11 +53,14 @@ class BatchIterator:
         self._settings, self._stream_length = settings, stream_length
         self._yielded = 0
         self._closed = self._spent = False
+        loaded = self._ledger.loaded_state
         try:
             self._start(Epoch(settings, self._ledger, served))
             self._ledger.notices.flush()
         except BaseException:
             self.close()
+            if loaded is not None:  # Or the next try would start the epoch over, in silence.
+                self._ledger.position, self._ledger.loaded_state = None, loaded
             raise
 
     def _start(self, epoch: Epoch) -> None:

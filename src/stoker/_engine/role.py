@@ -87,6 +87,8 @@ class Role:
     def activate(self) -> None:
         """A process may play a role for each of several loaders."""
         publish_worker_info(self._info)
+        if not self.job.is_stream:
+            self._seeder.report_initial_seed()
 
     def calls(self, task: Task) -> list[Call]:
         if self._setup_failure is not None or self.fetcher.fills():

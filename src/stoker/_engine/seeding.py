@@ -1,21 +1,20 @@
 """Seeding the global generators in a worker."""
 
-import ctypes
 import random
-import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from stoker._engine import tripwires
 from stoker._order.generators import States, capture_globals
 from stoker._order.seeds import key_number, mix
 
 _LOW_WORD = (1 << 32) - 1
 _TRUSTED_AFTER = 64
-_seed_torch = torch.default_generator.manual_seed
+_ALL = (True, True, True)  # torch, numpy and random.
 
 
 def seed_as_stock_does(base_seed: int, worker: int) -> None:
@@ -25,94 +24,86 @@ def seed_as_stock_does(base_seed: int, worker: int) -> None:
     np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
 
 
-def _words_at(address: int, owner: object = None) -> Any:
-    memory: Any = (ctypes.c_char * 8).from_address(address)
-    memory.owner = owner
-    return memoryview(memory).cast("B").cast("Q")
-
-
-def _numpy_tripwire() -> Any:
-    """A live view of numpy's global generator that changes with every draw, if there is one."""
-    engine = getattr(np.random, "get_bit_generator", lambda: None)()
-    if type(engine) is not np.random.MT19937:
-        return None
-    state: Any = engine.state["state"]
-    view = _words_at(engine.ctypes.state_address + 4 * 623, engine)
-    return view if view[0] == state["pos"] << 32 | int(state["key"][-1]) else None
-
-
-def _random_tripwire() -> Any:
-    if sys.implementation.name != "cpython":
-        return None
-    words = random.getstate()[1]
-    view = _words_at(id(getattr(random.getstate, "__self__", random)) + object.__basicsize__)
-    return view if view[0] == words[0] << 32 | words[-1] else None
-
-
 class Seeder:
     """Seeds each sample from the base seed, or from whatever `worker_init_fn` seeded.
 
-    Seeding numpy and `random` costs more than a light sample does. So once many samples have
-    left them alone they are only watched, and a sample that does draw is loaded again, seeded.
+    Seeding costs more than a light sample does. So a generator that many samples have left
+    alone is only watched, and a sample that does draw from it is loaded again, seeded.
     """
 
     def __init__(self, base_seed: int, before_init: States | None) -> None:
         self._origins = [base_seed] * 3
-        self._initial_seed: bytes | None = None
         if before_init is not None:
             for number, (name, state) in enumerate(capture_globals().items()):
                 if state != before_init[name]:
                     text = repr(state).encode()
                     self._origins[number] = zlib.crc32(text) << 32 | zlib.adler32(text)
-            self._initial_seed = np.uint64(torch.initial_seed()).tobytes()
-        self._numpy_wire, self._random_wire = _numpy_tripwire(), _random_tripwire()
-        self._watching = self._numpy_wire is not None and self._random_wire is not None
-        self._untouched = 0
+        self._initial_seed = torch.initial_seed()
+        self._torch_words = tripwires.of_torch()
+        torch_wire = self._torch_words and self._torch_words[tripwires.TORCH_POSITION :]
+        wires = [torch_wire, tripwires.of_numpy(), tripwires.of_random()]
+        self._wires: list[Any] = [wire or [0] for wire in wires]
+        self._marks = [0, 0, 0]
+        self._drawn_from = [wire is None for wire in wires]  # And so seeded for every sample.
+        self._until_trust = _TRUSTED_AFTER
+        self._all_idle = False
         self.begin(0)
 
     def begin(self, round: int) -> None:
-        self._torch, self._numpy, self._random = (
-            mix(mix(origin, number), round) for number, origin in enumerate(self._origins)
-        )
+        self._salts = [mix(mix(origin, n), round) for n, origin in enumerate(self._origins)]
+
+    def mark(self) -> None:
+        """Call before `load`, whenever anything else may have used the generators."""
+        self._marks = [wire[0] for wire in self._wires]
 
     def load(self, get: Callable[[Any], Any], position: int, key: Any) -> Any:
         """`get(key)`, with the draws that belong to this position and key."""
-        bits = mix(position, key if type(key) is int else key_number(key))
-        if not self._watching:
-            self._seed(bits)
-            return get(key)
-        trusted = self._untouched >= _TRUSTED_AFTER
-        if trusted and self._initial_seed is None:
-            _seed_torch((bits ^ self._torch) >> 1)
-        else:
-            self._seed(bits, torch_only=trusted)
-        numpy_wire, random_wire = self._numpy_wire, self._random_wire
-        numpy_mark, random_mark = numpy_wire[0], random_wire[0]
-        self._untouched += 1
+        if not self._all_idle:
+            seeded = _ALL if self._until_trust else self._drawn_from
+            self._seed(mix(position, key if type(key) is int else key_number(key)), seeded)
+            self.mark()
         try:
             sample = get(key)
         except Exception:
-            self._watching = numpy_wire[0] == numpy_mark and random_wire[0] == random_mark
-            if self._watching or not trusted:
+            if not self._missed_a_draw():
                 raise
         else:
-            self._watching = numpy_wire[0] == numpy_mark and random_wire[0] == random_mark
-            if self._watching or not trusted:
+            if self._all_idle:
+                first, second, third = self._wires
+                if [first[0], second[0], third[0]] == self._marks:
+                    return sample
+            if not self._missed_a_draw():
                 return sample
         return self.load(get, position, key)
 
+    def _missed_a_draw(self) -> bool:
+        """Note what the last sample drew from, and say whether any of that was not seeded."""
+        missed = False
+        for number, wire in enumerate(self._wires):
+            if wire[0] != self._marks[number] and not self._drawn_from[number]:
+                self._drawn_from[number], missed = True, not self._until_trust
+        self._until_trust = max(0, self._until_trust - 1)
+        self._all_idle = not self._until_trust and not any(self._drawn_from)
+        return missed
+
     def seed_batch(self, position: int, keys: object, stage: int) -> None:
         """For `__getitems__` (stage 0) and `collate_fn` (stage 1)."""
-        self._seed(mix(-2 - 2 * position - stage, key_number(keys)))
+        self._seed(mix(-2 - 2 * position - stage, key_number(keys)), _ALL)
 
-    def _seed(self, bits: int, torch_only: bool = False) -> None:
-        generator = torch.default_generator
-        generator.manual_seed((bits ^ self._torch) >> 1)
-        if not torch_only:
-            np.random.seed((bits ^ self._numpy) >> 32)
-            random.seed(bits ^ self._random)
-        if self._initial_seed is not None:
-            # The state begins with the seed to report, which has no effect on the stream.
-            state = generator.get_state()
-            state.numpy().data[:8] = self._initial_seed
-            generator.set_state(state)
+    def _seed(self, bits: int, which: Sequence[bool]) -> None:
+        if which[0]:
+            torch.default_generator.manual_seed((bits ^ self._salts[0]) >> 1)
+            self.report_initial_seed()
+        if which[1]:
+            np.random.seed((bits ^ self._salts[1]) >> 32)
+        if which[2]:
+            random.seed(bits ^ self._salts[2])
+
+    def report_initial_seed(self) -> None:
+        """Keep `torch.initial_seed()` at the worker's seed. It has no effect on the stream."""
+        if self._torch_words is not None:
+            self._torch_words[tripwires.TORCH_SEED] = self._initial_seed
+        else:
+            state = torch.default_generator.get_state()
+            state.numpy().data[:8] = np.uint64(self._initial_seed).tobytes()
+            torch.default_generator.set_state(state)

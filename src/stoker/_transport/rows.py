@@ -31,7 +31,7 @@ from stoker._transport.parcel import (
     is_dense,
     read_span,
 )
-from stoker._transport.segment import Segment, round_up
+from stoker._transport.segment import PAGE, Segment, copy_few_bytes, round_up
 from stoker._transport.slots import Slot
 
 MOST_PARTS = 64
@@ -120,7 +120,10 @@ class RowWriter:
                 elif (view := self._views.get(offset)) is not None:
                     view.copy_(leaf)
                 elif leaf.is_contiguous() and not (leaf.is_conj() or leaf.is_neg()):
-                    segment.write(offset, leaf.data_ptr(), count)
+                    if count <= PAGE:
+                        copy_few_bytes(segment.address + offset, leaf.data_ptr(), count)
+                    else:
+                        segment.write(offset, leaf.data_ptr(), count)
                 else:
                     segment.warm(offset, count)
                     self._views[offset] = _row_view(field, segment, offset).copy_(leaf)

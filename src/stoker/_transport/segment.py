@@ -5,14 +5,14 @@ import mmap
 from typing import NamedTuple
 
 PAGE = mmap.PAGESIZE
-_memmove_holding_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+# It holds the GIL, since winning that back can take far longer than a short copy.
+copy_few_bytes = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
 
 
 def copy_bytes(target: int, source: int, count: int) -> None:
-    # Winning the GIL back can take far longer than a short copy.
-    (_memmove_holding_gil if count < 1 << 17 else ctypes.memmove)(target, source, count)
+    (copy_few_bytes if count < 1 << 17 else ctypes.memmove)(target, source, count)
 
 
 def address_of(buffer: memoryview | bytearray) -> int:
