@@ -22,9 +22,10 @@ SECONDS = 1.5
 
 
 def train(loader, step=0.0, seconds=SECONDS, batches=0):
-    end, count = time.monotonic() + seconds, 0
+    end = count = 0
     while True:
         for _ in loader:
+            end = end or time.monotonic() + seconds  # However long the start took.
             time.sleep(step)
             count += 1
             if time.monotonic() > end and count >= batches:
@@ -198,7 +199,7 @@ def slow_start(Loader, faulty):
 def oversubscribed(Loader, faulty):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
     loader = Loader(Augmented(seconds=0.01), num_workers=5)  # <- oversubscribed
-    train(loader, 0 if faulty else 0.2, 3)
+    train(loader, 0 if faulty else 0.2, 3 if faulty else 5)
 
 
 class Sharded(Items):

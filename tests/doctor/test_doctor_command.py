@@ -113,7 +113,10 @@ def test_a_terminal_shows_progress_and_ctrl_c_reports(doctor):
     doctor.environment["TERM"] = "xterm"
     doctor.environment.pop("NO_COLOR", None)
     screen, terminal = pty.openpty()
+    # A shell that runs the tests in the background has them ignore Ctrl-C, as children then do.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = doctor.start("train.py", stdout=terminal, stderr=terminal, start_new_session=True)
+    signal.signal(signal.SIGINT, handler)
     os.close(terminal)
     shown = b""
     while b" batches, " not in shown:

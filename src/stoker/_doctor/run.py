@@ -152,8 +152,9 @@ def _fold_fetch(loader: Loader, message: Message) -> None:
     if not oldest or oldest["pid"] == message["pid"] or oldest["loads"] < message["loads"]:
         loader.growth[who] = {name: message[name] for name in ("pid", "loads", "leak")}
     if "copies" in message:
-        both: list[Message] = [message["copies"], loader.copies.get(who, message["copies"])]
-        loader.copies[who] = max(both, key=lambda one: one["copied"])
+        worst = loader.copies.setdefault(who, message["copies"])
+        if message["copies"]["copied"] > worst["copied"]:
+            loader.copies[who] = message["copies"]
 
 
 def _fold_worker(loader: Loader, message: Message) -> None:

@@ -7,6 +7,7 @@ from stoker._doctor.findings.finding import Place, load_place
 from stoker._doctor.run import Loader, Run
 
 _LONGEST_WARM_UP = 20.0
+_UNSEEN_PART_OF_A_STALL = 1.0  # Before it is noticed, and while its stacks are collected.
 
 
 class Costs:
@@ -16,6 +17,8 @@ class Costs:
         self.loader, self.rank, self.share = loader, rank, loader.ranks[rank]
         self.workers: int = loader.info["workers"]
         self.seconds = max(run.ranks[rank].seconds, 1e-9)
+        stalls = [one for one in run.stalls if (one.loader, one.rank) == (loader.number, rank)]
+        self.stalled = sum(one.seconds + _UNSEEN_PART_OF_A_STALL for one in stalls)
         loop, fetch = self.share.loop, self.share.fetch
         self.epochs, self.batches = max(1, loop["epochs"]), max(1, loop["batches"])
         # An epoch's first batch pays for opening and warming, so it counts only if it is alone.
@@ -47,6 +50,10 @@ class Costs:
             self.blocked += missed * waiting
             self.compute += missed * (1 - waiting) * computing
             self.queued += missed * (1 - waiting) * (1 - computing)
+        # Or they may hold more than their share of those.
+        if usual := self._seconds_per_sample():
+            self.blocked = min(self.blocked, 1.25 * usual)
+            self.compute = min(self.compute, 1.25 * usual)
         self.only_sleeps = seen["sleeping"] > 9 * seen["waiting"]
         self.release = loop["release"] / delivered
         self.pin, self.sampler = loop["pin"] / delivered, loop["sampler"] / detailed
@@ -56,13 +63,10 @@ class Costs:
         self.busy_share = fetch["seconds"] / max(1, self.workers) / self.seconds
         self.workers_idle = self.busy_share < 0.6
 
-        stalled = sum(
-            one.seconds for one in run.stalls if (one.loader, one.rank) == (loader.number, rank)
-        )
         # Where processes stay for later epochs, their first start is warm-up.
         stays = self.epochs > 1 and (loader.info["persistent"] or not self.workers)
         warm_up = loop["opening"] if stays and loop["opening"] < _LONGEST_WARM_UP else 0.0
-        self.waited = max(0, self.share.waited - stalled - warm_up)
+        self.waited = max(0, self.share.waited - self.stalled - warm_up)
         self.start = min(self.waited, loop["start"] + loop["close"] - warm_up)
         self.launching, setup = self._setup()
         self.setup = max(0, min(self.start, setup - warm_up))
@@ -75,7 +79,8 @@ class Costs:
     def _seconds_per_sample(self) -> float:
         fetch = self.share.fetch
         later = fetch["samples"] - fetch["first_split_samples"]
-        return (fetch["seconds"] - fetch["first_split_seconds"]) / later if later > 0 else 0.0
+        seconds = max(0.0, fetch["seconds"] - fetch["first_split_seconds"] - self.stalled)
+        return seconds / later if later > 0 else 0.0
 
     def _seen(self, field: str, *states: str) -> Counter[str]:
         seen: Counter[str] = Counter()

@@ -7,6 +7,7 @@ from stoker._doctor.findings.costs import Costs, worst_costs
 from stoker._doctor.findings.finding import WORTH_A_FINDING, Finding
 from stoker._doctor.findings.start import slow_start
 from stoker._doctor.findings.together import shared_bottlenecks, straggler
+from stoker._doctor.findings.verdict import ENOUGH_SECONDS
 from stoker._doctor.run import Run
 
 _BACKGROUND_WORTH = 0.9  # A thread that prefetches may wait a good deal while the loop never does.
@@ -38,6 +39,8 @@ def _of_loader(run: Run, costs: Costs) -> Iterator[Finding]:
     loop = run.ranks[costs.rank].loop
     if loop["background"] > loop["wait"] / 2 and loop["wait"] < _BACKGROUND_WORTH * costs.seconds:
         return
+    if costs.stalled and costs.seconds - costs.stalled < ENOUGH_SECONDS:
+        return  # A stall is no evidence about speed.
     worth, rest = WORTH_A_FINDING * costs.seconds, costs.waited
     lagging = straggler(run, costs)
     if lagging:
