@@ -1,5 +1,8 @@
 """Every private name of torch that stoker relies on."""
 
+import ctypes
+import functools
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -130,11 +133,28 @@ ITERATOR_INTERNALS = frozenset(
 )
 
 
-def generator_address(generator: torch.Generator) -> int:
-    """Where a generator's C++ object lies, or 0."""
-    return int(getattr(generator, "_cdata", 0))
+# A twister's seed, words left, position and two words; then whether a normal draw is held back.
+TWISTER_MARK = struct.Struct("=Qi4x3I2496x?11x?")
 
 
-def generator_address(generator: torch.Generator) -> int:
-    """Of the C++ object, or 0 if this torch does not say."""
-    return getattr(generator, "_cdata", 0)
+def twister_address(generator: torch.Generator) -> int:
+    """Where a CPU generator's `TWISTER_MARK` lies, or 0 if this torch is laid out otherwise."""
+    offset = _twister_offset()
+    return offset and generator._cdata + offset  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _twister_offset() -> int:
+    seed = 0x5EED_0123_4567_89AB
+    generator = torch.Generator().manual_seed(seed)
+    address = getattr(generator, "_cdata", 0)
+    offset = ctypes.string_at(address, 256).find(struct.pack("=Q", seed)) if address else 0
+    if offset <= 0:
+        return 0
+    for holds_normal in (False, True, False):
+        official = struct.unpack_from("=Qi4x3Q", generator.get_state().numpy().tobytes())
+        mark = TWISTER_MARK.unpack(ctypes.string_at(address + offset, TWISTER_MARK.size))
+        if mark[:5] != official or any(mark[5:]) != holds_normal:
+            return 0
+        torch.randn(1, generator=generator, device="cpu", dtype=torch.float32)
+    return offset

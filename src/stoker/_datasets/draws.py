@@ -15,14 +15,12 @@ import numpy as np
 import torch
 
 from stoker._datasets.definitions import reachable
-from stoker._torch_private import generator_address
+from stoker._torch_private import TWISTER_MARK, twister_address
 
 _OWN_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 # Enough of a Mersenne Twister to change with every draw: its position, and a few of its words.
 _PYTHON_MARK = struct.Struct("=4I")
 _NUMPY_MARK = struct.Struct(f"={621 * 4}x4I")
-# torch's seed, words left, position and two words; then whether a normal draw is held back.
-_TORCH_MARK = struct.Struct("=Qi4x3I2496x?11x?")
 
 
 def _state_reader(generator: Any) -> Callable[[], Any]:
@@ -32,8 +30,8 @@ def _state_reader(generator: Any) -> Callable[[], Any]:
     Twister's state cost as much as storing the sample does, so its memory is read instead.
     """
     if isinstance(generator, torch.Generator):
-        if generator.device.type == "cpu" and (offset := _torch_offset()):
-            return _memory_reader(generator, generator_address(generator) + offset, _TORCH_MARK)
+        if generator.device.type == "cpu" and (address := twister_address(generator)):
+            return _memory_reader(generator, address, TWISTER_MARK)
         return lambda: generator.get_state().numpy().tobytes()
     if isinstance(generator, random.Random):
         if sys.implementation.name != "cpython":
@@ -51,24 +49,6 @@ def _memory_reader(owner: Any, address: int, mark: struct.Struct) -> Callable[[]
     memory: Any = (ctypes.c_char * mark.size).from_address(address)
     memory.owner = owner
     return functools.partial(mark.unpack, memory)
-
-
-@functools.cache
-def _torch_offset() -> int:
-    """Where in a CPU generator its mark lies, or 0 if this torch is laid out otherwise."""
-    seed = 0x5EED_0123_4567_89AB
-    generator = torch.Generator().manual_seed(seed)
-    address = generator_address(generator)
-    offset = ctypes.string_at(address, 256).find(struct.pack("=Q", seed)) if address else 0
-    if offset <= 0:
-        return 0
-    read = _memory_reader(generator, address + offset, _TORCH_MARK)
-    for holds_normal in (False, True, False):
-        official = struct.unpack_from("=Qi4x3Q", generator.get_state().numpy().tobytes())
-        if read()[:5] != official or any(read()[5:]) != holds_normal:
-            return 0
-        torch.randn(1, generator=generator, device="cpu")
-    return offset
 
 
 def _frozen(state: Any) -> Any:

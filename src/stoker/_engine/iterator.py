@@ -140,7 +140,10 @@ class BatchIterator:
             "have been fetched."
         )
         if self._settings.job.workers:
-            text += " With workers, each one's copy of the dataset must yield only its own share."
+            text += (  # torch's own tests look for the first words.
+                " For multiprocessing data-loading, this usually means that each worker's copy "
+                "of the dataset yields more than its own share."
+            )
         warnings.warn(text, stacklevel=3)
 
     def __len__(self) -> int:

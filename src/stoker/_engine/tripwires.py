@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker._torch_private import generator_address
+from stoker._torch_private import twister_address
 
 TORCH_SEED, TORCH_POSITION = 0, 2  # Words of torch's view; the latter is the one that changes.
-_SEARCHED_WORDS = 64  # Well inside an object that holds 2,496 bytes of state.
-_TRIAL_SEED = 0x5EED_0123_4567_89AB
 
 
 def _words_at(address: int, count: int = 1, owner: object = None) -> Any:
@@ -42,19 +40,5 @@ def of_random() -> Any:
 
 
 def of_torch() -> Any:
-    generator = torch.default_generator
-    if not (address := generator_address(generator)):
-        return None
-    words, state = _words_at(address, _SEARCHED_WORDS), generator.get_state()
-    try:
-        generator.manual_seed(_TRIAL_SEED)
-        if _TRIAL_SEED not in (head := words[:-TORCH_POSITION].tolist()):
-            return None
-        view = words[head.index(_TRIAL_SEED) :]
-        # The position, then the state's first word, which is the seed's low half.
-        if view[TORCH_POSITION] != (_TRIAL_SEED & 0xFFFFFFFF) << 32:
-            return None
-        torch.rand(1, device="cpu", dtype=torch.float32)
-        return view if view[TORCH_POSITION] & 0xFFFFFFFF == 1 else None
-    finally:
-        generator.set_state(state)
+    address = twister_address(torch.default_generator)
+    return _words_at(address, TORCH_POSITION + 1) if address else None
