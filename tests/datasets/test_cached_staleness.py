@@ -56,7 +56,7 @@ def test_a_random_dataset_is_noticed_and_not_frozen(draw):
 @pytest.mark.parametrize("knows_torch", [True, False])
 def test_every_draw_moves_a_generator_and_a_restored_state_does_not(monkeypatch, knows_torch):
     if not knows_torch:
-        monkeypatch.setattr(draws, "_torch_offset", lambda: 0)
+        monkeypatch.setattr(draws, "twister_address", lambda generator: 0)
     generators = draws.Generators([])
     for name, draw in [
         *[("torch", lambda: torch.randn(1))] * 2,  # The second was held back by the first.
