@@ -17,10 +17,9 @@ def steady_cause(run: Run, costs: Costs, seconds: float) -> Finding:
     # While workers idle, what the loop waits for is its own unpickling of their batches.
     receiving = costs.workers_idle and costs.unpickling > 0.6 * seconds
     working = costs.compute + costs.transfer
-    if (
-        costs.blocked > max(costs.compute, costs.transfer, (working + costs.queued) / 2)
-        and not receiving
-    ):
+    # The wait for a core counts against storage only so far: other jobs may be the cause of it.
+    crowded = min((working + costs.queued) / 2, 2 * working)
+    if costs.blocked > max(costs.compute, costs.transfer, crowded) and not receiving:
         return _slow_storage(run, costs, cost)
     crowding = costs.loader.crowding
     if crowding["looks"] >= 3 and crowding["threads"] > _CROWDED * crowding["cores"]:
