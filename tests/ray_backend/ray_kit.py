@@ -14,7 +14,7 @@ import pytest
 from torch.utils.data import Dataset
 
 TESTS = Path(__file__).parents[1]
-sys.path += [str(TESTS / "loader"), str(TESTS / "datasets")]
+sys.path += [str(TESTS / "loader"), str(TESTS / "storage")]
 pytest.register_assert_rewrite("loader_kit")
 
 STORE_BYTES = 100 << 20

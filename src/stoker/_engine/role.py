@@ -275,8 +275,10 @@ class Role:
         share = writer.share
         for row, sample in share.loose.items():
             try:
-                default_collate([sample])  # What it refuses might not show once it has travelled.
-            except Exception as error:
+                default_collate([sample])
+            except TypeError:
+                continue  # The trainer's collation of the whole batch says what is wrong.
+            except Exception as error:  # Such as negative strides, which do not travel.
                 key = task.keys[row - task.first_row]
                 blame = blame_collation(self.job, error, [key], [sample], None)
                 raise Blame(error, blame.note, row) from None
