@@ -17,12 +17,16 @@ def steady_cause(run: Run, costs: Costs, seconds: float) -> Finding:
     # While workers idle, what the loop waits for is its own unpickling of their batches.
     receiving = costs.workers_idle and costs.unpickling > 0.6 * seconds
     working = costs.compute + costs.transfer
+    crowding = costs.loader.crowding
+    too_many = crowding["looks"] >= 3 and crowding["threads"] > _CROWDED * crowding["cores"]
+    # A thread that waits for its own pool looks like one that waits for storage.
+    if too_many and crowding["threads"] > 2 * crowding["processes"]:
+        return _oversubscribed(costs, cost)
     # The wait for a core counts against storage only so far: other jobs may be the cause of it.
     crowded = min((working + costs.queued) / 2, 2 * working)
     if costs.blocked > max(costs.compute, costs.transfer, crowded) and not receiving:
         return _slow_storage(run, costs, cost)
-    crowding = costs.loader.crowding
-    if crowding["looks"] >= 3 and crowding["threads"] > _CROWDED * crowding["cores"]:
+    if too_many:
         return _oversubscribed(costs, cost)
     if receiving or costs.transfer > costs.load:
         return _slow_transfer(costs, cost)
