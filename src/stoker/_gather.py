@@ -102,7 +102,7 @@ def _check_length(values: Any, count: int, name: str) -> None:
             _check_length(column, count, f"{name}[{key!r}]")
         return
     sequence = isinstance(values, Sequence) and not isinstance(values, str | bytes)
-    if not (sequence or getattr(values, "ndim", 0)):
+    if not (sequence or getattr(values, "ndim", 0) > 0):
         raise StokerError(
             f"{name} must be a tensor with a row per sample, a dict of such tensors or a list, "
             f"not a {type(values).__name__} of one value"

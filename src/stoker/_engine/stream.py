@@ -145,7 +145,8 @@ class Stream:
         """As `items`, for the trainer, where nothing watches each item."""
         if self._job.skips_errors or self._state.early or self.ended:
             return list(self.items(0))
-        size, items = self._job.batch_size or 1, []
+        size = self._job.batch_size or 1
+        items: list[Any] = []
         self._begin_batch()
         try:
             items.extend(itertools.islice(self._iterator, size))
