@@ -20,10 +20,14 @@ def steady_cause(run: Run, costs: Costs, seconds: float) -> Finding:
     crowding = costs.loader.crowding
     too_many = crowding["looks"] >= 3 and crowding["threads"] > _CROWDED * crowding["cores"]
     # A thread that waits for its own pool looks like one that waits for storage.
-    if too_many and crowding["threads"] > 2 * crowding["processes"]:
+    helped = costs.mean("helped") - costs.send
+    pooled = helped > max(costs.compute / 3, costs.blocked / 10) and costs.queued > costs.compute
+    if crowding["threads"] > _CROWDED * crowding["cores"] and (
+        pooled or (too_many and crowding["threads"] > 2 * crowding["processes"])
+    ):
         return _oversubscribed(costs, cost)
     # The wait for a core counts against storage only so far: other jobs may be the cause of it.
-    crowded = min((working + costs.queued) / 2, 2 * working)
+    crowded = min((working + costs.queued) / 2, (10 if pooled else 2) * working)
     if costs.blocked > max(costs.compute, costs.transfer, crowded) and not receiving:
         return _slow_storage(run, costs, cost)
     if too_many:

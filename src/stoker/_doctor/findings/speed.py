@@ -48,12 +48,12 @@ def _of_loader(run: Run, costs: Costs) -> Iterator[Finding]:
         rest -= lagging.cost * costs.seconds
     # Where workers keep up once they are going, the wait for the first batch is the start's too.
     keeps_up = rest - costs.start < worth and costs.batches / costs.epochs > 2 * costs.workers > 0
-    if costs.setup >= worth or (keeps_up and costs.start >= worth and not lagging):
-        rest -= costs.start
-        if start := slow_start(run, costs, costs.start):
-            yield start
-    else:
-        rest -= costs.setup
+    whole = (keeps_up and not lagging) or costs.setup >= max(worth, 0.6 * costs.start)
+    starting = costs.start if whole else costs.setup
+    start = slow_start(run, costs, starting)
+    if start:
+        yield start
+    rest -= starting if start or keeps_up else costs.setup
     if lagging or rest < worth or not costs.share.fetch["samples"]:
         return
     # A loop that does nothing else waits all the time, however fast the loader is.
