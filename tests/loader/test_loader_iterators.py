@@ -4,9 +4,11 @@ import copy
 import dataclasses
 import gc
 import itertools
+import os
 import pickle
 import threading
 import time
+from multiprocessing import resource_tracker
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from loader_kit import (
     is_running,
     pid,
     rows,
+    under,
     wait_until,
 )
 
@@ -177,6 +180,29 @@ def test_loaders_in_several_threads(load):
     for thread in threads:
         thread.join()
     assert results == [list(range(64))] * 6
+
+
+@under("portable")
+def test_a_fork_while_another_thread_registers_shared_memory(load, monkeypatch):
+    fork = os.fork
+
+    def fork_with_the_lock_held():
+        lock = resource_tracker._resource_tracker._lock
+        held, forked = threading.Event(), threading.Event()
+
+        def hold():
+            with lock:
+                held.set()
+                forked.wait()
+
+        threading.Thread(target=hold).start()
+        held.wait()
+        if pid := fork():
+            forked.set()
+        return pid
+
+    monkeypatch.setattr(os, "fork", fork_with_the_lock_held)
+    assert rows(load(Numbers(16, 10_000), timeout=20)) == list(range(16))
 
 
 @both_platforms

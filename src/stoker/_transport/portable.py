@@ -53,6 +53,15 @@ def _watch(lifeline: socket.socket, report: socket.socket | None) -> None:
     os._exit(1)
 
 
+def _free_the_trackers_lock() -> None:
+    """Another thread's loader may have held it at the fork, and every new mapping takes it."""
+    resource_tracker._resource_tracker._lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_the_trackers_lock)
+
+
 class Portable:
     name = "portable"
     shared_loans = most_loans = 8  # Each mapping holds a descriptor.

@@ -7,6 +7,7 @@ import re
 import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing import resource_tracker, util
@@ -182,12 +183,17 @@ class ProcessHandle:
     kill = terminate
 
 
+_starting = threading.RLock()  # A start changes the process's settings for a moment.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_starting._at_fork_reinit)  # type: ignore[attr-defined]
+
+
 def start_process(method: str, target: Callable[..., None], *arguments: Any) -> Any:
     context: Any = multiprocessing.get_context(method)
     process = context.Process(target=target, args=arguments, daemon=True)
     if method != "fork" and os.name == "posix":
         resource_tracker.ensure_running()  # Starting it would unblock the signals.
-    with _allowed_children(), _main_hidden(method != "fork"), group_signals_held():
+    with _starting, _allowed_children(), _main_hidden(method != "fork"), group_signals_held():
         process.start()
     return process
 
