@@ -31,7 +31,9 @@ def find_weed():
                 pytest.skip("needs SeaweedFS: put `weed`, or `micromamba` to install it, on PATH")
             channel = ["--override-channels", "-c", "conda-forge"]
             command = ["micromamba", "create", "-qy", "-p", INSTALLED, *channel, "seaweedfs"]
-            subprocess.run(command, check=True)
+            # The Ray tests switch DNS off for their cluster, and the installer needs it.
+            settings = {name: text for name, text in os.environ.items() if name != "RES_OPTIONS"}
+            subprocess.run(command, check=True, env=settings)
     return weed
 
 
