@@ -1,5 +1,9 @@
 import os
 
+import pytest
+
+from stoker._probes.memory import release_free_heap
+
 # Every client that a test starts stays on loopback, and reports to nobody.
 os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
@@ -8,3 +12,9 @@ os.environ.update(
 )
 if os.path.isdir("/sys/class/net/lo"):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+@pytest.fixture(autouse=True)
+def _lean_heap():
+    """What earlier tests freed would absorb this one's leak, and slow its forks down."""
+    release_free_heap()

@@ -109,6 +109,13 @@ def test_a_worker_that_outgrows_the_budget_is_recycled_with_nothing_lost(load, r
     assert_same(batches, list(load(Calls(lambda i: (i, torch.rand(1)), 400), shuffle=True)))
 
 
+def test_a_leak_into_heap_that_the_trainer_freed_is_seen(load, reports):
+    pieces = [bytes([1]) * 100_000 for _ in range(6000)]
+    del pieces[:-1]  # The last one keeps the allocator from returning the others' pages.
+    list(load(Pages(250), num_workers=1))
+    assert 'dataset.rows[*]["page"]' in reports.one_warning("grow|grew|leak")
+
+
 def test_under_auto_a_moderate_leak_recycles_nothing(load, reports):
     loader = load(Pages(160), num_workers=1)
     list(loader)

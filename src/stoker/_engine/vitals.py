@@ -1,13 +1,11 @@
 """A worker's watch on itself: its private growth, and the time that it spends blocked."""
 
-import ctypes
 import os
-import sys
 import time
 
 from stoker._engine.messages import Retiring, Vitals
 from stoker._probes import host
-from stoker._probes.memory import PrivateGrowth, anonymous_bytes
+from stoker._probes.memory import PrivateGrowth, anonymous_bytes, release_free_heap
 
 _REPORT_SECONDS = 0.25
 _REPORT_BYTES = 8 << 20
@@ -24,11 +22,6 @@ def seconds_not_blocked() -> float:
             return seconds + int(file.read(128).split()[1]) / 1e9
     except (OSError, IndexError):
         return seconds
-
-
-def _release_free_heap() -> None:
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _host_is_nearly_full() -> bool:
@@ -50,7 +43,7 @@ class VitalsWatch:
         growth = self._growth.bytes()
         if self._is_too_large(growth):
             before = anonymous_bytes()
-            _release_free_heap()
+            release_free_heap()
             growth -= before - anonymous_bytes()
             leaked = 0 if self._settled is None else growth - self._settled
             if may_retire and leaked > _LEAST_LEAK and (growth > (self.allowance or 0)):

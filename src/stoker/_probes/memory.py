@@ -65,6 +65,12 @@ def free_heap_bytes() -> int:
     return query().free
 
 
+def release_free_heap() -> None:
+    """Have glibc's allocator give back the pages that it keeps for reuse."""
+    if _LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 class PrivateGrowth:
     """Growth of this process's private memory since construction, copy-on-write included.
 

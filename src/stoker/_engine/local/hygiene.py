@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from stoker._probes.memory import MB, free_heap_bytes, release_free_heap
 from stoker._torch_private import keep_collation_out_of_dev_shm
 
 # What a terminal or a scheduler sends to the whole group is for the trainer to act on.
@@ -56,6 +57,12 @@ def outlast_group_signals() -> None:
             signal.siginterrupt(number, False)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _GROUP_SIGNALS)
+
+
+def drop_inherited_free_heap() -> None:
+    """A leak into pages that the parent had freed would copy them, and not show as growth."""
+    if free_heap_bytes() > 32 * MB:
+        release_free_heap()
 
 
 def keep_heap_warm() -> None:

@@ -59,6 +59,7 @@ def run_forked(
 ) -> None:
     gc.freeze()  # The collector would copy the parent's pages, and run its finalizers.
     settle_in(ends, platform)
+    hygiene.drop_inherited_free_heap()
     reopen_read_files({str(job.name): job.dataset for job in jobs or ()})
     _Worker(ends.channel, platform).serve(jobs, thread_pools, trouble, None)
 
