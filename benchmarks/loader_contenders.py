@@ -84,7 +84,8 @@ def _loader(name: str, job: str, dataset: Any) -> Iterator[Iterable[Any]]:
             loader._shmem.unlink()
 
 
-def _first_epoch(loader: Iterable[Any], whole: bool, meter: Meter) -> float:
+def _first_epoch(loader: Iterable[Any], whole: bool, meter: Meter) -> tuple[float, Any]:
+    """The wait for the first batch, and the last batch."""
     start = time.perf_counter()
     batches = iter(loader)
     batch = next(batches)
@@ -95,8 +96,8 @@ def _first_epoch(loader: Iterable[Any], whole: bool, meter: Meter) -> float:
             touch(batch)
             if not whole and time.perf_counter() - first > SHORT_EPOCH_SECONDS:
                 break
-        del batches, batch
-    return first - start
+        del batches
+    return first - start, batch
 
 
 def measure_loader(name: str, setup: Setup, meter: Meter) -> Figures:
@@ -106,7 +107,8 @@ def measure_loader(name: str, setup: Setup, meter: Meter) -> Figures:
     dataset, batch_size = _dataset(setup), workloads.JOBS[setup.job][1]
     meter.start()
     with _loader(name, setup.job, dataset) as loader:
-        first_batch_1 = _first_epoch(loader, setup.whole_first_epoch, meter)
+        # As in any training loop, the last batch is still held when the next epoch starts.
+        first_batch_1, batch = _first_epoch(loader, setup.whole_first_epoch, meter)
         _evict_job(setup)
         count, first_batch_2, total = 0, 0.0, math.ceil(len(dataset) / batch_size)
         start = time.perf_counter()
