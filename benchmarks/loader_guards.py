@@ -1,54 +1,78 @@
-"""What the guards cost: the loader with them, against the loader with them taken out."""
+"""What the guards cost: their CPU time, as a share of all that the loader and its workers use.
+
+The guards are timed in place. Two runs, with and without them, differ by more than they cost.
+The clock's own time counts as theirs, so the share is an upper bound.
+"""
 
 from __future__ import annotations
 
 import argparse
+import multiprocessing
+import os
 import sys
+import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import workloads
-from harness import Figures, interleave, machine, median, table, verdict
+from harness import Figures, interleave, machine, median, table, touch, verdict
 from isolation import Meter, isolated
-from loader_contenders import Setup, measure_loader
 
+from stoker import DataLoader
 from stoker._engine.vitals import VitalsWatch
 from stoker._engine.watch import SampleWatch
 from stoker._probes.leaks import KeptBatches
 
 HOOKS = [
+    (SampleWatch, "__init__"),
     (SampleWatch, "first_sample"),
+    (SampleWatch, "all_samples"),
     (SampleWatch, "after_batch"),
+    (VitalsWatch, "__init__"),
     (VitalsWatch, "after_task"),
     (KeptBatches, "add"),
 ]
+CELLS = 4099  # One for each process, by its id, so that no lock is needed.
 
 
-def _nothing(*arguments: Any) -> None:
-    return None
+def _clocked(hook: Callable[..., Any], spent: memoryview) -> Callable[..., Any]:
+    def clocked(*arguments: Any) -> Any:
+        started = time.thread_time()
+        result = hook(*arguments)
+        spent[os.getpid() % CELLS] += time.thread_time() - started
+        return result
+
+    return clocked
 
 
-def _measure(job: str, guarded: bool, meter: Meter) -> Figures:
-    for owner, name in () if guarded else HOOKS:
-        setattr(owner, name, _nothing)
-    return measure_loader("stoker-2", Setup(job), meter)
+def _measure(job: str, meter: Meter) -> Figures:
+    spent = memoryview(multiprocessing.RawArray("d", CELLS)).cast("B").cast("d")
+    for owner, name in HOOKS:
+        setattr(owner, name, _clocked(getattr(owner, name), spent))
+    dataset, batch_size = workloads.build(job), workloads.JOBS[job][1]
+    collate = workloads.COLLATE.get(job)
+    loader = DataLoader(dataset, batch_size, shuffle=True, num_workers=2, collate_fn=collate)
+    before = sum(os.times()[:4])
+    for _ in range(2):
+        for batch in loader:
+            touch(batch)
+    return {"percent": 100 * sum(spent) / (sum(os.times()[:4]) - before)}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=["features", "text"], metavar="JOB")
-    parser.add_argument("--rounds", type=int, default=9, help="default: 9")
+    usual = ["tensors", "photos", "features", "text", "windows"]
+    parser.add_argument("jobs", nargs="*", default=usual, metavar="JOB")
+    parser.add_argument("--rounds", type=int, default=3, help="default: 3")
     options = parser.parse_args()
-    rows = []
     for job in options.jobs:
         workloads.build(job)
-        contenders = {
-            str(on): partial(isolated, partial(_measure, job, on)) for on in (True, False)
-        }
-        runs = interleave(contenders, options.rounds)
-        rows.append([job, median(runs["True"], "rate"), median(runs["False"], "rate")])
-    print(machine(), table(["samples/s", "with guards", "without"], rows), sep="\n\n", end="\n\n")
-    outcomes = [verdict(f"{job}: with / without", on / off, 0.98) for job, on, off in rows]
+    contenders = {job: partial(isolated, partial(_measure, job)) for job in options.jobs}
+    runs = interleave(contenders, options.rounds)
+    rows = [[job, median(runs[job], "percent")] for job in runs]
+    print(machine(), table(["job", "guards, % of CPU time"], rows), sep="\n\n", end="\n\n")
+    outcomes = [verdict(f"{job}: % in guards", share, 2, at_most=True) for job, share in rows]
     return int(any(one["outcome"] != "met" for one in outcomes))
 
 

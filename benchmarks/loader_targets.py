@@ -40,7 +40,7 @@ TARGETS = {
         Target("rate", "limit", 0.9),
         Target("extra_mb", "stock-2", 0.5),
     ],
-    "features": [Target("rate", FASTEST, 1.05)],
+    "features": [Target("rate", FASTEST, 1.05), Target("rate", "limit", 0.95)],
     "windows": [Target("rate", FASTEST, 1), Target("rate", "stock-2", 5)],
     "features-slow": [Target("rate", "stock-32", 1.3), Target("extra_mb", "stock-32", 0.25)],
     "text": [Target("rate", "stock-2", 2)],
