@@ -1,7 +1,6 @@
 """What the guards cost: their CPU time, as a share of all that the loader and its workers use.
 
 The guards are timed in place. Two runs, with and without them, differ by more than they cost.
-The clock's own time counts as theirs, so the share is an upper bound.
 """
 
 from __future__ import annotations
@@ -38,9 +37,11 @@ CELLS = 4099  # One for each process, by its id, so that no lock is needed.
 
 def _clocked(hook: Callable[..., Any], spent: memoryview) -> Callable[..., Any]:
     def clocked(*arguments: Any) -> Any:
-        started = time.thread_time()
+        time.thread_time()  # The first reading after other work is a slow one.
+        earlier, started = time.thread_time(), time.thread_time()
         result = hook(*arguments)
-        spent[os.getpid() % CELLS] += time.thread_time() - started
+        seconds = time.thread_time() - started
+        spent[os.getpid() % CELLS] += seconds - (started - earlier)  # Less the clock's own.
         return result
 
     return clocked

@@ -138,12 +138,11 @@ def test_private_growth_counts_copies_and_not_shared_memory():
     inherited = bytearray(b"x" * 60 * MB)
 
     def grow():
-        growth = PrivateGrowth()
+        growth = PrivateGrowth(rest_ratio=0)
         shared = mmap.mmap(-1, 100 * MB)
         np.frombuffer(shared, np.uint8)[:] = 1
         np.frombuffer(inherited, np.uint8)[:] = 1
         fresh = b"x" * 40 * MB
-        time.sleep(0.55)
         return growth.bytes() - len(fresh)
 
     assert 50 * MB < forked(grow) < 80 * MB

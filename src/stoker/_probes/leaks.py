@@ -68,7 +68,7 @@ class LeakWatch:
         self._holdings = Holdings(roots, in_worker)
         self._in_worker = in_worker
         self._batches = self._loads = self._rises = self._peak = 0
-        self._next_tick = 0.0
+        self._next_tick, self._last_rise = 0.0, time.monotonic()
         self._baseline: int | None = None
         self._next_look = (64 if in_worker else 32) * MB
         self._first: Snapshot | None = None
@@ -81,14 +81,15 @@ class LeakWatch:
         now = time.monotonic()
         if now < self._next_tick or self._batches < self._WARM_UP_BATCHES:
             return None
-        self._next_tick = now + self._TICK
+        # Longer while memory has been level for a time.
+        self._next_tick = now + self._TICK * (4 if now > self._last_rise + 0.2 else 1)
         held = anonymous_bytes()
         if not held:
             return None
         self._baseline = min(held, self._baseline or held)
         grown = held - self._baseline
         if grown > self._peak + MB // 4:
-            self._peak, self._rises = grown, self._rises + 1
+            self._peak, self._rises, self._last_rise = grown, self._rises + 1, now
         # A few large steps are a table loaded late or a larger batch, and no trend.
         if grown < self._next_look or (self._first and self._rises < self._LEAST_RISES):
             return None

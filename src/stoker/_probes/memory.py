@@ -80,6 +80,7 @@ class PrivateGrowth:
 
     _TICK = 0.01
     _WORTH_A_LOOK = 16 * MB
+    _USUAL_WALK_SECONDS = 0.01
 
     def __init__(self, rest_ratio: float = 150) -> None:
         """After a walk, the next is put off for `rest_ratio` times as long as it took."""
@@ -87,7 +88,7 @@ class PrivateGrowth:
         _, resident, self._anonymous = footprint()
         self._growth = self._copied = 0
         self._next_tick = 0.0
-        self._next_look = time.monotonic() + 0.5
+        self._next_look = time.monotonic() + rest_ratio * self._USUAL_WALK_SECONDS
         self._forked = _was_forked()
         if self._forked:
             self._unexplained = _faulted_bytes() - resident
@@ -99,7 +100,6 @@ class PrivateGrowth:
         now = time.monotonic()
         if now < self._next_tick:
             return self._growth
-        self._next_tick = now + self._TICK
         _, resident, anonymous = footprint()
         allocated = anonymous - self._anonymous
         if self._forked and now >= self._next_look:
@@ -110,7 +110,8 @@ class PrivateGrowth:
                 if (private := private_bytes()) is not None:
                     self._copied = max(0, private - self._private - allocated)
                 self._next_look = now + self._rest_ratio * (time.thread_time() - started)
-        self._growth = max(0, allocated + self._copied)
+        before, self._growth = self._growth, max(0, allocated + self._copied)
+        self._next_tick = now + self._TICK * (1 if self._growth > before + MB // 4 else 4)
         return self._growth
 
 
