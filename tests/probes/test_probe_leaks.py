@@ -4,7 +4,6 @@ import functools
 import mmap
 import multiprocessing
 import sys
-import time
 
 import numpy as np
 import pytest
