@@ -204,6 +204,13 @@ def _explain(jobs: Sequence[Job], script: MainScript | None, error: Exception) -
         with contextlib.closing(start), _starting(start):
             _Pickler(io.BytesIO(), script).dump(value)
 
+    return explain_refusal(jobs, dump, error, "a worker process", "Or use num_workers=0.")
+
+
+def explain_refusal(
+    jobs: Sequence[Job], dump: Callable[[Any], None], error: Exception, target: str, advice: str
+) -> str:
+    """Name the part of the jobs that `dump` refuses, and the fix."""
     for job in jobs:
         for name, root in (job.roots() | {"worker_init_fn": job.worker_init_fn}).items():
             try:
@@ -211,12 +218,12 @@ def _explain(jobs: Sequence[Job], script: MainScript | None, error: Exception) -
             except Exception as refusal:
                 path, part = find_unpicklable(name, root, dump)
                 return (
-                    f"{path}, a {type(part).__name__}, cannot be sent to a worker process "
+                    f"{path}, a {type(part).__name__}, cannot be sent to {target} "
                     f"({type(refusal).__name__}: {refusal}). Create it in the worker instead: on "
                     "first use in __getitem__, or in worker_init_fn. Or leave it out in "
-                    "__getstate__, or use num_workers=0."
+                    f"__getstate__. {advice}"
                 )
-    return f"the dataset cannot be sent to a worker process: {error}"
+    return f"the dataset cannot be sent to {target}: {error}"
 
 
 def load(manifest: Manifest, platform: Platform, descriptor: Callable[[], int]) -> list[Job]:

@@ -18,13 +18,12 @@ from torch.utils.data import Dataset
 
 from stoker._datasets.object_store import ObjectStore
 from stoker._datasets.shared import Block
-from stoker._engine.local.payload import _Pickler, _storage_from
+from stoker._engine.local.payload import _Pickler, _storage_from, explain_refusal
 from stoker._engine.messages import Job
 from stoker._errors import StokerError
 from stoker._integrations.ray.paths import Place, places_of
 from stoker._torch_private import collate_map, custom_collate_types
 from stoker._transport.classes import remember_origin
-from stoker._transport.culprit import find_unpicklable
 from stoker._transport.parcel import INLINE_BYTES, storage_bytes
 
 _MOST_DATASETS_SEARCHED = 64
@@ -123,19 +122,8 @@ def _explain(jobs: Sequence[Job], error: Exception) -> str:
     def dump(value: Any) -> None:
         _ClusterPickler(io.BytesIO()).dump(value)
 
-    for job in jobs:
-        for name, root in (job.roots() | {"worker_init_fn": job.worker_init_fn}).items():
-            try:
-                dump(root)
-            except Exception as refusal:
-                path, part = find_unpicklable(name, root, dump)
-                return (
-                    f"{path}, a {type(part).__name__}, cannot be sent to a worker on Ray "
-                    f"({type(refusal).__name__}: {refusal}). Create it in the worker instead: on "
-                    "first use in __getitem__, or in worker_init_fn. Or leave it out in "
-                    "__getstate__. What workers on several nodes share belongs in a Ray actor."
-                )
-    return f"the dataset cannot be sent to a worker on Ray: {error}"
+    advice = "What workers on several nodes share belongs in a Ray actor."
+    return explain_refusal(jobs, dump, error, "a worker on Ray", advice)
 
 
 class Contents(NamedTuple):
