@@ -26,6 +26,8 @@ from loader_kit import (
     under,
 )
 
+from stoker._probes.memory import release_free_heap
+
 WIDTH = 32_768  # A batch of four is 1 MB: too large to be copied out of its slot.
 WAYS = {
     "tensor": identity,
@@ -79,6 +81,7 @@ def test_keeping_one_field_does_not_keep_the_others(load):
     dataset = Calls(lambda i: (torch.zeros(MB // 4), torch.full((WIDTH,), i), i), 256)
 
     def held():
+        release_free_heap()  # Freed copies lie between the kept ones.
         return sum(proportional_bytes(f, [os.getpid()]) for f in ("Pss_Anon", "Pss_Shmem"))
 
     gc.collect()
