@@ -6,6 +6,7 @@ import decimal
 import os
 import pathlib
 import random
+import time
 
 import numpy as np
 import torch
@@ -166,3 +167,11 @@ def in_child(function, *arguments):
     process.start()
     process.join(120)
     return process.exitcode
+
+
+class Uneven(Logged):
+    """Each read of a later batch outlasts those of the first."""
+
+    def __getitem__(self, index):
+        time.sleep(min(0.04 * index, 0.1))
+        return super().__getitem__(index)

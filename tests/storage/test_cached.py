@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sample_kit import (
     Logged,
+    Uneven,
     assert_batch_is_collated,
     assert_same,
     in_child,
@@ -266,6 +267,15 @@ def test_bad_arguments_are_named(source, tmp_path):
         stoker.cached(source, limit="lots")
     with pytest.raises(IndexError):
         stoker.cached(source)[40]
+
+
+def test_the_loaders_seeding_between_threaded_batches_costs_no_second_read(tmp_path):
+    source = Uneven(tmp_path / "log", length=16)
+    dataset = stoker.cached(source)
+    dataset[0]
+    source.reads()
+    list(stoker.DataLoader(dataset, 2, num_workers=1, threads=4))
+    assert sorted(source.reads()) == list(range(1, 16))
 
 
 @pytest.mark.parametrize(("workers", "threads"), [(0, 4), (2, 1), (2, 4)])

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from sample_kit import (
     Logged,
+    Uneven,
     assert_batch_is_collated,
     assert_same,
     in_child,
@@ -66,6 +67,11 @@ def test_samples_and_batches_equal_the_source(seed, shard_bytes):
         assert_same(list(packed), samples)
         assert_batch_is_collated(packed, samples, [5, 0, 5, 2])
         assert read_with_arrow(f"{folder}/pack").num_rows == 6
+
+
+def test_the_loaders_seeding_between_threaded_batches_is_no_draw(tmp_path):
+    source = Uneven(tmp_path / "log", length=12)
+    assert len(stoker.pack(source, tmp_path / "pack", num_workers=1, threads=2)) == 12
 
 
 def test_workers_write_a_pack_that_workers_read(source, tmp_path):

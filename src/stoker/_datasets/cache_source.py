@@ -6,12 +6,11 @@ import os
 import threading
 from typing import Any
 
-import torch
-
 from stoker._datasets.attributes import Attributes
 from stoker._datasets.digests import sample_digest
 from stoker._datasets.draws import Generators, drawing
 from stoker._datasets.probe import Findings, still_gives, varying
+from stoker._probes import reseeds
 
 _MOST_SECOND_READS = 64
 
@@ -57,15 +56,14 @@ class Source:
         if self._threaded and (has_transform or self._second_reads >= _MOST_SECOND_READS):
             # Other threads draw all the time, so the generators would tell nothing.
             return self._dataset[index], ""
-        seed = torch.initial_seed() if self._threaded else None
-        before = self._generators.states()
+        mark, before = reseeds.mark(), self._generators.states()
         sample = self._dataset[index]
         moved = self._generators.moved_since(before)
         if not moved:
             return sample, ""
         if not self._threaded:
             return sample, drawing(moved)
-        if seed != torch.initial_seed():  # The loader began another batch.
+        if reseeds.any_since(mark):  # The loader began another batch.
             return sample, ""
         # This thread may have drawn or another may have: only the values can tell.
         digest = sample_digest(sample)

@@ -14,6 +14,7 @@ from stoker._datasets.draft import make_frame
 from stoker._datasets.draws import Generators, drawing
 from stoker._datasets.plain import to_plain
 from stoker._errors import warn
+from stoker._probes import reseeds
 
 Frames = Generator[bytes, None, None]
 Workers = int | Literal["auto"]
@@ -49,10 +50,10 @@ class DatasetToPack(Dataset[Any]):
     def _watch(self, index: int) -> Any:
         self._watched += 1
         generators = Generators(self.dataset)
-        seed, before = torch.initial_seed(), generators.states()
+        mark, before = reseeds.mark(), generators.states()
         sample = self.dataset[index]
         moved = generators.moved_since(before)
-        if moved and seed == torch.initial_seed():  # Else another thread began a batch.
+        if moved and not reseeds.any_since(mark):  # Else the loader began another batch.
             self._watched = _WATCHED_READS
             warn(
                 f"pack: {type(self.dataset).__name__} {drawing(moved)}, and the pack keeps one "

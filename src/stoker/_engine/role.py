@@ -18,6 +18,7 @@ from stoker._engine.stream import Stream
 from stoker._engine.vitals import seconds_not_blocked
 from stoker._engine.watch import SampleWatch
 from stoker._order.generators import States, capture_globals
+from stoker._probes import reseeds
 from stoker._torch_private import make_worker_info, publish_worker_info
 from stoker._transport import rows
 from stoker._transport.culprit import find_unpicklable, refuses
@@ -71,7 +72,8 @@ class Role:
 
     def seed_threads(self, task: Task) -> None:
         """Threads share the generators, so a task is the least that can have its own seed."""
-        self._seeder.seed_batch(task.position, task.keys, 0)
+        with reseeds.under_way():
+            self._seeder.seed_batch(task.position, task.keys, 0)
 
     def _open_stream(self, begin: Begin) -> None:
         self._stream = Stream(self.job, self._board, in_worker=True)
