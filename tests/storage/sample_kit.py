@@ -173,5 +173,5 @@ class Uneven(Logged):
     """Each read of a later batch outlasts those of the first."""
 
     def __getitem__(self, index):
-        time.sleep(min(0.04 * index, 0.1))
+        time.sleep({0: 0, 1: 0.15, 2: 0.3, 3: 0.3}.get(index, 0.02))
         return super().__getitem__(index)

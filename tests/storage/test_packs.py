@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 from PIL import Image
 from sample_kit import (
     Logged,
-    Uneven,
     assert_batch_is_collated,
     assert_same,
     in_child,
@@ -27,6 +26,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import stoker
 from stoker._datasets import draft
+from stoker._probes import reseeds
 
 pa = pytest.importorskip("pyarrow")
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
@@ -69,9 +69,15 @@ def test_samples_and_batches_equal_the_source(seed, shard_bytes):
         assert read_with_arrow(f"{folder}/pack").num_rows == 6
 
 
-def test_the_loaders_seeding_between_threaded_batches_is_no_draw(tmp_path):
-    source = Uneven(tmp_path / "log", length=12)
-    assert len(stoker.pack(source, tmp_path / "pack", num_workers=1, threads=2)) == 12
+def test_the_loaders_seeding_during_a_read_is_no_draw(tmp_path):
+    class Overtaken(Logged):
+        def sample(self, index):
+            with reseeds.under_way():  # as the worker's main thread does at the next batch
+                torch.manual_seed(index + 1)
+            return index
+
+    source = Overtaken(tmp_path / "log", length=4)
+    assert list(stoker.pack(source, tmp_path / "pack", num_workers=0)) == [0, 1, 2, 3]
 
 
 def test_workers_write_a_pack_that_workers_read(source, tmp_path):
