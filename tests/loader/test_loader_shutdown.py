@@ -105,6 +105,32 @@ def test_a_loader_keeps_working_when_the_trainer_handles_a_signal_to_its_group(l
     in_child(train)
 
 
+@pytest.mark.parametrize("ending", [KeyboardInterrupt, SystemExit])
+def test_a_signal_during_a_fork_is_not_lost(load, ending):
+    def end(*_):
+        raise ending
+
+    def train():
+        signal.signal(signal.SIGTERM, end)
+        other = threading.Thread(target=time.sleep, args=(60,), daemon=True)
+        other.start()
+        senders = [lambda: signal.pthread_kill(other.ident, signal.SIGTERM)]
+
+        def after_fork():
+            if senders:
+                senders.pop()()
+                for _ in range(100):
+                    time.sleep(0.01)
+
+        os.register_at_fork(after_in_parent=after_fork)
+        loader = load(Numbers())
+        with pytest.raises(ending):
+            rows(loader)
+        assert rows(loader) == list(range(32))
+
+    in_child(train)
+
+
 def test_an_interrupted_wait_can_be_taken_up_again(load, tmp_path):
     """As in a notebook, whose user stops a cell and runs the loop again."""
 

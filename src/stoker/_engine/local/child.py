@@ -193,9 +193,40 @@ def start_process(method: str, target: Callable[..., None], *arguments: Any) -> 
     process = context.Process(target=target, args=arguments, daemon=True)
     if method != "fork" and os.name == "posix":
         resource_tracker.ensure_running()  # Starting it would unblock the signals.
-    with _starting, _allowed_children(), _main_hidden(method != "fork"), group_signals_held():
+    with (
+        _starting,
+        _allowed_children(),
+        _main_hidden(method != "fork"),
+        group_signals_held(),
+        _interruptions_kept(),
+    ):
         process.start()
     return process
+
+
+@contextlib.contextmanager
+def _interruptions_kept() -> Iterator[None]:
+    """Python drops what is raised in a fork's callbacks, also by the handler of a signal.
+
+    Holding the signals does not prevent that, since any other thread may receive them.
+    """
+    dropped: list[BaseException] = []
+    usual, starter = sys.unraisablehook, (os.getpid(), threading.get_ident())
+
+    def keep(unraisable: Any) -> None:
+        ending = isinstance(unraisable.exc_value, KeyboardInterrupt | SystemExit)
+        if ending and starter == (os.getpid(), threading.get_ident()):
+            dropped.append(unraisable.exc_value)
+        else:
+            usual(unraisable)
+
+    sys.unraisablehook = keep
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual
+    if dropped:
+        raise dropped[0]
 
 
 @contextlib.contextmanager
