@@ -1,6 +1,7 @@
 """`stoker doctor`, as a user runs it. Each run also checks that no process or trace is left."""
 
 import os
+import re
 import signal
 import sys
 import time
@@ -111,7 +112,8 @@ def test_a_terminal_shows_progress_and_ctrl_c_reports(doctor):
 
     doctor.write("train.py", DATA + "for _ in DataLoader(Slow(), num_workers=1): pass")
     doctor.environment["TERM"] = "xterm"
-    doctor.environment.pop("NO_COLOR", None)
+    for name in ("NO_COLOR", "COLUMNS"):  # A new terminal has no width of its own either.
+        doctor.environment.pop(name, None)
     screen, terminal = pty.openpty()
     # A shell that runs the tests in the background has them ignore Ctrl-C, as children then do.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -119,7 +121,8 @@ def test_a_terminal_shows_progress_and_ctrl_c_reports(doctor):
     signal.signal(signal.SIGINT, handler)
     os.close(terminal)
     shown = b""
-    while b" batches, " not in shown:
+    # Not at 0 batches: Python drops a Ctrl-C that arrives while torch forks its worker.
+    while not re.search(rb" [1-9]\d* batches, ", shown):
         shown += os.read(screen, 4096)
     os.killpg(process.pid, signal.SIGINT)
     with pytest.raises(OSError):  # The terminal's last user has gone.

@@ -118,6 +118,11 @@ def _is_time_up(watch: Watch, launched: float, seconds: float) -> bool:
     return over >= (_OVERTIME if watch.is_undecided or short else 0)
 
 
+def _terminal_width() -> int:
+    """A terminal that was never given a size has 0 columns, which Python 3.10 passes on."""
+    return (shutil.get_terminal_size().columns or 80) - 1
+
+
 def _progress(run: Run | None) -> None:
     """On a terminal, show a line below the cursor, which stays where the script left it."""
     if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
@@ -132,7 +137,7 @@ def _progress(run: Run | None) -> None:
             f"{counted(sum(share.loop['batches'] for share in shares), 'batch')}, "
             f"{waited / (seconds or 1):.0%} waiting. Ctrl-C reports."
         )
-    width = shutil.get_terminal_size().columns - 1
+    width = _terminal_width()
     # At the right edge, where the script's next line seldom reaches.
     sys.stderr.write(f"\x1bD\x1b[2K\x1b7\r\x1b[2m{line[:width]:>{width}}\x1b[0m\x1b8\x1bM")
     sys.stderr.flush()
@@ -151,7 +156,7 @@ def _write(report: Report, run: Run, options: argparse.Namespace) -> None:
         except OSError as error:
             failure = StokerError(f"cannot write {path}: {error.strerror}")
     terminal = sys.stdout.isatty()
-    width = min(110, shutil.get_terminal_size().columns - 1) if terminal else 100
+    width = min(110, _terminal_width()) if terminal else 100
     screen = text.render(content, max(40, width), terminal and not os.environ.get("NO_COLOR"))
     encoding = sys.stdout.encoding or "utf-8"
     with contextlib.suppress(OSError):  # A pipe or a terminal that has been closed.
