@@ -127,4 +127,7 @@ def _state(thread: int) -> str:
     if status in (b"R", b""):
         return "running" if status else "unknown"
     reason = read_proc(f"self/task/{thread}/wchan")
+    if b"do_select" in reason:  # Python 3.10 sleeps by selecting from no descriptors.
+        descriptors = read_proc(f"self/task/{thread}/syscall").split()[1:2]
+        return "sleeping" if descriptors == [b"0x0"] else "waiting"
     return "sleeping" if b"nanosleep" in reason or b"schedule_timeout" in reason else "waiting"
