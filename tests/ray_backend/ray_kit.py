@@ -20,6 +20,9 @@ pytest.register_assert_rewrite("loader_kit")
 STORE_BYTES = 100 << 20
 CPUS_A_NODE, NODES = 2, 2
 CPUS = CPUS_A_NODE * NODES
+# Else only `atexit` holds a stopped node. Python 3.13 clears that in a forked process, where
+# freeing the node's gRPC client is a segfault.
+_EVERY_NODE = []
 
 
 @contextlib.contextmanager
@@ -60,7 +63,7 @@ class Cluster:
             stack.enter_context(on_loopback())
             self._cluster = cluster_utils.Cluster()
             stack.callback(self._cluster.shutdown)
-            self._cluster.add_node(
+            head = self._cluster.add_node(
                 num_cpus=0,
                 object_store_memory=2 * STORE_BYTES,
                 include_dashboard=False,
@@ -68,6 +71,7 @@ class Cluster:
                 no_monitor=True,
                 _system_config={"health_check_period_ms": 500, "health_check_initial_delay_ms": 0},
             )
+            _EVERY_NODE.append(head)
             for _ in range(NODES):
                 self.add_node()
             self.address = self._cluster.address
@@ -76,9 +80,11 @@ class Cluster:
             self.close = stack.pop_all().close
 
     def add_node(self, **options):
-        return self._cluster.add_node(
+        node = self._cluster.add_node(
             num_cpus=CPUS_A_NODE, object_store_memory=STORE_BYTES, **options
         )
+        _EVERY_NODE.append(node)
+        return node
 
     def kill_node(self, node_id):
         """By the ids of the processes that were started for it. Its workers end with them."""
