@@ -121,8 +121,10 @@ def test_under_five_seconds_of_loading_is_not_enough_evidence():
 
 def test_findings_come_in_the_order_of_their_cost(brief):
     def job():
-        for data in (cases.Remote(10, latency=0.06), cases.Augmented(20, seconds=0.08)):
-            list(DataLoader(data))
+        start = time.monotonic()
+        list(DataLoader(cases.Augmented(20, seconds=0.08)))
+        # On busy cores that takes longer, and a fixed wait would be too small a share to report.
+        list(DataLoader(cases.Remote(10, latency=(time.monotonic() - start) / 25)))
         cases.repeated_samples(DataLoader, faulty=True)
 
     assert codes(examine(job)[0]) == ["slow-transform", "slow-storage", "repeated-samples"]

@@ -1,5 +1,6 @@
 """The leak guard, and the recycling of workers that outgrow the budget."""
 
+import gc
 import itertools
 import time
 
@@ -8,7 +9,16 @@ import torch
 from loader_kit import MB, Calls, Numbers, assert_same, flat, under
 from torch.utils.data import ConcatDataset
 
+from stoker._probes.memory import release_free_heap
+
 SEEN_PAGES = []
+
+
+@pytest.fixture(autouse=True)
+def no_free_heap():
+    """A leak that fits into what earlier tests have freed takes no new memory."""
+    gc.collect()
+    release_free_heap()
 
 
 def page(index):
