@@ -11,6 +11,8 @@ import time
 import pytest
 from loader_kit import Calls, Numbers, both_platforms, flat, python, wait_until
 
+from stoker import StokerError
+
 LOCK = threading.Lock()
 
 
@@ -85,6 +87,17 @@ def test_workers_start_without_forking_when_every_fork_sticks(load, reports):
         assert flat(loader) == list(range(32))
     assert loader.stats().restarts == restarts
     reports.one_warning("without fork|spawn")
+
+
+def test_every_fork_sticks_and_the_dataset_cannot_be_sent(load, reports):
+    dataset = Calls(locked)
+    dataset.guard = threading.Lock()
+    with (
+        lock_held_by_a_thread(),
+        pytest.raises(StokerError, match=r"stuck on a lock.*dataset\.guard.*cannot be sent"),
+    ):
+        flat(load(dataset))
+    assert "in locked" in reports.one_warning("It is replaced")
 
 
 @pytest.mark.parametrize("wait", ["sleep", "own thread", "timed lock"])

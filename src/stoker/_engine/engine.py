@@ -174,6 +174,8 @@ class Engine:
                 self._torn = True
                 self._free_stuck_workers(lane)
                 self._torn = False
+                if self._fatal is not None:
+                    continue  # A worker is gone, and none could take its place.
                 if not timeout and not stall_reported:
                     awaited = self._awaited(lane)
                     stall_reported = self._supervisor.check_stalls(awaited, now - ticked, notices)

@@ -17,6 +17,7 @@ _STRIKES = 3  # Deaths on one sample, or while starting, before the loader stops
 _DEATHS_IN_A_ROW = 10  # Of one worker, on whatever, with no task finished in between.
 _INHERITED_LOCK_SECONDS = 3.0
 _LONGEST_TICK = 1.0  # A longer gap means that the trainer itself was not running.
+_OR_ITS_OWN = "If every replacement sticks too, this code waits for a lock that it holds itself."
 
 
 def _stall_seconds() -> float:
@@ -119,7 +120,7 @@ class Supervisor:
         )
         stack = self._pool.stack(process)
         if self._times_stuck[process] == 1:
-            notices.once("inherited lock", f"{text}. It is replaced.\n{stack}")
+            notices.once("inherited lock", f"{text}. It is replaced. {_OR_ITS_OWN}\n{stack}")
         elif way := self._pool.avoid_forking(process):
             fix = 'Pass multiprocessing_context="spawn" to skip this wait.'
             notices.once(way, f"{text}, and so was its replacement. Workers now start {way}. {fix}")
