@@ -7,6 +7,7 @@ import multiprocessing
 import pickle
 import random
 import sys
+import threading
 import time
 import weakref
 
@@ -155,6 +156,23 @@ def test_a_batch_that_torch_drops_is_a_stall_with_its_reason():
     (report,) = examine(lambda: next(iter(loader)), until_hung=True)
     assert codes(report) == ["stuck-worker"]
     assert "could not pickle" in report.findings[0].message
+
+
+class Deadlocks(cases.Items):
+    def __getitem__(self, index):
+        with self.lock, self.lock:
+            return index
+
+
+def test_a_stuck_worker_that_stoker_replaces_is_reported():
+    def job():
+        with pytest.raises(stoker.StokerError):
+            list(stoker.DataLoader(Deadlocks(lock=threading.Lock()), num_workers=1))
+
+    (report,) = examine(job)
+    assert codes(report) == ["cannot-reach-worker", "stuck-worker"], repr(report)
+    assert report.findings[0].message.startswith("dataset.lock cannot be pickled")
+    assert "> with self.lock, self.lock:" in repr(report)
 
 
 def test_hours_of_trace_take_no_more_room_than_minutes(tmp_path):

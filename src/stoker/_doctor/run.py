@@ -81,9 +81,13 @@ class Stall:
     work: str
     sample: int | None
     seconds: float = 0.0
-    outcome: str = "stuck"  # Or "timed out", or "passed".
+    outcome: str = "stuck"  # Or "timed out", "passed", or "ended" with its worker.
     stacks: dict[str, str] = field(default_factory=dict)
     stack: str = ""
+
+    @property
+    def went_on(self) -> bool:
+        return self.outcome in ("passed", "ended")
 
 
 class Run:

@@ -5,13 +5,15 @@ from typing import Any
 
 import psutil
 
-from stoker._doctor.processes import Traced, cpu_seconds
+from stoker._doctor.processes import Traced, cpu_seconds, is_alive
 from stoker._doctor.run import Message, Run, Stall
+from stoker._probes.stacks import waits_on_own_lock
 
 HANG_SECONDS = 30.0  # With no progress for this long, the run is ended.
 
 _NOTICED = 0.75
 _STUCK = 3.0  # If the run ends during a stall, a shorter one may just be a slow sample.
+_UNTIL_ENDED = 2.0  # stoker replaces a worker that waits on a lock before it counts as stuck.
 _SIGNALLED = 5.0
 _MEMORABLE = 8.0
 _MOST_STALLS = 8
@@ -49,6 +51,8 @@ class StallWatch:
     def look(self, now: float, workers: list[Traced], unborn: list[psutil.Process]) -> None:
         """`unborn` are the descendants that have not reported, as a worker that is importing."""
         rank, waiting = self._rank, self._rank.activity
+        if self._ended_with_its_worker():
+            self._record("ended")
         if not waiting or not waiting.wait_since or waiting.wait_loader not in self._run.loaders:
             self._passed()
             return
@@ -73,6 +77,8 @@ class StallWatch:
         self._stall = self._stall or Stall(waiting.wait_loader, rank.rank, stuck.pid, work, sample)
         self._stall.seconds = seconds
         self._spinning = cpu_seconds(stuck.handle) - self._cpu > seconds / 4
+        if stuck is not rank and stuck.stack_time < self._since and waits_on_own_lock(stuck.pid):
+            stuck.ask_for_stack()  # Before it is replaced. It has no sleep for a signal to cut.
         if seconds > _SIGNALLED and not self._signalled:
             self._signalled = True
             if stuck.stack_time < self._since:  # Its own thread cannot get the GIL to dump it.
@@ -94,6 +100,15 @@ class StallWatch:
             self._record("stuck")
         self._stall = None
 
+    def _ended_with_its_worker(self) -> bool:
+        stall = self._stall
+        if not stall or stall.seconds < max(_UNTIL_ENDED, 3 * self._longest[stall.loader]):
+            return False
+        waiting = self._rank.activity
+        if not waiting or waiting.wait_since != self._progress[0]:
+            return False  # The batch came, or the loop has left.
+        return any(one.pid == stall.pid and not is_alive(one.handle) for one in self._involved)
+
     def _passed(self) -> None:
         stall = self._stall
         if stall:
@@ -112,5 +127,5 @@ class StallWatch:
                 stall.stacks[one.name] = one.stack
                 stall.stack = one.stack if one.pid == stall.pid else stall.stack
         stalls = [*self._run.stalls, stall]
-        stalls.sort(key=lambda one: (one.outcome == "passed", -one.seconds))
+        stalls.sort(key=lambda one: (one.went_on, -one.seconds))
         self._run.stalls = stalls[:_MOST_STALLS]

@@ -213,7 +213,8 @@ def explain_refusal(agent: State, watched: Watched, error: BaseException) -> Non
     """stoker's loader names what it cannot send. Add the line."""
     text = str(error)
     if isinstance(error, StokerError) and re.search("cannot (start|be sent)|pickle", text):
-        path, place = _locate(_roots(watched), lambda node: node.name in text, deepest=True)
+        cause = text.partition(", cannot be sent")[0]  # The advice after it names other things.
+        path, place = _locate(_roots(watched), lambda node: node.name in cause, deepest=True)
         agent.send("unpicklable", loader=watched.number, text=text[:300], path=path, place=place)
 
 

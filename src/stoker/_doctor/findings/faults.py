@@ -20,11 +20,13 @@ from stoker._doctor.run import Loader, Run, Stall
 
 def fault_findings(run: Run) -> Iterator[Finding]:
     for loader in run.loaders.values():
+        stalls = [one for one in run.stalls if one.loader == loader.number]
         if unreachable := _cannot_reach(loader):
             yield unreachable
-        elif stall := next((one for one in run.stalls if one.loader == loader.number), None):
+            stalls = [one for one in stalls if one.outcome == "ended"]  # Others are its effect.
+        for stall in stalls[:1]:
             seconds = run.ranks[stall.rank].seconds
-            if stall.outcome != "passed" or stall.seconds >= seconds / 10:
+            if not stall.went_on or stall.seconds >= seconds / 10:
                 yield _stuck(loader, stall, seconds)
         yield from _repeats(loader)
         if padded := _padded(loader):
@@ -87,7 +89,11 @@ def _stuck(loader: Loader, stall: Stall, seconds: float) -> Finding:
     elif stall.work:
         who = "A worker" if loader.info["workers"] else "The training process"
         work = stall.work + (" of its stream" if loader.info["stream"] and stall.sample else "")
-        after = {"timed out": ", until the loader timed out", "passed": ", and then went on"}
+        after = {
+            "timed out": ", until the loader timed out",
+            "passed": ", and then went on",
+            "ended": ", until its process was ended",
+        }
         message = (
             f"{who} was stuck on {work} for {how_long}{function and f', in {function}'}"
             f"{after.get(stall.outcome, '')}."
@@ -108,7 +114,7 @@ def _stuck(loader: Loader, stall: Stall, seconds: float) -> Finding:
     return finding(
         "stuck-worker",
         place,
-        stall.seconds / seconds if stall.outcome == "passed" else ENDS_THE_RUN,
+        stall.seconds / seconds if stall.went_on else ENDS_THE_RUN,
         message,
         fix,
         sample=stall.sample,
