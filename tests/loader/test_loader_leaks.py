@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from loader_kit import MB, Calls, Numbers, assert_same, flat, under
+from loader_kit import MB, Calls, Numbers, assert_same, flat, in_child, under
 from torch.utils.data import ConcatDataset
 
 from stoker._probes.memory import release_free_heap
@@ -70,6 +70,18 @@ def test_a_loop_that_keeps_every_batch(load, reports, workers):
     for _ in itertools.islice(itertools.cycle(load(dataset, num_workers=workers)), 61):
         pass
     reports.one_warning("cycle")
+
+
+def test_kept_batches_that_fill_holes_in_the_heap(load, reports):
+    def train():
+        blocks = [bytes([1]) * 100_000 for _ in range(6000)]
+        del blocks[:-1]
+        release_free_heap()
+        dataset = Calls(lambda _: torch.ones(MB // 2), 240)
+        list(load(dataset, num_workers=0))
+        reports.one_warning("cycle")
+
+    in_child(train)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -165,7 +165,7 @@ def _row_keys(dataset: Any, keys: Sequence[Any]) -> list[Any]:
 class _Sampled(NamedTuple):
     stands_for: int
     size: int
-    mapped: int
+    footprint: tuple[int, int, int]
     parts: list[tuple["weakref.ref[Any]", int]]
 
     def is_kept(self) -> bool:
@@ -203,13 +203,14 @@ class KeptBatches:
         parts = _large_parts(batch)
         size = sum(size for _, size in parts)
         self._skip = stride = max(1, min(8 * MB // (size + 1), 512))
-        sampled.append(_Sampled(stride, size, footprint()[0], parts))
+        sampled.append(_Sampled(stride, size, footprint(), parts))
         del sampled[: -self._MOST_SAMPLED]
         many = batches >= max(
             self._LEAST_BATCHES // (1 if kept < 4000 * MB else 2), 2 * self._window
         )
         # Samples that the dataset itself holds stay alive too, but take no new memory.
-        new = sampled[-1].mapped - sampled[0].mapped > kept / 4
+        mapped, _, anonymous = map(operator.sub, sampled[-1].footprint, sampled[0].footprint)
+        new = max(mapped, anonymous) > kept / 4  # Holes in the heap fill with no new mapping.
         if not (many and new and kept > self._least_bytes):
             return None
         self._skip, self._sampled = float("inf"), []
