@@ -78,9 +78,11 @@ class Growth:
             self._suspect = {"path": None, "name": None, "share": 1.0, "bound": None}
         else:
             return
-        self._traced = self._suspect["path"]
+        # One line serves every part of a concatenation, whichever has grown most lately.
+        path = self._suspect["path"]
+        self._traced = path and general(path)
         if self._places.get(self._traced) is None and len(self._places) < 8:
-            self.tracer = StoreTracer(self._roots, self._traced)
+            self.tracer = StoreTracer(self._roots, path)
             self.tracer.start()
 
     def _is_loading_to_blame(self, rate: float) -> bool:
@@ -128,7 +130,7 @@ class Growth:
             "grown": grown,
             "per_sample": grown / max(1, end - start),
             "per_second": grown / (until - since),
-            "place": self._places.get(self._suspect["path"]),
+            "place": self._places.get(self._traced),
         }
 
 
