@@ -33,6 +33,7 @@ def ray_home():
         yield {
             "RAY_TMPDIR": folder,
             "STOKER_CACHE_DIR": folder,
+            "STOKER_STALL_SECONDS": "200",  # On busy cores, actors take over 30 s to start.
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(STORE_BYTES),
             "RAY_enable_worker_prestart": "0",
