@@ -33,8 +33,7 @@ class StallWatch:
 
     @property
     def is_stuck(self) -> bool:
-        stall = self._stall
-        return bool(stall and stall.seconds >= max(_STUCK, 3 * self._longest[stall.loader]))
+        return self._has_lasted(_STUCK)
 
     @property
     def is_undecided(self) -> bool:
@@ -100,11 +99,15 @@ class StallWatch:
             self._record("stuck")
         self._stall = None
 
-    def _ended_with_its_worker(self) -> bool:
+    def _has_lasted(self, seconds: float) -> bool:
+        """That long, and far longer than any wait that came to an end."""
         stall = self._stall
-        if not stall or stall.seconds < max(_UNTIL_ENDED, 3 * self._longest[stall.loader]):
+        return bool(stall and stall.seconds >= max(seconds, 3 * self._longest[stall.loader]))
+
+    def _ended_with_its_worker(self) -> bool:
+        stall, waiting = self._stall, self._rank.activity
+        if not stall or not self._has_lasted(_UNTIL_ENDED):
             return False
-        waiting = self._rank.activity
         if not waiting or waiting.wait_since != self._progress[0]:
             return False  # The batch came, or the loop has left.
         return any(one.pid == stall.pid and not is_alive(one.handle) for one in self._involved)

@@ -24,7 +24,8 @@ def fault_findings(run: Run) -> Iterator[Finding]:
         if unreachable := _cannot_reach(loader):
             yield unreachable
             stalls = [one for one in stalls if one.outcome == "ended"]  # Others are its effect.
-        for stall in stalls[:1]:
+        if stalls:
+            stall = stalls[0]
             seconds = run.ranks[stall.rank].seconds
             if not stall.went_on or stall.seconds >= seconds / 10:
                 yield _stuck(loader, stall, seconds)
