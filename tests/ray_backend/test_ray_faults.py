@@ -48,6 +48,7 @@ def test_a_sample_that_crashes_its_actor_is_named_with_its_line(load, reports, t
     assert re.search(r"worker \(pid \d+\) is killed by signal: Segmentation fault", str(error))
     assert "sample 7654322" in str(error) and "in corrupt_decoder" in str(error)
     assert __file__ in str(error)
+    assert len(reports.said("while loading sample 7654322")) == 3
     # On a crowded node the inquest may come too late to count a death against the sample.
     assert 3 <= tally.numbers().count(7_654_322) == loader.stats().restarts <= 5
     assert flat([first, last]) == [*range(7_654_316, 7_654_320), *range(7_654_324, 7_654_328)]
