@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker._probes.stacks import arm_stack_dumps, request_stack
-from stoker._transport.segment import PAGE, Handle, Segment, copy_bytes, round_up
+from stoker._transport.segment import PAGE, WARMED_BYTES, Handle, Segment, copy_bytes, round_up
 
 _READ_WRITE, _MAP_SHARED, _MAP_PRIVATE = 3, 1, 2
 _MADV_REMOVE, _MADV_POPULATE_READ = 9, 22
@@ -46,7 +46,7 @@ class _Memfd(Segment):
 
     def warm(self, offset: int, count: int) -> None:
         first, last = offset // PAGE, (offset + count - 1) // PAGE
-        if count > 4 * PAGE and self._warm.find(0, first, last + 1) >= 0:
+        if count > WARMED_BYTES and self._warm.find(0, first, last + 1) >= 0:
             self._warm[first : last + 1] = b"\1" * (last + 1 - first)
             # Maps many pages a step, and writably. Kernels before 5.14 refuse, which is harmless.
             length = (last + 1 - first) * PAGE
@@ -57,7 +57,7 @@ class _Memfd(Segment):
             # The kernel zeroes a new page that is faulted in, but not one that is written whole.
             written = max(0, _libc.pwrite(self.descriptor, source, count, offset))
             offset, source, count = offset + written, source + written, count - written
-        if count > 4 * PAGE:
+        if count > WARMED_BYTES:
             self.warm(offset, count)
         copy_bytes(self.address + offset, source, count)
 

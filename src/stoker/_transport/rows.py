@@ -31,7 +31,7 @@ from stoker._transport.parcel import (
     is_dense,
     read_span,
 )
-from stoker._transport.segment import PAGE, Segment, copy_few_bytes, round_up
+from stoker._transport.segment import WARMED_BYTES, Segment, copy_few_bytes, round_up
 from stoker._transport.slots import Slot
 
 MOST_PARTS = 64
@@ -82,6 +82,9 @@ class RowWriter:
         self.segment = segment
         self._leaves = list(zip(layout.fields, offsets, self.share.columns, strict=True))
         self._views: dict[int, torch.Tensor] = {}
+        tree = layout.tree
+        is_flat = tree is not None and tree.keys is None and not any(tree.children)
+        self._flat_kind = tree.kind if tree and is_flat else None  # A sequence of its own leaves.
 
     def rewind(self) -> None:
         """Start on another batch in the same memory."""
@@ -96,7 +99,10 @@ class RowWriter:
         try:
             if segment is None:
                 raise Mismatch
-            leaves = flatten(share.layout.tree, sample, [])
+            if type(sample) is self._flat_kind and len(sample) == len(self._leaves):
+                leaves = sample
+            else:
+                leaves = flatten(share.layout.tree, sample, [])
             for leaf, (field, offset, column) in zip(leaves, self._leaves):  # noqa: B905
                 if field is None:
                     column.append(leaf if type(leaf) in SCALARS else snapshot(leaf))
@@ -120,7 +126,7 @@ class RowWriter:
                 elif (view := self._views.get(offset)) is not None:
                     view.copy_(leaf)
                 elif leaf.is_contiguous() and not (leaf.is_conj() or leaf.is_neg()):
-                    if count <= PAGE:
+                    if count <= WARMED_BYTES:
                         copy_few_bytes(segment.address + offset, leaf.data_ptr(), count)
                     else:
                         segment.write(offset, leaf.data_ptr(), count)

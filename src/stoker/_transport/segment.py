@@ -5,6 +5,7 @@ import mmap
 from typing import NamedTuple
 
 PAGE = mmap.PAGESIZE
+WARMED_BYTES = 4 * PAGE  # A range is worth warming only if it is longer.
 # It holds the GIL, since winning that back can take far longer than a short copy.
 copy_few_bytes = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
