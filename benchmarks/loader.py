@@ -18,6 +18,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import loader_many_workers
 import loader_trainer_cpu
 import workloads
 from harness import Figures, Runs, interleave, machine, median, table
@@ -36,6 +37,7 @@ CONTENDERS_BY_JOB = {
     "uneven": [*CONTENDERS[:2], "spdl-2", "limit"],
 }
 FAR_BEHIND = 1.25
+STUDIES = {"trainer-cpu": loader_trainer_cpu.report, "many-workers": loader_many_workers.report}
 
 
 class Race:
@@ -126,9 +128,9 @@ def _parse() -> argparse.Namespace:
     add("--split", action="store_true", help="load 90%% of each job through random_split")
     add("--cold", action="store_true", help="start the second epoch from a cold page cache")
     add("--ten-times", action="store_true", help="race stoker against itself on 10x the samples")
-    add(
-        "--trainer-cpu", action="store_true", help="instead of jobs: CPU time a batch, 2-64 workers"
-    )
+    study = partial(add, action="append_const", dest="studies")
+    study("--trainer-cpu", const="trainer-cpu", help="instead of jobs: CPU time a batch")
+    study("--many-workers", const="many-workers", help="instead of jobs: how busy 4-32 workers are")
     add("--cap-seconds", type=float, default=90, help="for one measurement; default: 90")
     add("--cap-gb", type=float, default=8, help="for one measurement; default: 8")
     options = parser.parse_args()
@@ -143,9 +145,9 @@ def main() -> int:
     options = _parse()
     print(machine(), end="\n\n")
     results: dict[str, Figures] = {}
-    for job in ["trainer-cpu"] if options.trainer_cpu else options.jobs or workloads.JOBS:
-        if options.trainer_cpu:
-            results[job] = loader_trainer_cpu.report(options.rounds)
+    for job in options.studies or options.jobs or workloads.JOBS:
+        if job in STUDIES:
+            results[job] = STUDIES[job](options.rounds)
         else:
             results[job] = Race(job, options).report()
         print(flush=True)

@@ -2,11 +2,12 @@
 
 import itertools
 import random
-from collections import deque
+from collections import Counter, deque
 
 import pytest
 
 from stoker._engine.budget import Account, Budget
+from stoker._engine.idleness import Idleness
 from stoker._engine.messages import Done, Failure, Mode, Sized
 from stoker._engine.scheduler import Rules, Scheduler
 from stoker._order.order import Ticket
@@ -84,6 +85,10 @@ class Simulation:
         while (batch := scheduler.ready()) is None:
             self.work()
             self.dispatch()
+        if self.timing.random() < 0.1:
+            scheduler.deepen()
+            rules = scheduler.rules
+            assert scheduler.depth() <= rules.prefetch * rules.workers + rules.frugal
         scheduler.take(batch)
         parts = [done.parcel for _, done in sorted(batch.results.items())]
         if None in parts:
@@ -130,3 +135,52 @@ def test_who_loads_a_sample_never_depends_on_timing():
             for run in runs:
                 run.run()
             assert runs[0].loaded_by == runs[1].loaded_by == runs[2].loaded_by, seed
+
+
+def split_epoch(workers, rows, batch_bytes, batches):
+    rules = Rules(0, workers, 2, probes=True, splits=True, frugal=True)
+    scheduler = Scheduler(rules, Account(Budget(1 << 50)), itertools.count(1))
+    scheduler.presume(batch_bytes, True)
+    for number in range(batches):
+        scheduler.add(Ticket(number, number * rows, rows, list(range(rows)), None))
+    return scheduler
+
+
+@pytest.mark.parametrize("workers", [2, 3, 4, 6, 8, 16])
+def test_every_worker_has_a_task_and_an_equal_share_whatever_the_batch_size(workers):
+    for rows, batch_bytes in itertools.product([*range(1, 12), 20], [20 * MB, 50 * MB, 500 * MB]):
+        scheduler = split_epoch(workers, rows, batch_bytes, 480)
+        scheduler.hold()
+        samples = Counter()
+        while scheduler.pending():
+            while scheduler.admit():
+                pass
+            tasks = [task for task, _ in scheduler.tasks.values()]
+            if scheduler.queued():
+                assert len({task.worker for task in tasks}) == workers, (rows, batch_bytes)
+            for task in (task for task in tasks if task.batch == tasks[0].batch):
+                samples[task.worker] += len(task.keys)
+                scheduler.done(Done(task.id, task.keys, batch_bytes, in_place=True))
+            scheduler.take(scheduler.ready())
+        assert max(samples.values()) <= 1.05 * 480 * rows / workers, (rows, batch_bytes)
+
+
+def batches_until_more_are_wanted(idle_seconds_of, is_uneven=False):
+    """Each batch takes a second on four workers."""
+    idleness = Idleness(4)
+    for batch in range(500):
+        for worker in range(4):
+            idleness.add([worker], idle_seconds_of(batch, worker))
+        if idleness.wants_more(float(batch), is_uneven):
+            return batch
+    return None
+
+
+def test_more_batches_are_wanted_only_where_they_would_help():
+    until = batches_until_more_are_wanted
+    assert until(lambda batch, worker: 0.03) is None
+    assert until(lambda batch, worker: 0.9 * (batch == 0)) is None, "start-up"
+    assert until(lambda batch, worker: 0.2 * (worker != 0)) is None, "one slow core"
+    assert until(lambda batch, worker: 0.2 * (worker != batch % 4)) <= 4
+    assert until(lambda batch, worker: 0.9 * (worker != 0) * (batch >= 100)) <= 104
+    assert until(lambda batch, worker: 0.04, is_uneven=True) <= 32

@@ -123,3 +123,39 @@ def test_dev_shm_is_not_used(load, collate):
     batches = iter(load(dataset, collate_fn=collate and collate_and_look))
     kept = [next(batches) for _ in range(4)]
     assert segments() | segments(int(kept[0][1][0])) <= before
+
+
+class Stragglers(Numbers):
+    """One sample of each batch of four is slow, and it is each worker's in turn."""
+
+    def __getitem__(self, index):
+        time.sleep(0.15 * (index % 8 in (0, 7)))
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize(("budget", "least", "most"), [(100, 3, 6), (2, 1, 2)])
+def test_more_large_batches_are_in_flight_when_sample_times_vary(load, budget, least, most):
+    loader = load(Stragglers(96, 5 * MB // 8), memory=budget * 20 * MB + MB)
+    assert rows(batch[:, ::512] for batch in loader) == list(range(96))
+    assert least <= loader.stats().peak_bytes // (20 * MB) <= most
+
+
+class Meeting(Numbers):
+    """Six samples in mid-epoch end only once all of them have begun."""
+
+    def __init__(self, tally):
+        super().__init__(24, 32 * MB // 8)
+        self.tally = tally
+
+    def __getitem__(self, index):
+        self.tally.add(index)
+        begun = self.tally.numbers
+        assert wait_until(lambda: not 12 <= index < 18 or set(begun()) >= set(range(12, 18)))
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_batches_of_a_few_large_samples_keep_all_workers_busy(load, tally, batch_size):
+    loader = load(Meeting(tally), num_workers=6, batch_size=batch_size)
+    assert [row for batch in loader for row in rows([batch[:, ::512]])] == list(range(24))
+    assert sorted(tally.numbers()) == list(range(24))

@@ -187,6 +187,15 @@ class Engine:
                 time.sleep(_NAP_SECONDS)
             else:
                 self.pool.wait(min(_TICK_SECONDS, heard + timeout - now if timeout else 1))
+                if lane.scheduler.room_to_deepen():
+                    lane.idleness.add(self._idle_workers(lane), time.monotonic() - now)
+
+    def _idle_workers(self, lane: Lane) -> list[int]:
+        busy = self._busy_processes()
+        return [worker for worker in range(lane.job.workers) if lane.process_of(worker) not in busy]
+
+    def _busy_processes(self) -> set[int]:
+        return {owner.process_of(task.worker) for owner, task in self._unanswered()}
 
     def _awaited(self, lane: Lane) -> list[int]:
         """The processes that the lane's next batch waits for."""
@@ -290,8 +299,7 @@ class Engine:
         return [lane for lane in self._lanes.values() if lane.workers_on(process)]
 
     def _free_stuck_workers(self, lane: Lane) -> None:
-        busy = {owner.process_of(task.worker) for owner, task in self._unanswered()}
-        for process in self._supervisor.stuck_from_fork(sorted(busy)):
+        for process in self._supervisor.stuck_from_fork(sorted(self._busy_processes())):
             self._supervisor.unstick(process, lane.epoch.ledger.notices)
             try:
                 self._replace(process)

@@ -1,5 +1,6 @@
 """One loader's epoch on a pool: pulls its order, sends its tasks, and opens what comes back."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from stoker._engine.budget import Account, Budget
 from stoker._engine.epoch import Epoch
 from stoker._engine.failures import capture, failure_of, rebuild
 from stoker._engine.fetcher import blame_collation
+from stoker._engine.idleness import Idleness
 from stoker._engine.messages import Begin, Done, Mode, Sized, Skip, Task
 from stoker._engine.pool import Pool, UnsendableKeys
 from stoker._engine.scheduler import SPLIT_BYTES, Batch, Rules, Scheduler
@@ -86,6 +88,9 @@ class Lane:
             cores=None if pool.slots is None else max(1, usable_cores() // ranks_on_host()),
         )
         self.scheduler = Scheduler(rules, self._account, ids, epoch.position.turn)
+        self.idleness = Idleness(job.workers)
+        # One less than last time, so that a passing need fades.
+        self.scheduler.reserve = epoch.ledger.reserve = max(0, epoch.ledger.reserve - 1)
         self.scheduler.ended.update(w for w, cursor in enumerate(self._cursors) if cursor.ended)
         self._may_stretch = (
             order is not None
@@ -150,6 +155,12 @@ class Lane:
         if self.job.threads > 1:
             stretch = max(stretch, self.job.threads // (batch_rows or 1 if self._by_sample else 1))
         scheduler.stretch = stretch
+
+    def _review_reserve(self) -> None:
+        scheduler = self.scheduler
+        if self.idleness.wants_more(time.monotonic(), is_uneven=scheduler.reserve > 0):
+            scheduler.deepen()
+            self.epoch.ledger.reserve = scheduler.reserve
 
     def is_grouped(self) -> bool:
         return self.scheduler.stretch >= _GROUPED and self._seconds < _QUEUED_SECONDS / _GROUPED
@@ -276,6 +287,8 @@ class Lane:
 
     def deliver(self, batch: Batch) -> Any:
         """Hand a ready batch over, or raise its error. Either way it is used up."""
+        if self.scheduler.parts > 1:
+            self._review_reserve()
         cargo = self._take(batch)
         try:
             if cargo.staged is not None and self._stager is not None:

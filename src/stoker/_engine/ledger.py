@@ -24,6 +24,7 @@ class Ledger:
         self.log: PassLog | None = None
         self.loaded_state: dict[str, Any] | None = None  # Takes effect at the next `iter()`.
         self.split_bytes: int | None = None  # The size of last epoch's batches, if they were split.
+        self.reserve = 0  # Further split batches that it took to keep the workers busy.
         self.skipped_before: set[str] = set()
         self.warmth: dict[str, Any] = {}  # By back end: what makes the next epoch start fast.
         weakref.finalize(self, _close_all, self.warmth, os.getpid()).atexit = False

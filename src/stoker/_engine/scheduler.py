@@ -1,5 +1,6 @@
 """Which worker loads which rows, and when: a state machine with no processes and no clock."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from stoker._order.order import Ticket
 SPLIT_BYTES = 16 << 20
 _PART_BYTES = 8 << 20  # Smaller parts would cost the trainer more messages than they are worth.
 _MOST_PARTS = 64
+_EVEN_FROM_ROWS = 64  # In a part; one row more or less then makes no difference.
 # A batch that is not collated in place also exists as samples and as a result in its worker.
 _COPIES_WHILE_LOADING = 3
 
@@ -53,6 +55,7 @@ class Scheduler:
         self.estimate = 0  # Bytes of the larger recent batches; 0 until one is seen.
         self.parts = 1
         self.stretch = 0  # Further tasks ahead per worker, for batches that take next to no time.
+        self.reserve = 0  # Further split batches in flight, for samples whose times vary.
         self.ended: set[int] = set()  # Workers whose stream is used up.
         self.tasks: dict[int, tuple[Task, Batch]] = {}
         self._account = account
@@ -67,6 +70,7 @@ class Scheduler:
         self._load = [0] * rules.workers
         self._admitted = self._loading = self._held = self._kept = self._held_before = 0
         self._in_place = rules.splits
+        self._first_rows = 0
         self._asked = False
         self._most_loading: int | None = None  # Until the epoch's first batch is taken.
 
@@ -78,6 +82,9 @@ class Scheduler:
     def add(self, ticket: Ticket) -> None:
         batch = self._batches[ticket.number] = Batch(ticket, ticket.keys)
         self._queue.append(batch)
+        if not self._first_rows:
+            self._first_rows = max(1, ticket.rows)
+            self.parts = min(self.parts, self._first_rows)
 
     def pending(self) -> int:
         return len(self._batches)
@@ -93,8 +100,23 @@ class Scheduler:
 
     def depth(self) -> int:
         """The most batches that are loading or waiting for the loop."""
-        workers = self.rules.workers - len(self.ended)
-        return -(-(self.rules.prefetch + self.stretch) * workers // self.parts)
+        tasks = (self.rules.prefetch + self.stretch) * (self.rules.workers - len(self.ended))
+        return tasks if self.parts == 1 else -(-tasks // self.parts) + self.reserve
+
+    def room_to_deepen(self) -> int:
+        """How many more split batches could start, within the budget and what stock would hold."""
+        if self.parts == 1 or not self._queue:
+            return 0
+        rules = self.rules
+        short_of_stock = rules.prefetch * rules.workers - self._ahead()
+        return max(0, min(short_of_stock, self._account.budget.room() // self.estimate))
+
+    def deepen(self) -> None:
+        self.reserve += min(self._ahead(), self.room_to_deepen())
+
+    def _ahead(self) -> int:
+        """Of split batches, beside the one that the loop is using."""
+        return max(1, self.depth() - self.rules.frugal)
 
     def batch_bytes(self) -> int:
         """Held now by batches in flight and by the one that the loop is using."""
@@ -189,10 +211,14 @@ class Scheduler:
         workers = self.rules.workers
         # A probe's worker holds row 0. After that a worker keeps to the same rows of every slot.
         first = batch.worker if batch.sized else batch.ticket.number * parts
+        turns = 0
+        if rows % parts and rows < _EVEN_FROM_ROWS * parts and not batch.sized:
+            # Unless the parts are unequal: then the workers take turns at the longer ones.
+            turns = first // math.lcm(parts, workers)
         tasks = []
         for part in range(parts):
             start, stop = -(-rows * part // parts), -(-rows * (part + 1) // parts)
-            worker, keys = (first + part) % workers, batch.keys[start:stop]
+            worker, keys = (first + (part + turns) % parts) % workers, batch.keys[start:stop]
             tasks.append(
                 self._task(batch, worker, keys, mode=Mode.PART.value, first_row=start, part=part)
             )
@@ -202,7 +228,8 @@ class Scheduler:
         self._settled = True
         self.estimate = max(self.estimate, nbytes)
         if self.rules.splits and divisible and nbytes >= SPLIT_BYTES:
-            self.parts = min(self.rules.workers, _MOST_PARTS, max(2, nbytes // _PART_BYTES))
+            most = min(self.rules.workers, _MOST_PARTS, self._first_rows or _MOST_PARTS)
+            self.parts = min(most, max(2, nbytes // _PART_BYTES))
 
     def sized(self, answer: Sized) -> None:
         task, batch = self.tasks[answer.task]

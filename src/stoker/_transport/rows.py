@@ -84,7 +84,8 @@ class RowWriter:
         self._views: dict[int, torch.Tensor] = {}
         tree = layout.tree
         is_flat = tree is not None and tree.keys is None and not any(tree.children)
-        self._flat_kind = tree.kind if tree and is_flat else None  # A sequence of its own leaves.
+        # Of samples that are a plain sequence of their leaves.
+        self._flat_kind: Any = tree.kind if tree and is_flat else None
 
     def rewind(self) -> None:
         """Start on another batch in the same memory."""
@@ -96,6 +97,7 @@ class RowWriter:
         """This runs for every sample, so it makes as few calls as it can."""
         share, segment = self.share, self.segment
         kind: Any
+        leaves: Any
         try:
             if segment is None:
                 raise Mismatch
