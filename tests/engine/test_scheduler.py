@@ -181,6 +181,7 @@ def test_more_batches_are_wanted_only_where_they_would_help():
     assert until(lambda batch, worker: 0.03) is None
     assert until(lambda batch, worker: 0.9 * (batch == 0)) is None, "start-up"
     assert until(lambda batch, worker: 0.2 * (worker != 0)) is None, "one slow core"
-    assert until(lambda batch, worker: 0.2 * (worker != batch % 4)) <= 4
+    assert until(lambda batch, worker: 0.3 * (worker % 2 == batch // 8 % 2)) is None, "noisy host"
+    assert until(lambda batch, worker: 0.4 * (worker != batch % 4)) <= 4
     assert until(lambda batch, worker: 0.9 * (worker != 0) * (batch >= 100)) <= 104
     assert until(lambda batch, worker: 0.04, is_uneven=True) <= 32

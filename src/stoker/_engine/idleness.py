@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 _WINDOW = 32  # Batches.
 # Shares of the time that may be idle before further batches are worth their memory:
-_OF_THE_BUSIEST = 0.05
+_OF_THE_BUSIEST = 0.15  # On a shared host, cores take turns at being a third slower.
 _ON_AVERAGE = 0.25
 _ON_AVERAGE_IF_UNEVEN = 0.02
 _CHANCE = 0.3  # Of one batch's time, which a short window may lose by bad luck.
