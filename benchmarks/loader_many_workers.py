@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 import warnings
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -51,10 +53,10 @@ class Sleeping(Dataset):
         return self.sample.clone(), index
 
 
-def _measure(kind: str, shape: Shape, meter: Meter) -> Figures:
+def _measure(kind: str, shape: Shape, seed: int, meter: Meter) -> Figures:
     """Per epoch, start-up included, the share of the time that the average worker is loading."""
     warnings.simplefilter("ignore")
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     dataset, figures = Sleeping(shape), {}
     meter.start()
     loader = factory(kind)(dataset, shape.batch_size, shuffle=True, num_workers=shape.workers)
@@ -67,10 +69,15 @@ def _measure(kind: str, shape: Shape, meter: Meter) -> Figures:
     return figures
 
 
+def _next_round(kind: str, shape: Shape, seeds: Iterator[int]) -> Figures:
+    """Each round has its own order, since that decides which worker draws the slow samples."""
+    return isolated(partial(_measure, kind, shape, next(seeds)))
+
+
 def report(rounds: int) -> Figures:
     kinds = ("stock", "stoker")
     contenders = {
-        f"{name}, {kind}": partial(isolated, partial(_measure, kind, shape))
+        f"{name}, {kind}": partial(_next_round, kind, shape, itertools.count())
         for name, shape in SHAPES.items()
         for kind in kinds
     }
