@@ -134,10 +134,12 @@ class Stragglers(Numbers):
 
 
 @pytest.mark.parametrize(("budget", "least", "most"), [(100, 3, 6), (2, 1, 2)])
-def test_more_large_batches_are_in_flight_when_sample_times_vary(load, budget, least, most):
+def test_more_batches_are_in_flight_when_sample_times_vary(load, reports, budget, least, most):
     loader = load(Stragglers(96, 5 * MB // 8), memory=budget * 20 * MB + MB)
     assert rows(batch[:, ::512] for batch in loader) == list(range(96))
     assert least <= loader.stats().peak_bytes // (20 * MB) <= most
+    # These samples do sleep, which a slow run has time to notice.
+    assert reports.said() == reports.said("waiting on I/O")
 
 
 class Meeting(Numbers):
