@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 import stoker
 from stoker._doctor import api, stalls
 from stoker._doctor.findings import verdict
+from stoker._doctor.findings.costs import Costs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
 
@@ -66,6 +67,21 @@ def test_a_zip_is_read_as_one():
     parts = [DataLoader(cases.Remote(latency=0.02), num_workers=1) for _ in "ab"]
     report = stoker.doctor(stoker.Zip(parts))
     assert len(report.loaders) == 2 and codes(report) == ["slow-storage"], repr(report)
+
+
+def test_sleepers_that_seem_to_wait_at_times_do_not_compete(monkeypatch):
+    truly_seen = Costs._seen
+
+    def seen_on_crowded_cores(costs, field, *states):
+        seen = truly_seen(costs, field, *states)
+        if field == "state":
+            asleep = seen["sleeping"] + seen["waiting"]
+            seen["sleeping"], seen["waiting"] = 0.85 * asleep, 0.15 * asleep
+        return seen
+
+    monkeypatch.setattr(Costs, "_seen", seen_on_crowded_cores)
+    parts = [DataLoader(cases.Remote(latency=0.02), num_workers=1) for _ in "ab"]
+    assert codes(stoker.doctor(stoker.Zip(parts))) == ["slow-storage"]
 
 
 def test_it_reaches_stokers_spawned_workers():

@@ -54,7 +54,8 @@ class Costs:
         if usual := self._seconds_per_sample():
             self.blocked = min(self.blocked, 1.25 * usual)
             self.compute = min(self.compute, 1.25 * usual)
-        self.only_sleeps = seen["sleeping"] > 9 * seen["waiting"]
+        # On crowded cores a sleeper seems to wait at times. Two that share a lock wait by half.
+        self.only_sleeps = seen["sleeping"] > 3 * seen["waiting"]
         self.release = loop["release"] / delivered
         self.pin, self.sampler = loop["pin"] / delivered, loop["sampler"] / detailed
         self.receive = max(0, loop["receive_cpu"] / detailed - self.sampler) if self.workers else 0
