@@ -49,6 +49,7 @@ class DataLoader(StockLoader[_Sample_co]):
         device: batches arrive on this device.
         on_error: "skip" reports a sample that raises, and goes on without it.
         backend: "ray" runs the workers on a Ray cluster.
+        speedups: exact fast paths for Pillow, torchvision, `np.load` and `torch.load`.
     """
 
     __module__ = "stoker"
@@ -79,6 +80,7 @@ class DataLoader(StockLoader[_Sample_co]):
         device: torch.device | str | int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         backend: Literal["local", "ray"] = "local",
+        speedups: bool = True,
     ) -> None:
         options = {
             "threads": threads,
@@ -86,6 +88,7 @@ class DataLoader(StockLoader[_Sample_co]):
             "device": device,
             "on_error": on_error,
             "backend": backend,
+            "speedups": speedups,
         }
         check_options(**options)
         self._stoker_set_options(options)

@@ -12,6 +12,7 @@ from stoker._engine.skipping import Skipping
 from stoker._order.order import Ticket
 from stoker._order.passes import PassLog
 from stoker._order.position import Position
+from stoker._speedups import session
 
 END = object()  # In the place of a batch, once the epoch has none left.
 _NO_ROWS: frozenset[int] = frozenset()
@@ -80,6 +81,11 @@ class Epoch:
 
     def add_source_times(self, times: dict[int, tuple[int, float]]) -> None:
         self.ledger.stats._add_sources(self.job.dataset._names, times)
+
+    def add_speedups(self, usage: session.Usage) -> None:
+        self.ledger.stats._add_speedups(usage.taken, usage.declined)
+        for text in session.new_warnings(usage):
+            self.ledger.notices.once(text, text)
 
     def finish(self) -> None:
         self.position.finished = True

@@ -16,6 +16,7 @@ from stoker._engine.messages import Job, Skip, Task
 from stoker._engine.read_ahead import Call, ReadAhead
 from stoker._engine.seeding import Seeder
 from stoker._order.mix import Mix
+from stoker._speedups.session import Speedups
 from stoker._torch_private import custom_collate_types
 
 
@@ -32,6 +33,7 @@ class Fetcher:
         self._seeder = seeder
         self._timed = isinstance(job.dataset, Mix)
         self._timings: list[tuple[int, float]] = []
+        self.speedups = Speedups(job.speedups)
         self._getter: Callable[[Any], Any] = functools.partial(operator.getitem, job.dataset)
         if self._timed:
             self._getter = functools.partial(_timed, self._getter, self._timings)
@@ -70,7 +72,7 @@ class Fetcher:
     def _get_in_thread(self, task: Task, row: int, key: Any, thread: int) -> Any:
         self._board.enter(task.id, row, thread)
         try:
-            return self._getter(key)
+            return self.speedups.load_in_thread(self._getter, key, 1)
         finally:
             self._board.leave(thread)
 
@@ -91,7 +93,9 @@ class Fetcher:
         if self._seeder is not None:
             self._seeder.mark()
         try:
-            return functools.partial(_identity, self._load(self._getter, task.position, key))
+            with self.speedups:
+                sample = self._load(self.speedups.around(self._getter), task.position, key)
+            return functools.partial(_identity, sample)
         except Exception as error:
             return functools.partial(_raise, error)
 
@@ -100,7 +104,7 @@ class Fetcher:
     ) -> Iterator[tuple[int, Any]]:
         """Each row that loads, with its sample. `first` stands in for row 0."""
         threads = None if task.serial else self.read_ahead
-        enter, load, get = self._board.enter, self._load, self._getter
+        enter, load, get = self._board.enter, self._load, self.speedups.around(self._getter)
         task_id, position, excluded = task.id, task.position, task.excluded
         if self._seeder is not None:
             self._seeder.mark()
@@ -129,7 +133,7 @@ class Fetcher:
 
     def extend(self, samples: list[Any], keys: Iterable[Any]) -> None:
         """For the trainer, where no seed, board or skip is needed: as fast as a bare loop."""
-        get, append = self._getter, samples.append
+        get, append = self.speedups.around(self._getter), samples.append
         try:
             for key in keys:
                 append(get(key))
@@ -146,8 +150,9 @@ class Fetcher:
         self._board.enter(task.id, row, thread)
         if self._seeder is not None and not thread:
             self._seeder.seed_batch(task.position, keys, 0)
+        load = self.speedups.load_in_thread if thread else self.speedups.load
         try:
-            return self.job.dataset.__getitems__(keys)
+            return load(self.job.dataset.__getitems__, keys, task.size)
         finally:
             self._board.leave(thread)
 

@@ -35,7 +35,7 @@ class InlineReader:
         self._stream: Stream | None = None
         self._batches = 0
         if job.is_stream:
-            self._stream = Stream(job, board, in_worker=False)
+            self._stream = Stream(job, board, self._fetcher.speedups, in_worker=False)
             position = epoch.position
             self._stream.open(position.cursors[0] if position.is_restored else None)
             position.live_cursor = functools.partial(_cursor_of, weakref.ref(self._stream))
@@ -56,13 +56,16 @@ class InlineReader:
         if events.observers:
             events.emit("task_begin", name=self._job.name, keys=ticket.keys)
         try:
-            return self._deliver(ticket)
+            with self._fetcher.speedups:
+                return self._deliver(ticket)
         except Blame as blame:
             error = blame.error
             add_note(error, blame.note)
             if isinstance(error, StopIteration):
                 epoch.warn_of_stop_iteration(f"{blame.note} {summary(error)}")
         finally:
+            if usage := self._fetcher.speedups.take_usage():
+                epoch.add_speedups(usage)
             if events.observers:
                 events.emit("task_end", name=self._job.name)
         try:

@@ -20,6 +20,7 @@ from stoker._errors import StokerError
 from stoker._order.cursor import Cursor
 from stoker._order.order import Ticket
 from stoker._probes.host import format_bytes, ranks_on_host, usable_cores
+from stoker._speedups import session
 from stoker._transport import rows
 from stoker._transport.device import Stager
 from stoker._transport.parcel import INLINE_BYTES, unpack
@@ -184,6 +185,8 @@ class Lane:
     def send(self, task: Task) -> None:
         slot = self._cargo[self.scheduler.tasks[task.id][1]].slot
         self._owners[task.id] = self
+        if switched_off := session.switched_off():
+            task = task._replace(switched_off=switched_off)
         try:
             self._pool.send(self.process_of(task.worker), task, slot)
         except UnsendableKeys as error:
@@ -281,6 +284,8 @@ class Lane:
                 self.epoch.position.advance_stream(batch.worker, done.cursor, delivered)
             if done.sources:
                 self.epoch.add_source_times(done.sources)
+            if done.speedups:
+                self.epoch.add_speedups(done.speedups)
         if delivered:
             self.epoch.consumed(batch.ticket)
         return self._cargo.pop(batch)

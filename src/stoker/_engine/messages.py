@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stoker._order.cursor import Cursor
+from stoker._speedups.session import Usage
 from stoker._transport.parcel import Parcel
 
 
@@ -24,6 +25,7 @@ class Job:
     drop_last: bool
     threads: int
     skips_errors: bool
+    speedups: bool
 
     def roots(self) -> dict[str, Any]:
         """The user's objects, by the names that messages give them."""
@@ -60,6 +62,7 @@ class Task(NamedTuple):
     large: int = 0  # For PROBE: the batch bytes from which to stop.
     excluded: tuple[int, ...] = ()  # Rows that kill workers, and are skipped.
     serial: bool = False  # No threads, so that a crash points at one sample.
+    switched_off: tuple[tuple[str, str], ...] = ()  # Speedups that failed a check in any process.
 
 
 class Allowance(NamedTuple):
@@ -104,6 +107,7 @@ class Done(NamedTuple):
     cursor: Cursor | None = None  # For a stream; its `saved` is a Parcel.
     sources: dict[int, tuple[int, float]] | None = None  # For a Mix: samples and seconds.
     in_place: bool = False
+    speedups: Usage | None = None
 
 
 class Note(NamedTuple):

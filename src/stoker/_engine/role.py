@@ -76,7 +76,7 @@ class Role:
             self._seeder.seed_batch(task.position, task.keys, 0)
 
     def _open_stream(self, begin: Begin) -> None:
-        self._stream = Stream(self.job, self._board, in_worker=True)
+        self._stream = Stream(self.job, self._board, self.fetcher.speedups, in_worker=True)
         if begin.cursor is None or not begin.cursor.batches:
             self._stream.watch = self._watch.begin_stream()
         self._start_generators = capture_globals() if begin.round and not begin.cursor else None
@@ -126,7 +126,8 @@ class Role:
             done = Done(task.id, None, failure=failure)
         else:
             try:
-                done, segment = self._produce(task, space, slot)
+                with self.fetcher.speedups:
+                    done, segment = self._produce(task, space, slot)
             except Blame as blame:
                 failure = capture(blame.error, self._place, blame.note, blame.row)
                 done = Done(task.id, None, failure=failure)
@@ -137,8 +138,9 @@ class Role:
         if self._stream is not None:
             done = done._replace(cursor=self._cursor(self._stream))
         sources = self.fetcher.take_source_times()
-        if source.skips or sources:
-            done = done._replace(skips=tuple(source.skips), sources=sources)
+        usage = self.fetcher.speedups.take_usage()
+        if source.skips or sources or usage:
+            done = done._replace(skips=tuple(source.skips), sources=sources, speedups=usage)
         return done, segment
 
     def _cursor(self, stream: Stream) -> Any:
@@ -232,7 +234,7 @@ class Role:
                 layout = learn(sample)
                 offsets, end = rows.arrange(layout, task.size)
                 segment = space(end + _SPARE_BYTES * task.size * layout.fields.count(None))
-                writer = rows.RowWriter(layout, offsets, segment)
+                writer = self.fetcher.speedups.rows = rows.RowWriter(layout, offsets, segment)
             writer.add(len(numbers), sample)
             numbers.append(row)
             del sample
@@ -269,6 +271,7 @@ class Role:
                 offsets, end = rows.arrange(layout, task.size, rows.CLAIM_BYTES)
                 fits = slot is not None and end <= slot.size and rows.claim(slot, task.part, layout)
                 writer = rows.RowWriter(layout, offsets, slot if fits else None)
+                self.fetcher.speedups.rows = writer
             writer.add(row, sample)
             del sample
         self._fetched()

@@ -23,6 +23,7 @@ from stoker._engine.messages import (
 from stoker._engine.read_ahead import Call, ReadAhead
 from stoker._engine.role import Role
 from stoker._engine.vitals import VitalsWatch
+from stoker._speedups import session
 from stoker._torch_private import publish_worker_info
 from stoker._transport.parcel import INLINE_BYTES, Private
 from stoker._transport.segment import Segment
@@ -96,6 +97,8 @@ class Runner:
     def _run(self, task: Task, slot: Segment | None) -> None:
         role = self._roles[task.job]
         self._switch_to(role)
+        if task.switched_off:
+            session.adopt(task.switched_off)
         started = time.perf_counter()
         if events.observers:
             events.emit("task_begin", name=role.job.name, keys=task.keys)

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from stoker._engine.messages import Job
 from stoker._order.source_batches import SourceBatches, index_sampler_for
 from stoker._probes import host
+from stoker._speedups import session
 
 DEFAULT_OPTIONS = {
     "threads": 1,
@@ -17,11 +18,14 @@ DEFAULT_OPTIONS = {
     "device": None,
     "on_error": "raise",
     "backend": "local",
+    "speedups": True,
 }
 _MOST_THREADS = 4096
 
 
-def check_options(threads: Any, memory: Any, device: Any, on_error: Any, backend: Any) -> None:
+def check_options(
+    threads: Any, memory: Any, device: Any, on_error: Any, backend: Any, speedups: Any
+) -> None:
     whole = isinstance(threads, numbers.Integral) and not isinstance(threads, bool)
     if not whole or not 1 <= threads <= _MOST_THREADS:
         raise ValueError(
@@ -42,6 +46,8 @@ def check_options(threads: Any, memory: Any, device: Any, on_error: Any, backend
         raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}')
     if backend not in ("local", "ray"):
         raise ValueError(f'backend must be "local" or "ray", not {backend!r}')
+    if not isinstance(speedups, bool):
+        raise ValueError(f"speedups must be True or False, not {speedups!r}")
 
 
 def count_workers(num_workers: Any) -> Any:
@@ -102,6 +108,7 @@ def read_settings(loader: DataLoader[Any]) -> Settings:
         drop_last=loader.drop_last,
         threads=int(options["threads"]),
         skips_errors=options["on_error"] == "skip",
+        speedups=options["speedups"] and session.are_allowed(),
     )
     if isinstance(index_sampler, SourceBatches) and not job.batched:
         job.batched = True

@@ -1,5 +1,6 @@
 """What `loader.stats()` reports."""
 
+import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,9 +22,16 @@ class Stats:
     restarts: int = 0  # Workers that died, stuck or outgrew their memory, and were replaced.
     skipped: list[Any] = field(default_factory=list)  # Indices, each listed once.
     sources: dict[Any, SourceStats] = field(default_factory=dict)  # For a Mix.
+    speedups: dict[str, int] = field(default_factory=dict)  # Samples that took each fast path.
+    slow_paths: dict[str, int] = field(default_factory=dict)  # Samples that did not, by reason.
 
     def _copy(self) -> "Stats":
-        return replace(self, skipped=list(self.skipped), sources=dict(self.sources))
+        return replace(self, **{name: copy.copy(value) for name, value in vars(self).items()})
+
+    def _add_speedups(self, taken: dict[str, int], declined: dict[str, int]) -> None:
+        for totals, counts in ((self.speedups, taken), (self.slow_paths, declined)):
+            for name, samples in counts.items():
+                totals[name] = totals.get(name, 0) + samples
 
     def _add_sources(self, names: list[Any], times: dict[int, tuple[int, float]]) -> None:
         for source, (samples, seconds) in times.items():

@@ -15,17 +15,19 @@ from stoker._order import generators
 from stoker._order.cursor import Cursor
 from stoker._order.throttle import Throttle
 from stoker._probes.repeats import digest
+from stoker._speedups.session import Speedups
 
 _NOTHING = object()
 
 
 class Stream:
-    def __init__(self, job: Job, board: Board, in_worker: bool) -> None:
+    def __init__(self, job: Job, board: Board, speedups: Speedups, in_worker: bool) -> None:
         self.skips: list[Skip] = []
         self.watch: Callable[[Any], None] | None = None
         self.ended = False
         self._job = job
         self._board = board
+        self._speedups = speedups
         self._in_worker = in_worker
         self._iterator: Iterator[Any] = iter(())
         self._batches = self._items = 0
@@ -94,10 +96,11 @@ class Stream:
         self._begin_batch()
         self._last, failure, count = _NOTHING, None, 0
         size = self._job.batch_size or 1
+        get = self._speedups.around(next)
         while count < size:
             self._board.enter(task, count)
             try:
-                self._last = self._next_early() if self._state.early else next(self._iterator)
+                self._last = self._next_early() if self._state.early else get(self._iterator)
             except StopIteration:
                 self.ended = True
                 self._batches -= not self._items and not self._opened_at.batches
@@ -132,14 +135,14 @@ class Stream:
 
     def _next_early(self) -> Any:
         try:
-            return self._state.next_early(self._iterator)
+            return self._speedups.load(self._state.next_early, self._iterator)
         except StopIteration:
             if not self._state.was_at_end():
                 raise
         self._state.load({})
         self._iterator = self._state.begin({})
         self._state.was_at_end()  # A second time it is simply empty.
-        return self._state.next_early(self._iterator)
+        return self._speedups.load(self._state.next_early, self._iterator)
 
     def take(self) -> list[Any]:
         """As `items`, for the trainer, where nothing watches each item."""
@@ -149,7 +152,7 @@ class Stream:
         items: list[Any] = []
         self._begin_batch()
         try:
-            items.extend(itertools.islice(self._iterator, size))
+            self._speedups.load(items.extend, itertools.islice(self._iterator, size), size)
         except Exception as error:
             self._items += len(items)
             raise Blame(error, self._where()) from None

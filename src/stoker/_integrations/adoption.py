@@ -29,7 +29,7 @@ class DataLoader(_loader.DataLoader[Any]):
     """
 
     _stoker_chosen: Mapping[str, Any] = {}
-    threads, memory, on_error = _Option(), _Option(), _Option()
+    threads, memory, on_error, speedups = _Option(), _Option(), _Option(), _Option()
 
     def _stoker_options(self) -> dict[str, Any]:
         return {**DEFAULT_OPTIONS, **run_options(), **self._stoker_chosen}

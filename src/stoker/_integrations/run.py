@@ -27,7 +27,8 @@ def main(arguments: Sequence[str]) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="stoker run",
-        usage=f"%(prog)s [--threads N] [--memory SIZE] [--on-error skip] {target.FORMS}",
+        usage="%(prog)s [--threads N] [--memory SIZE] [--on-error skip] [--no-speedups] "
+        + target.FORMS,
         description="Run a script as it is, with stoker's loader in place of torch's.",
         epilog="With STOKER_DISABLE=1 the script runs on torch's loader.",
     )
@@ -39,6 +40,13 @@ def _parser() -> argparse.ArgumentParser:
         "--on_error",
         choices=("raise", "skip"),
         help="skip: report a sample that raises, and go on without it",
+    )
+    add(
+        "--no-speedups",
+        dest="speedups",
+        action="store_const",
+        const=False,
+        help="leave decoding, resizing and reading to the libraries alone",
     )
     return parser
 

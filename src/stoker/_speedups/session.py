@@ -1,0 +1,120 @@
+"""The engine's side of the speedups: turning them on around loading, and counting their use."""
+
+import functools
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from stoker._speedups import paths
+from stoker._speedups.hooks import installed
+from stoker._speedups.scope import Rows, Sample, current
+
+# Tiny batches of a dataset that calls nothing hooked would notice the cost of the hooks.
+_IDLE_BATCHES = 8  # After this many without a hooked call,
+_IDLE_RETRY = 16  # only one in this many has the hooks.
+
+_announced: set[str] = set()
+
+
+class Usage(NamedTuple):
+    """What the speedups did since the last report."""
+
+    taken: dict[str, int]  # Samples by fast path.
+    declined: dict[str, int]  # Samples by reason.
+    switched_off: dict[str, str]
+
+
+def are_allowed() -> bool:
+    return os.environ.get("STOKER_SPEEDUPS", "").strip().lower() not in ("0", "false", "no", "off")
+
+
+def adopt(switched_off: Iterable[tuple[str, str]]) -> None:
+    """Switch off what another process of the job has."""
+    paths.switched_off.update(switched_off)
+
+
+def switched_off() -> tuple[tuple[str, str], ...]:
+    return tuple(paths.switched_off.items())
+
+
+def new_warnings(usage: Usage) -> list[str]:
+    """In the training process: one text for each path that has not been warned of yet."""
+    adopt(usage.switched_off.items())
+    texts = [text for name, text in usage.switched_off.items() if name not in _announced]
+    _announced.update(usage.switched_off)
+    return texts
+
+
+class Speedups:
+    """One loader's use of the fast paths in one process. As a context, it spans a batch."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.rows: Rows | None = None  # Of the batch that is being collated in place.
+        self._enabled = enabled
+        self._active = False
+        self._idle_batches = 0
+        self._taken: Counter[str] = Counter()
+        self._declined: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        idle, self._idle_batches = self._idle_batches, self._idle_batches + 1
+        if self._enabled and (idle < _IDLE_BATCHES or not idle % _IDLE_RETRY):
+            installed.__enter__()
+            self._active = True
+
+    def __exit__(self, *exception: object) -> None:
+        self.rows = None
+        if self._active:
+            self._active = False
+            installed.__exit__()
+
+    def around(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """`load` of `function`, to be called for each sample of this batch."""
+        return functools.partial(self.load, function) if self._active else function
+
+    def load(self, function: Callable[[Any], Any], argument: Any, samples: int = 1) -> Any:
+        """`function(argument)`, which loads that many samples on the batch's own thread."""
+        if not self._active:
+            return function(argument)
+        return self._load(function, argument, samples, self.rows)
+
+    def load_in_thread(self, function: Callable[[Any], Any], argument: Any, samples: int) -> Any:
+        """As `load`, for a thread that may run ahead of its batch or outlast it."""
+        if not self._enabled:
+            return function(argument)
+        with installed:
+            return self._load(function, argument, samples, None)
+
+    def _load(
+        self, function: Callable[[Any], Any], argument: Any, samples: int, rows: Rows | None
+    ) -> Any:
+        outer = current.sample
+        sample = current.sample = Sample(rows)
+        try:
+            return function(argument)
+        finally:
+            try:
+                sample.finish()
+            finally:
+                current.sample = outer
+            if sample.taken or sample.declined:
+                self._count(sample, samples)
+
+    def _count(self, sample: Sample, samples: int) -> None:
+        self._idle_batches = 0
+        with self._lock:
+            for totals, names in ((self._taken, sample.taken), (self._declined, sample.declined)):
+                for name in set(names):
+                    totals[name] += min(samples, names.count(name))
+
+    def take_usage(self) -> Usage | None:
+        if not (self._taken or self._declined):
+            return None
+        with self._lock:
+            usage = Usage(dict(self._taken), dict(self._declined), dict(paths.switched_off))
+            self._taken.clear()
+            self._declined.clear()
+        return usage
