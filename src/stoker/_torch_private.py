@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.multiprocessing import reductions as _reductions
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import fetch as _fetch
@@ -158,3 +159,32 @@ def _twister_offset() -> int:
             return 0
         torch.randn(1, generator=generator, device="cpu", dtype=torch.float32)
     return offset
+
+
+def lost_accelerator_in_fork() -> bool:
+    """Whether this process was forked from one that had started an accelerator's driver."""
+    backends = (getattr(torch, name, None) for name in ("cuda", "xpu", "mtia"))
+    return any(getattr(backend, "_is_in_bad_fork", bool)() for backend in backends)
+
+
+def reduce_shared_storage(storage: torch.UntypedStorage) -> Any:
+    """A pickle that can be loaded any number of times, for as long as `storage` lives.
+
+    Under the "file_system" strategy torch's own takes one reference, and each load drops one.
+    """
+    rebuild, arguments = _reductions.reduce_storage(storage)
+    if rebuild is not _reductions.rebuild_storage_filename:
+        return rebuild, arguments
+    storage._shared_decref()
+    return _open_shared_file, arguments
+
+
+def _open_shared_file(*arguments: Any) -> Any:
+    storage = _reductions.rebuild_storage_filename(*arguments)
+    storage._shared_incref()
+    return storage
+
+
+def default_store() -> Any:
+    """The key-value store through which the default process group's ranks met."""
+    return torch.distributed.distributed_c10d._get_default_store()
