@@ -116,3 +116,26 @@ def test_spawned_workers_share_all_four_with_a_notebook(tmp_path):
     subprocess.run(
         [sys.executable, "-W", "error::UserWarning", "-c", NOTEBOOK], cwd=tmp_path, check=True
     )
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", ["Packed", "Windows", "TensorDataset"])
+def test_a_getitems_of_ones_own_is_called(kind, workers, tmp_path):
+    table = torch.arange(40.0)
+    stoker.pack(iter(table), tmp_path / "pack")
+    base, *arguments = {
+        "Packed": (stoker.Packed, tmp_path / "pack"),
+        "Windows": (stoker.Windows, table, 3),
+        "TensorDataset": (torch.utils.data.TensorDataset, table),
+    }[kind]
+
+    class Negated(base):
+        def __getitems__(self, indices):
+            return [-index for index in indices]
+
+    patched = base(*arguments)
+    patched.__getitems__ = Negated(*arguments).__getitems__
+    for dataset in (Negated(*arguments), patched):
+        for one in (dataset, torch.utils.data.Subset(dataset, range(4))):
+            with stoker.DataLoader(one, 4, num_workers=workers) as loader:
+                assert next(iter(loader)).tolist() == [0, -1, -2, -3]

@@ -13,11 +13,13 @@ from stoker._order.mix import Mix
 from stoker._transport.parcel import is_dense
 
 
-def _is_plain(dataset: Any, wrapper: type[Any]) -> bool:
-    """Whether a dataset is `wrapper`, or a subclass that fetches no differently."""
-    return isinstance(dataset, wrapper) and all(
-        getattr(type(dataset), name, None) is getattr(wrapper, name, None)
-        for name in ("__getitem__", "__getitems__")
+def _is_plain(dataset: Any, kind: type[Any]) -> bool:
+    """Whether a dataset is a `kind`, or of a subclass that fetches no differently."""
+    return (
+        isinstance(dataset, kind)
+        and type(dataset).__getitem__ is kind.__getitem__
+        and getattr(type(dataset), "__getitems__", None) is getattr(kind, "__getitems__", None)
+        and "__getitems__" not in getattr(dataset, "__dict__", ())
     )
 
 
@@ -37,7 +39,8 @@ def batch_filler(dataset: Any) -> Callable[[Sequence[Any]], Any] | None:
         return functools.partial(_select_rows, dataset)
     if not _is_plain(dataset, Subset):
         # Looked up on the class, since a wrapper that transforms may forward attributes.
-        return dataset._stoker_batch if hasattr(type(dataset), "_stoker_batch") else None
+        owner = next((k for k in type(dataset).__mro__ if "_stoker_batch" in vars(k)), None)
+        return dataset._stoker_batch if owner and _is_plain(dataset, owner) else None
     inner = batch_filler(dataset.dataset)
     return inner and (lambda keys: inner([dataset.indices[key] for key in keys]))
 
