@@ -29,6 +29,7 @@ class Mix(Dataset[Any]):
     """
 
     __module__ = "stoker"
+    _warned_of_fixed_indices = False
 
     def __init__(
         self,
@@ -189,15 +190,31 @@ class Mix(Dataset[Any]):
         if self._reads_by_index <= len(self) and get_worker_info() is None:
             return
         self._reads_by_index = -1
-        shares = zip(self._counts, self._sizes, strict=True)
         losses = ["its batch_sizes have no effect"] if self._batch_sizes else []
-        if any(0 < count < size for count, size in shares):
+        if self._leaves_samples_out():
             losses.append("every epoch reads the same part of each large source")
         if losses:
             warn(
                 "This Mix is read by another loader, or through a wrapper such as Subset, so "
                 f"{' and '.join(losses)}. Give the Mix itself to stoker.DataLoader, and split or "
                 "wrap its sources instead."
+            )
+
+    def _leaves_samples_out(self) -> bool:
+        """Whether one epoch holds only a part of some source."""
+        return any(
+            count and (count < size or (type(source) is Mix and source._leaves_samples_out()))
+            for source, count, size in zip(self._sources, self._counts, self._sizes, strict=True)
+        )
+
+    def _warn_of_fixed_indices(self, sampler: str) -> None:
+        if not self._warned_of_fixed_indices and self._leaves_samples_out():
+            self._warned_of_fixed_indices = True
+            warn(
+                f"This Mix's sampler, a {sampler}, may rely on what each index holds, so index i "
+                "stays mix[i] and every epoch reads the same part of each large source. Raise the "
+                "Mix's length until each source's share covers it, or use shuffle= or a "
+                "DistributedSampler."
             )
 
 

@@ -1,17 +1,21 @@
-"""The batches of a `Mix` with `batch_sizes`: one source each, the same on every rank."""
+"""How a `Mix` follows a sampler, and its batches of one source each under `batch_sizes`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from stoker._order import samplers
 from stoker._order.dealing import deal
 from stoker._order.generators import draw_seed
 from stoker._order.mix import Mix
 from stoker._order.seeds import mix as mix_seeds
+
+_INDIFFERENT = (SequentialSampler, RandomSampler, DistributedSampler, BatchSampler)
+# Their samplers shuffle, shard or pass on indices, and never look at a sample.
+_FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "torchdata")
 
 
 class SourceBatches:
@@ -101,3 +105,24 @@ def chosen_sampler(index_sampler: Any) -> Any:
     if isinstance(index_sampler, SourceBatches):
         return index_sampler.sampler
     return samplers.unbatched(index_sampler)
+
+
+def mix_moves_on(dataset: Any, index_sampler: Any) -> bool:
+    """Whether it is a Mix whose indices may stand for other samples in each epoch.
+
+    They may not under a sampler that could know a length, a weight or a split for each index.
+    """
+    if not isinstance(dataset, Mix):
+        return False
+    for layer in samplers.layers(index_sampler):
+        if not _is_indifferent(layer, len(dataset)):
+            dataset._warn_of_fixed_indices(type(layer).__name__)
+            return False
+    return True
+
+
+def _is_indifferent(layer: Any, length: int) -> bool:
+    if isinstance(layer, range):
+        return layer == range(length)
+    owner = next((kind for kind in type(layer).__mro__ if "__iter__" in vars(kind)), object)
+    return owner in (*_INDIFFERENT, SourceBatches) or owner.__module__.split(".")[0] in _FRAMEWORKS
