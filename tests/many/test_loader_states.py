@@ -1,6 +1,7 @@
 """What a state holds, what it costs, and when it is refused."""
 
 import json
+import random
 import time
 from pathlib import Path
 
@@ -164,6 +165,14 @@ def test_a_state_that_is_dear_is_taken_seldom_and_still_exact():
     state, rest = stop(loader, 150)
     assert loader.sampler.taken < 50
     assert kit.take(resumed(DataLoader(range(400), 2, sampler=Dear(400)), state), None) == rest
+
+
+def test_a_samplers_state_is_copied_before_the_sampler_changes_it():
+    state = {"order": [3, 1], "rows": np.arange(2), "rng": random.Random(1), "at": torch.zeros(1)}
+    copy = plain.copy_of(state)
+    state["order"].pop(), state["rows"].fill(7), state["at"].add_(1)
+    assert state["rng"].random() == copy.pop("rng").random()
+    assert kit.listed(copy) == {"order": [3, 1], "rows": [0, 1], "at": [0]}
 
 
 @pytest.mark.parametrize(

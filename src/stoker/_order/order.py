@@ -1,7 +1,6 @@
 """One epoch's index order, pulled as the stock loader pulls it."""
 
 import contextlib
-import copy
 import functools
 import inspect
 import itertools
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler
 
-from stoker._order import dealing, generators, samplers
+from stoker._order import dealing, generators, plain, samplers
 from stoker._order.mix import Mix
 from stoker._order.seeds import key_number
 from stoker._order.source_batches import SourceBatches, chosen_sampler
@@ -19,6 +18,9 @@ from stoker._order.throttle import Throttle
 
 # The own state of a "sampler", of its "iterator" or of both, after so many "batches".
 Snapshot = dict[str, Any]
+_DEAR_SECONDS = (
+    0.00001  # Less than for a stream: this runs in the loop, and a replay loads nothing.
+)
 
 
 class Ticket(NamedTuple):
@@ -80,11 +82,13 @@ class Order:
         self.first_snapshot = self.snapshot()
         if skip or self._is_dealt_here():
             self.iterator = self._deal(skip)
+        elif dealing.is_large(self.sampler):
+            self.iterator = dealing.whole(self.sampler)
         else:
             self.iterator = iter(self.sampler)
         self._epoch_after_iter = self.keeper_epoch()
         if self.first_snapshot or samplers.is_stateful(self.iterator):
-            self._throttle = Throttle()
+            self._throttle = Throttle(_DEAR_SECONDS)
 
     def keeper_epoch(self) -> int | None:
         return None if self.keeper is None else int(self.keeper.epoch)
@@ -190,7 +194,7 @@ class Order:
         if self.iterator is not self.sampler:
             owners["iterator"] = self.iterator
         states = {n: o.state_dict() for n, o in owners.items() if samplers.is_stateful(o)}
-        return {"batches": self.pulled, **copy.deepcopy(states)} if states else None
+        return {"batches": self.pulled, **plain.copy_of(states)} if states else None
 
     def ends_after(self, delivered: int) -> bool:
         """Whether the epoch has no more than `delivered` batches, as far as can be known."""

@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import random
 import zlib
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -56,6 +57,20 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "frozenset": frozenset,
     "deque": lambda content: deque(*content),
 }
+
+
+def copy_of(value: Any) -> Any:
+    """`copy.deepcopy`, but quick for the containers, arrays and tensors that states are made of."""
+    kind = type(value)
+    if kind in _ATOMS or kind is bytes:
+        return value
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    if kind is random.Random:
+        twin = random.Random(0)
+        twin.setstate(value.getstate())
+        return twin
+    return _copy(value, copy_of)
 
 
 def _copy(value: Any, convert: Callable[[Any], Any]) -> Any:

@@ -8,7 +8,7 @@ from collections import deque
 from typing import Any
 
 from stoker._errors import StokerError
-from stoker._order import generators, samplers
+from stoker._order import dealing, generators, samplers
 from stoker._order.order import Order, Snapshot, Ticket
 from stoker._order.seeds import key_number
 
@@ -72,7 +72,8 @@ def forecast(orders: list[Order]) -> None:
         for order in idle:
             order.forecast = generators.capture(order.watched)
             stack.enter_context(generators.preserved(order.watched))
-            next(iter(order.sampler), None)
+            is_large = dealing.is_large(order.sampler)
+            next(dealing.whole(order.sampler) if is_large else iter(order.sampler), None)
 
 
 def resume(order: Order, saved: Saved, old_world: int | None, same_rank: bool) -> Ticket | None:

@@ -3,12 +3,14 @@
 import time
 
 _DEAR_SECONDS = 0.002
+_LONG_RUN_SECONDS = 0.02  # Spent on states in one epoch.
 _PAUSE = 20  # Times the cost of one state, so that states take a twentieth of the time at most.
 
 
 class Throttle:
-    def __init__(self) -> None:
-        self._started = self._last_cost = self._next = 0.0
+    def __init__(self, dear_in_the_long_run: float = _DEAR_SECONDS) -> None:
+        self._dear_in_the_long_run = dear_in_the_long_run
+        self._started = self._last_cost = self._next = self._spent = 0.0
 
     def allows(self) -> bool:
         """Call `taken` after the state that this allows."""
@@ -20,4 +22,6 @@ class Throttle:
     def taken(self) -> None:
         latest = time.thread_time() - self._started
         cost, self._last_cost = min(latest, self._last_cost), latest  # Once may be the collector.
-        self._next = time.monotonic() + _PAUSE * cost if cost > _DEAR_SECONDS else 0.0
+        self._spent += cost
+        dear = self._dear_in_the_long_run if self._spent > _LONG_RUN_SECONDS else _DEAR_SECONDS
+        self._next = time.monotonic() + _PAUSE * cost if cost > dear else 0.0
