@@ -47,13 +47,16 @@ class DataLoader(StockLoader[_Sample_co]):
         memory: bytes, or a text such as "2GB", for batches in flight plus the workers' private
             growth. "auto" shares half of the free memory among the host's ranks.
         device: batches arrive on this device.
-        on_error: "skip" reports a sample that raises, and goes on without it.
+        on_error: "skip" reports a sample that raises or cannot be collated, and goes on without it.
+        skip_limit: the share of an epoch's samples that may be skipped before the loader raises.
         backend: "ray" runs the workers on a Ray cluster.
         speedups: exact fast paths for Pillow, torchvision, `np.load` and `torch.load`.
     """
 
     __module__ = "stoker"
     _prefetch_chosen = False
+    _stoker_chosen: Mapping[str, Any] = {}
+    _stoker_auto_workers: int | None = None  # What "auto" came to, until the first `iter()`.
 
     def __init__(
         self,
@@ -81,6 +84,7 @@ class DataLoader(StockLoader[_Sample_co]):
         on_error: Literal["raise", "skip"] = "raise",
         backend: Literal["local", "ray"] = "local",
         speedups: bool = True,
+        skip_limit: float = 0.05,
     ) -> None:
         options = {
             "threads": threads,
@@ -89,6 +93,7 @@ class DataLoader(StockLoader[_Sample_co]):
             "on_error": on_error,
             "backend": backend,
             "speedups": speedups,
+            "skip_limit": skip_limit,
         }
         check_options(**options)
         self._stoker_set_options(options)
@@ -116,21 +121,39 @@ class DataLoader(StockLoader[_Sample_co]):
         )
         self.in_order = in_order
         self._prefetch_chosen = prefetch_factor is not None
+        self._stoker_auto_workers = self.num_workers if isinstance(num_workers, str) else None
         self._stoker_set_options(options)
         index_sampler_of(self)  # Refuses a sampler that a Mix cannot follow.
 
     def _stoker_options(self) -> dict[str, Any]:
-        return {name: getattr(self, name, value) for name, value in DEFAULT_OPTIONS.items()}
+        """A subclass may have a `device` or `backend` of its own, so only its arguments count."""
+        shown = vars(self) if type(self) is DataLoader else {}
+        chosen = {**DEFAULT_OPTIONS, **self._stoker_chosen}
+        return {name: shown.get(name, value) for name, value in chosen.items()}
 
     def _stoker_set_options(self, options: Mapping[str, Any]) -> None:
-        """Plain attributes under the arguments' names: Lightning rebuilds a loader from them."""
+        """Also as attributes, where the name is free: Lightning rebuilds a loader from them."""
+        earlier, self._stoker_chosen = self._stoker_chosen, dict(options)
         for name, value in options.items():
-            setattr(self, name, value)
+            is_taken = hasattr(type(self), name) or (
+                name in vars(self)
+                and (name not in earlier or vars(self)[name] is not earlier[name])
+            )
+            if type(self) is DataLoader or not is_taken:
+                setattr(self, name, value)
+
+    def _stoker_count_workers(self) -> None:
+        """A launcher may start its ranks only after the script has made its loaders."""
+        is_auto = self.num_workers == self._stoker_auto_workers and not ledger_of(self).has_begun
+        if is_auto or isinstance(self.num_workers, str):
+            count = count_workers("auto" if is_auto else self.num_workers)
+            vars(self).update(num_workers=count, _stoker_auto_workers=count)
 
     def _stoker_take_after(self, model: "DataLoader[Any]", *, stands_in: bool) -> None:
         """Finish a framework's copy of `model`, which may from now on be run in its place."""
         self._stoker_set_options(model._stoker_options())
         self._prefetch_chosen = model._prefetch_chosen
+        self._stoker_auto_workers = model._stoker_auto_workers
         if stands_in:
             vars(model)[_STAND_IN] = _StandIn(self)
 
@@ -165,6 +188,8 @@ class DataLoader(StockLoader[_Sample_co]):
         self._stoker_before_iter()
         vars(self).pop(_STAND_IN, None)
         if uses_stock_engine(self):
+            self._stoker_count_workers()
+            ledger_of(self).has_begun = True
             batches = super(DataLoader, self._stoker_spelled_out()).__iter__()
             device = self._stoker_options()["device"]
             return batches if device is None else OnDevice(batches, device)
@@ -213,7 +238,8 @@ class DataLoader(StockLoader[_Sample_co]):
         if uses_stock_engine(self) and state:
             raise StokerError(
                 "this loader runs on torch's own engine, which cannot resume: its dataset is a "
-                "DataPipe, it uses torch's private iterator, or STOKER_DISABLE is set"
+                "DataPipe, it uses torch's private iterator or a multiprocessing_context of its "
+                "own, or STOKER_DISABLE is set"
             )
         checkpoint.load(read_settings(self), ledger_of(self), state)
 

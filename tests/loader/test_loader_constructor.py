@@ -1,14 +1,19 @@
 """The constructor takes, refuses and stores what stock's does."""
 
 import inspect
+import multiprocessing.context
 import os
+import queue
+import threading
 
 import pytest
 import torch
-from loader_kit import Calls, Numbers, Shards, flat, in_child, rows, worker_id
+from loader_kit import Calls, Numbers, Shards, flat, in_child, pid, rows, worker_id
 from torch.utils.data import DataLoader as Stock
 
 import stoker
+from stoker._engine.settings import DEFAULT_OPTIONS
+from stoker._probes import host
 
 EXTRAS = {"threads": 1, "memory": "auto", "device": None, "on_error": "raise"}
 
@@ -69,6 +74,10 @@ def test_refuses_what_stock_refuses(dataset, options):
         ("memory", 0),
         ("memory", float("nan")),
         ("on_error", "ignore"),
+        ("skip_limit", 5),
+        ("skip_limit", -0.1),
+        ("skip_limit", "5%"),
+        ("skip_limit", float("nan")),
     ],
 )
 def test_a_bad_extra_is_refused_by_name(name, value):
@@ -156,3 +165,61 @@ def test_auto_workers_follows_affinity():
 def test_auto_workers_shares_the_cores_among_ranks(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(os.cpu_count()))
     assert stoker.DataLoader(Numbers(), num_workers="auto").num_workers == 1
+
+
+def test_auto_workers_are_counted_at_the_first_iter(monkeypatch):
+    monkeypatch.setattr(host, "auto_workers", lambda: 2)
+    loader, chosen = (stoker.DataLoader(Calls(worker_id, 4), num_workers="auto") for _ in range(2))
+    chosen.num_workers = 0
+    monkeypatch.setattr(host, "auto_workers", lambda: 1)  # The launcher has started the ranks.
+    assert (flat(loader), loader.num_workers) == ([0] * 4, 1)
+    iter(chosen)
+    assert chosen.num_workers == 0
+    monkeypatch.setattr(host, "auto_workers", lambda: 2)
+    assert flat(loader) == [0] * 4
+
+
+@pytest.mark.parametrize("name", DEFAULT_OPTIONS)
+def test_a_subclasss_attribute_is_not_an_option(name):
+    class Before(stoker.DataLoader):
+        def __init__(self, dataset):
+            setattr(self, name, "cv2")
+            super().__init__(dataset)
+
+    class After(stoker.DataLoader):
+        def __init__(self, dataset):
+            super().__init__(dataset)
+            setattr(self, name, "cv2")
+
+    own = [type("Own", (stoker.DataLoader,), {name: v}) for v in ("cv2", property(lambda _: "cv2"))]
+    for kind in (Before, After, *own):
+        loader = kind(range(3))
+        assert (flat(loader), getattr(loader, name)) == ([0, 1, 2], "cv2")
+
+
+def test_a_subclass_sets_options_by_argument_and_the_loader_itself_by_attribute_too():
+    class Mine(stoker.DataLoader):
+        device = "cpu"
+
+    assert next(iter(Mine(range(2), device="meta"))).is_meta
+    assert Mine(range(2), threads=3).threads == 3
+    loader = stoker.DataLoader(range(2))
+    loader.device = "meta"
+    assert next(iter(loader)).is_meta
+
+
+def test_a_context_of_the_users_own_is_left_to_torch(capfd):
+    class Thread(threading.Thread):
+        pid = property(id)
+
+    class Queue(queue.Queue):
+        close = cancel_join_thread = lambda self: None
+
+    def check():
+        context = type("Threads", (multiprocessing.context.ForkContext,), {})()
+        context.Process, context.Queue = Thread, Queue
+        loader = stoker.DataLoader(Calls(pid, 4), num_workers=1, multiprocessing_context=context)
+        assert flat(loader) == [os.getpid()] * 4
+
+    in_child(check)
+    assert "its multiprocessing_context is a Threads" in capfd.readouterr().err

@@ -23,14 +23,17 @@ class Epoch:
         self.settings = settings
         self.job = settings.job
         self.ledger = ledger
+        ledger.has_begun = True
         self.position = checkpoint.begin_epoch(settings, ledger, served)
         self.order = self.position.order
-        self.skipping = Skipping(self.job, ledger) if self.job.skips_errors else None
+        self.skipping: Skipping | None = None
+        if self.job.skips_errors:
+            self.skipping = Skipping(self.job, ledger, settings.skip_limit)
         # An end may show only when it is read, so a state can have been taken after the last batch.
         self.may_be_over = self.position.may_be_over
         self._log = ledger.log = PassLog(self.order, self.job.dataset)
         self._checks_set_epoch = True
-        self._requested = False
+        self._requested = self._closing = False
         ledger.guards.begin_epoch(self.job)
 
     def is_repeat(self) -> None:
@@ -92,8 +95,13 @@ class Epoch:
         if self.may_be_over:
             self.position.hand_epoch_back()
         self.ledger.guards.set_epoch.end_epoch()
+        if self.skipping is not None:
+            self.skipping.sum_up(may_warn=not self._closing)
 
     def close(self) -> None:
+        self._closing = True
+        if self.skipping is not None:
+            self.skipping.sum_up(may_warn=False)
         if self.order is not None:
             if self.order.exhausted and self.position.is_over():
                 self.finish()

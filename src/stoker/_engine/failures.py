@@ -76,8 +76,12 @@ def rebuild(failure: Failure) -> BaseException:
     return error
 
 
+def traits_of(sample: Any) -> Iterator[tuple[str, str]]:
+    """What the default collate needs to be alike in every sample: a path and a phrase each."""
+    return _traits("sample", sample)
+
+
 def _traits(path: str, value: Any, depth: int = 8) -> Iterator[tuple[str, str]]:
-    """What the default collate needs to be alike in every sample."""
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         try:
             yield path, f"has shape {tuple(value.shape)}"
@@ -101,7 +105,7 @@ def _traits(path: str, value: Any, depth: int = 8) -> Iterator[tuple[str, str]]:
 def find_odd_sample(samples: Sequence[Any], name: Callable[[int], str]) -> tuple[int, str] | None:
     """The first sample that differs from most others, and a sentence on which field does."""
     try:
-        traits = [dict(_traits("sample", sample)) for sample in samples]
+        traits = [dict(traits_of(sample)) for sample in samples]
     except Exception:
         return None
     for path in traits[0] if traits else ():

@@ -13,6 +13,7 @@ from stoker._engine import wrappers
 from stoker._engine.board import COLLATING, WHOLE_BATCH, Board
 from stoker._engine.failures import Blame, find_odd_sample, summary
 from stoker._engine.messages import Job, Skip, Task
+from stoker._engine.misfits import Misfits
 from stoker._engine.read_ahead import Call, ReadAhead
 from stoker._engine.seeding import Seeder
 from stoker._order.mix import Mix
@@ -40,6 +41,7 @@ class Fetcher:
         self._load = _unseeded if seeder is None else seeder.load
         uses_default = job.batched and job.collate_fn is default_collate
         self._filler = wrappers.batch_filler(job.dataset) if uses_default else None
+        self.misfits = Misfits() if uses_default and job.skips_errors else None
 
     def fills(self) -> bool:
         return self._filler is not None and not self.declined and not custom_collate_types()
@@ -110,7 +112,7 @@ class Fetcher:
             self._seeder.mark()
         for row, key in self._rows(task):
             if row in excluded:
-                self._skip(row, key, "it kills every worker that loads it")
+                self.skip(row, key, "it kills every worker that loads it")
                 continue
             try:
                 if first is not None:
@@ -126,7 +128,10 @@ class Fetcher:
             except Exception as error:
                 if not self.job.skips_errors:
                     raise Blame(error, self._while_loading(key), row) from None
-                self._skip(row, key, summary(error))
+                self.skip(row, key, summary(error))
+                continue
+            if sample is None and self.misfits is not None:
+                self.skip(row, key, "sample is None")
                 continue
             yield row, sample
             del sample  # Its memory is then warm for the next one.
@@ -143,7 +148,7 @@ class Fetcher:
     def _while_loading(self, key: Any) -> str:
         return f"It was raised while loading {wrappers.describe_sample(self.job.dataset, key)}."
 
-    def _skip(self, row: int, key: Any, reason: str) -> None:
+    def skip(self, row: int, key: Any, reason: str) -> None:
         self.skips.append(Skip(row, wrappers.describe_sample(self.job.dataset, key), reason))
 
     def _get_all(self, task: Task, keys: Any, thread: int = 0, row: int = WHOLE_BATCH) -> Any:
@@ -180,14 +185,14 @@ class Fetcher:
         for row, key in enumerate(task.keys):
             try:
                 if row in task.excluded:
-                    self._skip(row, key, "it kills every worker that loads it")
+                    self.skip(row, key, "it kills every worker that loads it")
                     continue
                 self._get_all(task, task.keys[row : row + 1], row=row)
                 good.append(key)
             except Exception as error:
                 if not self.job.skips_errors:
                     raise Blame(failure or error, self._while_loading(key), row) from None
-                self._skip(row, key, summary(error))
+                self.skip(row, key, summary(error))
         if failure is not None and not self.job.skips_errors:
             raise self._blame_batch(failure, task.keys)
         try:
@@ -197,13 +202,39 @@ class Fetcher:
             raise self._blame_batch(error, good) from None
 
     def collate(self, task: Task, samples: Any, rows: Sequence[int] | None = None) -> Any:
+        """The batch, or NotImplemented if every sample was a misfit and is now in `skips`."""
         self._board.enter(task.id, COLLATING)
         if self._seeder is not None:
             self._seeder.seed_batch(task.position, task.keys, 1)
         try:
-            return self.job.collate_fn(samples)
+            batch = self.job.collate_fn(samples)
         except Exception as error:
-            raise blame_collation(self.job, error, task.keys, samples, rows) from None
+            if rows is None and type(samples) is list:
+                skipped = {skip.row for skip in self.skips}
+                rows = [row for row in range(len(samples) + len(skipped)) if row not in skipped]
+            skips = self.misfits and find_misfits(self.job, self.misfits, task.keys, samples, rows)
+            if not skips or rows is None:
+                raise blame_collation(self.job, error, task.keys, samples, rows) from None
+        else:
+            if self.misfits is not None and self.misfits.learning > 0 and type(samples) is list:
+                self.misfits.learn(samples[0])
+            return batch
+        self.skips = sorted([*self.skips, *skips])
+        gone = {skip.row for skip in skips}
+        kept = {row: one for row, one in zip(rows, samples, strict=True) if row not in gone}
+        return self.collate(task, list(kept.values()), list(kept)) if kept else NotImplemented
+
+
+def find_misfits(
+    job: Job, misfits: Misfits, keys: Any, samples: Any, rows: Sequence[int] | None
+) -> list[Skip]:
+    """None are found where the samples cannot be matched with their keys."""
+    if not rows or type(samples) is not list:
+        return []
+    if not job.is_stream and not (hasattr(keys, "__len__") and rows[-1] < len(keys)):
+        return []
+    found = misfits.find(samples).items()
+    return [Skip(rows[at], name_row(job, keys, rows[at]), reason) for at, reason in found]
 
 
 def name_row(job: Job, keys: Any, row: int) -> str:

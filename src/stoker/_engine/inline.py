@@ -57,7 +57,9 @@ class InlineReader:
             events.emit("task_begin", name=self._job.name, keys=ticket.keys)
         try:
             with self._fetcher.speedups:
-                return self._deliver(ticket)
+                while (batch := self._deliver(ticket)) is _NOTHING:
+                    pass  # Every item of a stream's batch was skipped.
+                return batch
         except Blame as blame:
             error = blame.error
             add_note(error, blame.note)
@@ -75,14 +77,18 @@ class InlineReader:
 
     def _deliver(self, ticket: Ticket) -> Any:
         epoch, source = self._epoch, self._stream or self._fetcher
-        source.skips = []
+        source.skips, self._fetcher.skips = [], []
         try:
             batch, count = self._load(ticket, ticket.keys)
         except Exception:
             self._consume(ticket)
             raise
+        if self._stream is not None and self._fetcher.skips:
+            self._stream.skip_rows(self._fetcher.skips)
         if batch is _NOTHING and self._stream is not None:
-            return END
+            if epoch.skipping is not None:
+                epoch.skipping.record(ticket, source.skips, 0)
+            return END if self._stream.ended else _NOTHING
         self._consume(ticket)
         skips, substitute = source.skips, False
         if epoch.skipping is not None:
@@ -132,8 +138,9 @@ class InlineReader:
                 return _NOTHING, 0
         if events.observers:
             events.emit("task_fetched", name=job.name)
-        count = len(samples) if fetcher.by_sample or job.is_stream else size - len(fetcher.skips)
-        return fetcher.collate(task, samples if job.batched else samples[0], rows), count
+        offered = len(samples) + len(fetcher.skips) if fetcher.by_sample or job.is_stream else size
+        batch = fetcher.collate(task, samples if job.batched else samples[0], rows)
+        return batch, offered - len(fetcher.skips)
 
     def _fetch(self, task: Task) -> tuple[Any, list[int] | None]:
         fetcher, threads = self._fetcher, self._fetcher.read_ahead

@@ -1,7 +1,7 @@
 """One loader's epoch on a pool: pulls its order, sends its tasks, and opens what comes back."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +11,10 @@ from stoker._engine import wrappers
 from stoker._engine.budget import Account, Budget
 from stoker._engine.epoch import Epoch
 from stoker._engine.failures import capture, failure_of, rebuild
-from stoker._engine.fetcher import blame_collation
+from stoker._engine.fetcher import blame_collation, find_misfits
 from stoker._engine.idleness import Idleness
 from stoker._engine.messages import Begin, Done, Mode, Sized, Skip, Task
+from stoker._engine.misfits import Misfits
 from stoker._engine.pool import Pool, UnsendableKeys
 from stoker._engine.scheduler import SPLIT_BYTES, Batch, Rules, Scheduler
 from stoker._errors import StokerError
@@ -37,6 +38,7 @@ class _Cargo:
     slot: Slot | None = None
     made: dict[int, Slot] = field(default_factory=dict)  # By part: slots that workers made.
     skips: list[Skip] | None = None  # Once they are recorded.
+    misfits: Sequence[Skip] = ()  # Of a split batch, found as its parts are put together.
     substitutes: Iterator[Any] | None = None
     error: Callable[[], BaseException] | None = None
     staged: Any = None
@@ -258,7 +260,8 @@ class Lane:
             cargo.skips = [skip for done in results for skip in done.skips]
             try:
                 if skipping is not None:
-                    skipping.record(batch.ticket, cargo.skips, sum(done.rows for done in results))
+                    loaded = sum(done.rows for done in results)
+                    skipping.record(batch.ticket, cargo.skips, loaded, batch.worker)
             except StokerError as error:
                 cargo.error = lambda text=str(error): StokerError(text)  # type: ignore[misc]
         if cargo.error or any(done.parcel or done.failure for done in results):
@@ -313,7 +316,11 @@ class Lane:
         if substitute and self.epoch.skipping is not None:
             self.epoch.skipping.report_substitute(batch.ticket, batch.keys)
         count = sum([done.rows for done in batch.results.values()])
-        self.epoch.delivered(batch.ticket, value, count, cargo.skips or (), substitute)
+        skips: Sequence[Skip] = cargo.skips or ()
+        if cargo.misfits and self.epoch.skipping is not None:
+            self.epoch.skipping.record(batch.ticket, cargo.misfits, -len(cargo.misfits))
+            skips, count = [*skips, *cargo.misfits], count - len(cargo.misfits)
+        self.epoch.delivered(batch.ticket, value, count, skips, substitute)
         return value
 
     def stage_next(self) -> None:
@@ -352,11 +359,21 @@ class Lane:
                 return rows.join(shares, cargo.slot)
             except Exception:  # Ordinary collation raises it again, and can say where.
                 pass
-        samples = rows.as_samples(shares, cargo.slot.segment)
+        return self._collate(batch, cargo, rows.as_samples(shares, cargo.slot.segment))
+
+    def _collate(self, batch: Batch, cargo: _Cargo, samples: dict[int, Any]) -> Any:
+        """A split batch whose rows do not lie in their slot as one."""
+        listed = list(samples.values())
         try:
-            return default_collate(list(samples.values()))
+            return default_collate(listed)
         except Exception as error:
-            listed = list(samples.values())
+            if self.job.skips_errors:
+                found = find_misfits(self.job, Misfits(), batch.keys, listed, list(samples))
+                gone = {skip.row for skip in found}
+                if 0 < len(gone) < len(samples):
+                    cargo.misfits = sorted({*cargo.misfits, *found})
+                    kept = {row: one for row, one in samples.items() if row not in gone}
+                    return self._collate(batch, cargo, kept)
             blame = blame_collation(self.job, error, batch.keys, listed, list(samples))
             failure = capture(error, "in the DataLoader", blame.note)
         raise rebuild(failure)

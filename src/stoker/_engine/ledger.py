@@ -3,6 +3,7 @@
 import os
 import time
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 from stoker._engine.guards import Guards
@@ -20,12 +21,13 @@ class Ledger:
         self.notices = Notices()
         self.guards = Guards(self.notices)
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.has_begun = False  # Whether `iter()` was ever called.
         self.position: Position | None = None
         self.log: PassLog | None = None
         self.loaded_state: dict[str, Any] | None = None  # Takes effect at the next `iter()`.
         self.split_bytes: int | None = None  # The size of last epoch's batches, if they were split.
         self.reserve = 0  # Further split batches that it took to keep the workers busy.
-        self.skipped_before: set[str] = set()
+        self.skipped_before: set[Hashable] = set()
         self.warmth: dict[str, Any] = {}  # By back end: what makes the next epoch start fast.
         weakref.finalize(self, _close_all, self.warmth, os.getpid()).atexit = False
 

@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 
 from stoker._engine import events
 from stoker._engine.board import COLLATING, SENDING, Board
-from stoker._engine.failures import Blame, capture
+from stoker._engine.failures import Blame, capture, summary
 from stoker._engine.fetcher import Fetcher, blame_collation, name_row
 from stoker._engine.messages import Begin, Done, Failure, Job, Mode, Note, Sized, Task
 from stoker._engine.read_ahead import Call
@@ -119,7 +119,7 @@ class Role:
     def run(self, task: Task, space: Space, slot: Segment | None) -> tuple[Done, Segment | None]:
         """The reply, and the memory that its parcel is in."""
         source = self._stream or self.fetcher
-        source.skips = []
+        source.skips, self.fetcher.skips = [], []
         failure = self._setup_failure or self._epoch_failure
         segment = None
         if failure is not None:
@@ -136,6 +136,8 @@ class Role:
                 done = Done(task.id, None, failure=capture(error, self._place, note))
             self._watch.after_batch(task.keys)
         if self._stream is not None:
+            if self.fetcher.skips:
+                self._stream.skip_rows(self.fetcher.skips)
             done = done._replace(cursor=self._cursor(self._stream))
         sources = self.fetcher.take_source_times()
         usage = self.fetcher.speedups.take_usage()
@@ -175,8 +177,7 @@ class Role:
                 self._fetched()
                 if fetched is NotImplemented:
                     return Done(task.id, None), None
-                count = task.size - len(fetcher.skips)
-                return self._ship(task, fetcher.collate(task, fetched), count, space)
+                return self._collate_and_ship(task, fetched, None, space)
             first = self._probed.pop(task.batch, None) if task.first_row == 0 else None
             samples = fetcher.samples(task, first)
             del first
@@ -229,7 +230,12 @@ class Role:
             writer, segment, end = mould.writer, mould.writer.segment, mould.end
             writer.rewind()
         numbers: list[int] = []
+        misfits = self.fetcher.misfits
+        learns = misfits is not None and misfits.learning > 0
         for row, sample in samples:
+            if learns and misfits is not None:
+                learns = False
+                misfits.learn(sample)
             if writer is None:
                 layout = learn(sample)
                 offsets, end = rows.arrange(layout, task.size)
@@ -258,8 +264,16 @@ class Role:
                 self._mould = done.parcel and Mould.of(writer, task.size, end, done.parcel)
                 return done._replace(parcel=self._mould.cast()) if self._mould else done, memory
         items = list(rows.as_samples(shares, segment).values())
-        batch = self.fetcher.collate(task, items, numbers)
-        return self._ship(task, batch, len(numbers), space)
+        return self._collate_and_ship(task, items, numbers, space)
+
+    def _collate_and_ship(
+        self, task: Task, samples: Any, numbers: list[int] | None, space: Space
+    ) -> tuple[Done, Segment | None]:
+        fetcher = self.fetcher
+        offered = task.size if numbers is None else len(numbers) + len(fetcher.skips)
+        if (batch := fetcher.collate(task, samples, numbers)) is NotImplemented:
+            return Done(task.id, None), None
+        return self._ship(task, batch, offered - len(fetcher.skips), space)
 
     def _fill_part(
         self, task: Task, samples: Iterator[tuple[int, Any]], space: Space, slot: Segment | None
@@ -278,15 +292,21 @@ class Role:
         if writer is None:
             return Done(task.id, None), None
         share = writer.share
-        for row, sample in share.loose.items():
+        for row, sample in list(share.loose.items()):
             try:
                 default_collate([sample])
             except TypeError:
                 continue  # The trainer's collation of the whole batch says what is wrong.
             except Exception as error:  # Such as negative strides, which do not travel.
                 key = task.keys[row - task.first_row]
+                if self.fetcher.misfits is not None:
+                    self.fetcher.skip(row, key, f"it cannot be collated: {summary(error)}")
+                    del share.loose[row]
+                    continue
                 blame = blame_collation(self.job, error, [key], [sample], None)
                 raise Blame(error, blame.note, row) from None
+        if not (share.placed or share.loose):
+            return Done(task.id, None), None
         done, segment = self._ship(task, share, len(share.placed) + len(share.loose), space)
         return done._replace(nbytes=end - rows.CLAIM_BYTES, in_place=True), segment
 

@@ -19,12 +19,19 @@ DEFAULT_OPTIONS = {
     "on_error": "raise",
     "backend": "local",
     "speedups": True,
+    "skip_limit": 0.05,
 }
 _MOST_THREADS = 4096
 
 
 def check_options(
-    threads: Any, memory: Any, device: Any, on_error: Any, backend: Any, speedups: Any
+    threads: Any,
+    memory: Any,
+    device: Any,
+    on_error: Any,
+    backend: Any,
+    speedups: Any,
+    skip_limit: Any,
 ) -> None:
     whole = isinstance(threads, numbers.Integral) and not isinstance(threads, bool)
     if not whole or not 1 <= threads <= _MOST_THREADS:
@@ -48,6 +55,9 @@ def check_options(
         raise ValueError(f'backend must be "local" or "ray", not {backend!r}')
     if not isinstance(speedups, bool):
         raise ValueError(f"speedups must be True or False, not {speedups!r}")
+    is_number = isinstance(skip_limit, numbers.Real) and not isinstance(skip_limit, bool)
+    if not is_number or not 0 <= float(skip_limit) <= 1:
+        raise ValueError(f"skip_limit must be a share from 0 to 1, such as 0.2, not {skip_limit!r}")
 
 
 def count_workers(num_workers: Any) -> Any:
@@ -82,6 +92,7 @@ class Settings:
     pin_memory_device: str
     device: Any
     backend: str
+    skip_limit: float
 
 
 def read_settings(loader: DataLoader[Any]) -> Settings:
@@ -90,6 +101,8 @@ def read_settings(loader: DataLoader[Any]) -> Settings:
     own_options = getattr(type(loader), "_stoker_options", None)
     options: dict[str, Any] = own_options(loader) if own_options else DEFAULT_OPTIONS
     check_options(**options)
+    if own_options:
+        loader._stoker_count_workers()  # type: ignore[attr-defined]
     workers, index_sampler = count_workers(loader.num_workers), index_sampler_of(loader)
     prefetch = 2 if loader.prefetch_factor is None else loader.prefetch_factor
     if workers and prefetch <= 0:
@@ -129,4 +142,5 @@ def read_settings(loader: DataLoader[Any]) -> Settings:
         pin_memory_device=loader.pin_memory_device,
         device=options["device"],
         backend=options["backend"],
+        skip_limit=float(options["skip_limit"]),
     )

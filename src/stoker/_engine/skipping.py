@@ -1,52 +1,81 @@
 """`on_error="skip"`: reporting bad samples, giving up on too many, and finding substitutes."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from stoker._engine.ledger import Ledger
 from stoker._engine.messages import Job, Skip
-from stoker._engine.wrappers import describe_batch
+from stoker._engine.notices import log
+from stoker._engine.wrappers import describe_batch, show_key
 from stoker._errors import StokerError
 from stoker._order.mix import Mix
 from stoker._order.order import Ticket
 
 _TOLERATED_FAILURES = 10
-_TOLERATED_SHARE = 0.05
+_SMALL_DATASET = 200  # A smaller one may lose as many samples as one of this size, up to those ten.
 _LEAST_SAMPLES_JUDGED = 1000  # A run of bad samples at the very start is no verdict on the rest.
-_WARNINGS = 10  # Later ones are logged.
+_FIRST_SUMMARY = 1000  # Skips. An epoch may never end, so there is one at each power of ten too.
+_CAUSES_SHOWN = 5
+_INDICES_SHOWN = 8
+_MOST_CAUSES = 100
+
+
+class _Cause:
+    """Skips that were raised alike, on the same line."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+        self.count = 0
+        self.names: list[str] = []
+
+    def add(self, name: str) -> None:
+        self.count += 1
+        if len(self.names) < _INDICES_SHOWN:
+            self.names.append(name)
+
+    def __str__(self) -> str:
+        names = ", ".join(self.names) + (", ..." if self.count > len(self.names) else "")
+        return f"  {self.count} ({names}), such as: {self.reason}"
 
 
 class Skipping:
     """One epoch's account."""
 
-    def __init__(self, job: Job, ledger: Ledger) -> None:
+    def __init__(self, job: Job, ledger: Ledger, limit: float) -> None:
         self._job = job
         self._ledger = ledger
-        self._failures = self._read = 0
+        self._limit = limit
+        self._tolerated = min(_TOLERATED_FAILURES, round(limit * _SMALL_DATASET))
+        self._failures = self._read = self._substitutes = 0
         self._last_good: Any = None
-        self._last_skip = ""
+        self._causes: dict[str, _Cause] = {}
+        self._new: set[Hashable] = set()  # Of a stream: skips that no earlier epoch had.
+        self._is_summary_due = False
+        self._next_summary = _FIRST_SUMMARY
 
-    def record(self, ticket: Ticket, skips: Sequence[Skip], loaded: int) -> None:
-        """Raises once so many samples fail that the data cannot be what is wrong."""
+    def record(self, ticket: Ticket, skips: Sequence[Skip], loaded: int, worker: int = 0) -> None:
+        """Raises once too many samples have failed. A negative `loaded` takes some back."""
         self._read += loaded + len(skips)
         self._failures += len(skips)
         for skip in skips:
-            self._report(ticket, skip)
-            self._last_skip = f"The last was {skip.where}: {skip.reason}"
-        if loaded and not self._job.is_stream:
+            self._report(ticket, skip, worker)
+        if loaded > 0 and not self._job.is_stream:
             rows = {skip.row for skip in skips}
             self._last_good = [
                 [key for row, key in enumerate(ticket.keys) if row not in rows]
                 if rows
                 else ticket.keys
             ]
-        if skips and self._failures > max(_TOLERATED_FAILURES, _TOLERATED_SHARE * self._judged()):
+        if self._failures >= self._next_summary:
+            self._next_summary = 10 * self._failures
+            self.sum_up(may_warn=True)
+        if skips and self._failures > max(self._tolerated, self._limit * self._judged()):
             raise StokerError(
-                f'on_error="skip" gives up: {self._failures} of the {self._read} samples read in '
-                f"this epoch failed, more than {_TOLERATED_FAILURES} and more than "
-                f"{_TOLERATED_SHARE:.0%}. So many point at the code or the storage, not the data. "
-                f"{self._last_skip}"
+                'on_error="skip" gives up: more samples have failed than '
+                f"skip_limit={self._limit:g} allows. Raise it if the data really has so many bad "
+                f"ones; otherwise look at the code or the storage.\n{self._summary()}"
             )
 
     def _judged(self) -> int:
@@ -54,18 +83,48 @@ class Skipping:
             return max(self._read, min(len(self._job.dataset), _LEAST_SAMPLES_JUDGED))
         return self._read
 
-    def _report(self, ticket: Ticket, skip: Skip) -> None:
+    def _report(self, ticket: Ticket, skip: Skip, worker: int) -> None:
         ledger = self._ledger
-        if skip.where in ledger.skipped_before:
-            return
-        ledger.skipped_before.add(skip.where)
+        identity: Hashable
         if self._job.is_stream:
-            index = skip.row
+            index, identity = skip.row, (worker, skip.row, skip.reason)
+            name = f"item {index} in worker {worker}" if self._job.workers else f"item {index}"
         else:
             index = ticket.keys[skip.row] if self._job.batched else ticket.keys
-        ledger.stats.skipped.append(index.tolist() if hasattr(index, "tolist") else index)
-        topic = "skip", min(len(ledger.skipped_before), _WARNINGS)
-        ledger.notices.report(topic, f"Skipped {skip.where}: {skip.reason}")
+            index = index.tolist() if hasattr(index, "tolist") else index
+            name, identity = f"sample {show_key(index)}", _identity(index)
+        cause = _cause_of(skip.reason) if len(self._causes) < _MOST_CAUSES else ""
+        self._causes.setdefault(cause, _Cause(skip.reason)).add(name)
+        if identity in ledger.skipped_before and identity not in self._new:
+            return
+        if self._job.is_stream:  # A replaced worker may count its items from 0 again.
+            self._new.add(identity)
+        self._is_summary_due |= bool(ledger.skipped_before)
+        ledger.skipped_before.add(identity)
+        ledger.stats.skipped.append(index)
+        text = f"Skipped {skip.where}: {skip.reason}\nFurther skips are summed up after the epoch."
+        ledger.notices.once("skip", text)
+
+    def sum_up(self, may_warn: bool) -> None:
+        """Report the epoch's skips so far, if one of them has not been reported yet."""
+        if not self._is_summary_due:
+            return
+        if may_warn:
+            self._ledger.notices.report("skips", self._summary())
+        else:
+            log.warning("%s", self._summary())
+
+    def _summary(self) -> str:
+        self._is_summary_due = False
+        causes = sorted(self._causes.values(), key=lambda cause: -cause.count)
+        lines = [f"Skipped {self._failures} of the {self._read} samples read in this epoch:"]
+        lines += map(str, causes[:_CAUSES_SHOWN])
+        if others := sum(cause.count for cause in causes[_CAUSES_SHOWN:]):
+            lines.append(f"  {others} for other reasons")
+        if self._substitutes:
+            lines.append(f"Batches left empty, which got a substitute: {self._substitutes}.")
+        lines.append("stats().skipped lists them all.")
+        return "\n".join(lines)
 
     def substitutes(self, upcoming: Iterable[Any]) -> Iterator[Any]:
         """Keys to try in the place of a batch that has no sample left."""
@@ -78,7 +137,8 @@ class Skipping:
                 yield [key] if self._job.batched else key
 
     def report_substitute(self, ticket: Ticket, keys: Any) -> None:
-        self._ledger.notices.report(
+        self._substitutes += 1
+        self._ledger.notices.once(
             "substitute",
             f"Every sample of batch {ticket.number} was skipped. So that all ranks keep the same "
             f"number of batches, {describe_batch(keys)} is repeated as its substitute.",
@@ -87,5 +147,20 @@ class Skipping:
     def no_substitute(self, ticket: Ticket) -> StokerError:
         return StokerError(
             f"every sample of batch {ticket.number} failed, and so did all that were tried as its "
-            f"substitute. {self._last_skip}"
+            f"substitute.\n{self._summary()}"
         )
+
+
+def _cause_of(reason: str) -> str:
+    """An exception's type and line, without the message, which tends to name the sample."""
+    return re.sub(r"^([\w.]+):.*(\(.*, line \d+\))$", r"\1 \2", reason, flags=re.DOTALL)
+
+
+def _identity(index: Any) -> Hashable:
+    """Equal for equal indices, also for those that cannot be hashed."""
+    index = index.tolist() if hasattr(index, "tolist") else index
+    if isinstance(index, list | tuple):
+        return tuple(map(_identity, index))
+    if isinstance(index, dict):
+        return frozenset((name, _identity(part)) for name, part in index.items())
+    return index if isinstance(index, Hashable) else repr(index)

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from stoker._engine.board import Board
 from stoker._engine.failures import Blame, summary
 from stoker._engine.messages import Job, Skip
@@ -18,6 +20,7 @@ from stoker._probes.repeats import digest
 from stoker._speedups.session import Speedups
 
 _NOTHING = object()
+_MOST_FAILURES_IN_A_ROW = 1000  # A stream that only ever raises must still come to an end.
 
 
 class Stream:
@@ -30,7 +33,7 @@ class Stream:
         self._speedups = speedups
         self._in_worker = in_worker
         self._iterator: Iterator[Any] = iter(())
-        self._batches = self._items = 0
+        self._batches = self._items = self._first_item = 0
         self._check: int | None = None
         self._last: Any = _NOTHING
         self._state = StreamState(job.dataset)
@@ -94,7 +97,8 @@ class Stream:
         if self.ended:
             return
         self._begin_batch()
-        self._last, failure, count = _NOTHING, None, 0
+        self._last, failure, count, in_a_row = _NOTHING, None, 0, 0
+        self._first_item = self._items
         size = self._job.batch_size or 1
         get = self._speedups.around(next)
         while count < size:
@@ -110,12 +114,11 @@ class Stream:
                     raise Blame(failure, f"{self._where()} {lost}") from None
                 return
             except Exception as error:
-                # A stream that only ever raises must still come to an end.
-                if not self._job.skips_errors or len(self.skips) > 10 + size:
+                in_a_row = in_a_row + 1 if failure is not None else 1
+                if not self._job.skips_errors or in_a_row > _MOST_FAILURES_IN_A_ROW:
                     raise Blame(error, self._where()) from None
                 failure = error
-                name = f"item {self._items} of {type(self._job.dataset).__name__}"
-                self.skips.append(Skip(self._items, name, summary(error)))
+                self.skips.append(self._skip(self._items, summary(error)))
                 self._items += 1
                 continue
             failure = None
@@ -126,6 +129,17 @@ class Stream:
             if count == size and self._in_worker:
                 self._digest_last()  # Before a collate function can change the item.
             yield self._last
+
+    def _skip(self, item: int, reason: str) -> Skip:
+        info = get_worker_info()
+        where = f" in worker {info.id}" if self._in_worker and info else ""
+        return Skip(item, f"item {item} of {type(self._job.dataset).__name__}{where}", reason)
+
+    def skip_rows(self, misfits: list[Skip]) -> None:
+        """Add the last batch's misfits to `skips`, under their numbers in the stream."""
+        failed = {skip.row for skip in self.skips}
+        items = [item for item in range(self._first_item, self._items) if item not in failed]
+        self.skips = sorted([*self.skips, *(self._skip(items[s.row], s.reason) for s in misfits)])
 
     def _begin_batch(self) -> None:
         if not (self._batches or self._in_worker or self._opened_at.batches):

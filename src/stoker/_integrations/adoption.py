@@ -28,8 +28,8 @@ class DataLoader(_loader.DataLoader[Any]):
     It has torch's class's name, which shows in messages and logs.
     """
 
-    _stoker_chosen: Mapping[str, Any] = {}
     threads, memory, on_error, speedups = _Option(), _Option(), _Option(), _Option()
+    skip_limit = _Option()
 
     def _stoker_options(self) -> dict[str, Any]:
         return {**DEFAULT_OPTIONS, **run_options(), **self._stoker_chosen}

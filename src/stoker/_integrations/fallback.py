@@ -1,6 +1,7 @@
-"""Finds the loaders whose code relies on torch's private iterator, and which must keep it."""
+"""Finds the loaders that rely on torch's own iterator, and must keep it."""
 
 import inspect
+import multiprocessing.context
 import sys
 import types
 import weakref
@@ -18,7 +19,19 @@ _announced: set[str] = set()
 
 
 def applies(loader: Any) -> bool:
-    return _REACHED in vars(loader) or applies_to_class(type(loader))
+    return _REACHED in vars(loader) or applies_to_class(type(loader)) or _has_own_context(loader)
+
+
+def _has_own_context(loader: Any) -> bool:
+    """Its "processes" may be anything, such as threads, and only torch's engine uses them."""
+    context = getattr(loader, "multiprocessing_context", None)
+    if context is None or not loader.num_workers:
+        return False
+    is_known = type(context).__module__ == multiprocessing.context.__name__
+    if is_known and not vars(context).keys() & {"Process", "Queue"}:
+        return False
+    announce(type(loader), f"its multiprocessing_context is a {type(context).__name__} of its own")
+    return True
 
 
 def applies_to_class(kind: type) -> bool:

@@ -1,6 +1,7 @@
 """`stoker run`: a command in whose every Python process torch's DataLoader is stoker's."""
 
 import argparse
+import contextlib
 import json
 import os
 from collections.abc import Sequence
@@ -27,8 +28,8 @@ def main(arguments: Sequence[str]) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="stoker run",
-        usage="%(prog)s [--threads N] [--memory SIZE] [--on-error skip] [--no-speedups] "
-        + target.FORMS,
+        usage="%(prog)s [--threads N] [--memory SIZE] [--on-error skip] [--skip-limit SHARE] "
+        f"[--no-speedups] {target.FORMS}",
         description="Run a script as it is, with stoker's loader in place of torch's.",
         epilog="With STOKER_DISABLE=1 the script runs on torch's loader.",
     )
@@ -39,7 +40,14 @@ def _parser() -> argparse.ArgumentParser:
         "--on-error",
         "--on_error",
         choices=("raise", "skip"),
-        help="skip: report a sample that raises, and go on without it",
+        help="skip: report a bad sample, and go on without it",
+    )
+    add(
+        "--skip-limit",
+        "--skip_limit",
+        type=_share,
+        metavar="SHARE",
+        help="the share of samples that --on-error skip may drop; 0.05 unless given",
     )
     add(
         "--no-speedups",
@@ -55,6 +63,13 @@ def _threads(argument: str) -> int:
     if argument.isdecimal() and 1 <= int(argument) <= _MOST_THREADS:
         return int(argument)
     raise argparse.ArgumentTypeError(f"{argument!r} is not a number from 1 to {_MOST_THREADS}")
+
+
+def _share(argument: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(argument) <= 1:
+            return float(argument)
+    raise argparse.ArgumentTypeError(f"{argument!r} is not a share from 0 to 1, such as 0.2")
 
 
 def _memory(argument: str) -> int | str:
