@@ -2,9 +2,9 @@
 
 Every measurement is a fresh process that runs two epochs and touches every page of each batch.
 Samples/s covers the whole second epoch with its start-up. Figures are medians of interleaved
-rounds. To save time, a peer's first epoch ends a second after its first batch, and a peer that
-no target names is cut short, and not run again, once it is clearly not the fastest. `--full`
-takes none of these short cuts. Exits with 1 if a target is missed.
+rounds. Every contender's first epoch ends after ten seconds at most. To save time, a peer that no
+target names is cut short, and not run again, once it is clearly not the fastest. `--full` takes
+neither short cut. Exits with 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -24,11 +24,24 @@ import workloads
 from harness import Figures, Runs, interleave, machine, median, table
 from isolation import isolated
 from loader_contenders import KINDS, Setup, factory, measure_limit, measure_loader
-from loader_targets import OURS, TARGETS, TENFOLD, is_peer, judge, peers_by_rate
+from loader_targets import (
+    BEST_STOCK,
+    OURS,
+    PLAIN,
+    REWRITTEN,
+    STOCKS,
+    TARGETS,
+    TENFOLD,
+    is_peer,
+    judge,
+    peers_by_rate,
+)
 
 # Stock with the same arguments comes first: it sets the pace at which slow peers are cut.
 CONTENDERS = ["stock-2", OURS, "stock-0", "stock-4", "torchdata-2", "spdl-2", "limit"]
 CONTENDERS_BY_JOB = {
+    "imagenet": [*CONTENDERS, PLAIN, *REWRITTEN],
+    "imagenet-val": [*CONTENDERS, *REWRITTEN],
     "features-slow": ["stock-32", OURS, "stock-2"],
     "windows": ["stock-0", "stoker-0", "stock-2", OURS, *CONTENDERS[3:]],
     # No target of these needs the fastest peer.
@@ -53,6 +66,8 @@ class Race:
         if options.ten_times:
             self.names = [OURS, TENFOLD]
         self.needed = {target.rival for target in TARGETS.get(job, [])}
+        if BEST_STOCK in self.needed:
+            self.needed |= set(STOCKS)
         self.needed |= {name for name in self.names if not is_peer(name)} - {"limit"}
         if job != "features-slow":  # Three minutes an epoch with one reader.
             self.needed |= {name.replace("stoker", "stock") for name in self.needed}
@@ -64,7 +79,7 @@ class Race:
         setup = replace(
             self.setup,
             times=10 if name == TENFOLD else 1,
-            whole_first_epoch=self.options.full or name.startswith("stoker"),
+            whole_first_epoch=self.options.full,
             cut_seconds=math.inf if name in self.needed else FAR_BEHIND * self.fastest_peer_seconds,
         )
         task = partial(measure_loader, name.split()[0], setup)

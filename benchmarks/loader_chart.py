@@ -8,6 +8,8 @@ import sys
 from html import escape
 from pathlib import Path
 
+from loader_targets import is_peer
+
 LEFT, WIDTH, ROW, BAR = 110, 470, 46, 12
 COLOURS = {"stoker": "#d9480f", "the fastest peer": "#495057", "torch, 2 workers": "#adb5bd"}
 
@@ -18,7 +20,7 @@ def _rates(runs: dict[str, list[dict[str, float]]]) -> dict[str, float]:
         for name, figures in runs.items()
         if (measured := [one["rate"] for one in figures if "rate" in one])
     }
-    peers = [rate for name, rate in rates.items() if not name.startswith(("stoker", "limit"))]
+    peers = [rate for name, rate in rates.items() if is_peer(name)]
     return dict(zip(COLOURS, (rates["stoker-2"], max(peers), rates["stock-2"]), strict=True))
 
 

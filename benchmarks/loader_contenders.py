@@ -21,11 +21,15 @@ from torch.utils.data import Dataset, random_split
 KINDS = {
     "stock": ("torch.utils.data", "DataLoader"),
     "stoker": ("stoker", "DataLoader"),
+    "plain": ("stoker", "DataLoader"),
+    "dali": ("loader_dali", "make_loader"),
+    "ffcv": ("loader_ffcv", "make_loader"),
+    "opencv": ("loader_opencv", "make_loader"),
     "torchdata": ("torchdata.stateful_dataloader", "StatefulDataLoader"),
     "spdl": ("spdl.dataloader", "get_pytorch_dataloader"),
 }
 STOKER_OPTIONS = {"features-slow": {"threads": 32}}
-SHORT_EPOCH_SECONDS = 1.0
+FIRST_EPOCH_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ def _loader(name: str, job: str, dataset: Any) -> Iterator[Iterable[Any]]:
         num_workers=int(workers),
         collate_fn=workloads.COLLATE.get(job),
         **(STOKER_OPTIONS.get(job, {}) if kind == "stoker" else {}),
+        **({"speedups": False} if kind == "plain" else {}),
     )
     try:
         yield loader
@@ -94,7 +99,7 @@ def _first_epoch(loader: Iterable[Any], whole: bool, meter: Meter) -> tuple[floa
     with meter.untimed():
         for batch in batches:
             touch(batch)
-            if not whole and time.perf_counter() - first > SHORT_EPOCH_SECONDS:
+            if not whole and time.perf_counter() - first > FIRST_EPOCH_SECONDS:
                 break
         del batches
     return first - start, batch

@@ -22,6 +22,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, Dataset
 
 ROOT = Path(os.environ.get("STOKER_WORKLOADS", Path(tempfile.gettempdir(), "stoker-workloads")))
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Documents(Dataset):
@@ -138,6 +139,36 @@ class Photos(Dataset):
         return pixels.float().div(255).sub(0.45).div(0.225), int(path.parent.name)
 
 
+class Tiles(Dataset):
+    """CIFAR-style: 32x32 pictures held in one array, each made a Pillow image for its transform."""
+
+    def __init__(self, length: int = 20_000) -> None:
+        from torchvision import transforms as T
+
+        self.data = np.random.default_rng(0).integers(0, 256, (length, 32, 32, 3), dtype=np.uint8)
+        steps = [T.RandomCrop(32, padding=4), T.RandomHorizontalFlip(), T.ToTensor()]
+        self.transform = T.Compose([*steps, T.Normalize(MEAN, STD)])
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return self.transform(Image.fromarray(self.data[index])), index % 10
+
+
+def image_folder(train: bool) -> Dataset:
+    """torchvision's ImageFolder with the usual ImageNet training or validation transform."""
+    from torchvision import datasets
+    from torchvision import transforms as T
+
+    if train:
+        steps = [T.RandomResizedCrop(224), T.RandomHorizontalFlip()]
+    else:
+        steps = [T.Resize(256), T.CenterCrop(224)]
+    transform = T.Compose([*steps, T.ToTensor(), T.Normalize(MEAN, STD)])
+    return datasets.ImageFolder(str(_files("imagenet", _write_imagenet)), transform)
+
+
 class Reviews(Dataset):
     """Text classification over token ids that were computed beforehand."""
 
@@ -216,6 +247,11 @@ class Recordings(Dataset):
         return torch.tensor(power / seconds, dtype=torch.float32), index
 
 
+def is_for_training(dataset: Any) -> bool:
+    """Which of `image_folder`'s two recipes a peer has to rebuild."""
+    return type(dataset.transform.transforms[0]).__name__ == "RandomResizedCrop"
+
+
 def _picture(rng: np.random.Generator, width: int, height: int) -> Image.Image:
     """Smooth colour plus grain, which compresses about as a photograph does."""
     coarse = Image.fromarray(rng.integers(0, 256, (height // 16, width // 16, 3), dtype=np.uint8))
@@ -270,6 +306,17 @@ def _write_photos(folder: Path, rng: np.random.Generator) -> None:
         _picture(rng, *size).save(folder / f"{n % 8}/{n}.jpg", quality=92)
 
 
+def _write_imagenet(folder: Path, rng: np.random.Generator) -> None:
+    """As a sample of ImageNet is made up: three in four 4:4:4, a few grey, a few large."""
+    sizes = [(500, 375)] * 5 + [(500, 333)] * 2 + [(375, 500), (333, 500), (400, 300)]
+    for n in range(3072):
+        path = folder / f"class{n % 16:02}" / f"{n}.JPEG"
+        path.parent.mkdir(exist_ok=True)
+        picture = _picture(rng, *((1600, 1200) if n % 100 == 7 else sizes[n % 10]))
+        picture = picture.convert("L") if n % 50 == 3 else picture
+        picture.save(path, quality=92, subsampling=0 if n % 4 else 2)
+
+
 def _write_decoded(folder: Path, rng: np.random.Generator) -> None:
     for n in range(256):
         size = (250, 188) if n % 4 else (188, 250)
@@ -308,6 +355,9 @@ JOBS: dict[str, tuple[Callable[[], Dataset], int]] = {
     "clips": (lambda: Clips(_files("clips", _write_clips)), 4),
     "windows": (Windows, 8),
     "photos": (lambda: Photos(_files("photos", _write_photos)), 64),
+    "imagenet": (lambda: image_folder(train=True), 64),
+    "imagenet-val": (lambda: image_folder(train=False), 64),
+    "cifar": (Tiles, 128),
     "text": (Reviews, 32),
     "detection": (_detection, 16),
     "detection-jpeg": (_detection_jpeg, 16),

@@ -8,11 +8,13 @@ prepare() {
     shift
     [ -x .venv/bin/python ] || "${PYTHON:-python3}" -m venv .venv
     PATH="$PWD/.venv/bin:$PATH"
-    cmp -s pyproject.toml ".venv/installed-$extra" && return
+    recipe=$(cat pyproject.toml hatch_build.py src/stoker/_speedups/core/* | cksum)
+    built=$(find src/stoker/_speedups -name 'libcore.*')
+    [ -n "$built" ] && [ "$(cat ".venv/installed-$extra" 2>/dev/null)" = "$recipe" ] && return
     echo "Installing stoker[$extra] into .venv; the first time, this takes a few minutes." >&2
     # pip follows the user's own settings for where torch comes from; uv is faster at the rest.
     python -m pip install --quiet --no-compile uv "$@"
-    uv pip install --quiet --python .venv/bin/python --editable ".[$extra]" ||
+    uv pip install --quiet --python .venv/bin/python --reinstall-package stoker --editable ".[$extra]" ||
         python -m pip install --quiet --no-compile --editable ".[$extra]"
-    cp pyproject.toml ".venv/installed-$extra"
+    echo "$recipe" >".venv/installed-$extra"
 }

@@ -116,7 +116,11 @@ class Scheduler:
 
     def _ahead(self) -> int:
         """Of split batches, beside the one that the loop is using."""
-        return max(1, self.depth() - self.rules.frugal)
+        return max(1, self.depth() - self._is_frugal())
+
+    def _is_frugal(self) -> bool:
+        """Never down to one batch in flight, whose early parts would wait for its slowest."""
+        return self.rules.frugal and self.parts > 1 and self.depth() - self.reserve > 2
 
     def batch_bytes(self) -> int:
         """Held now by batches in flight and by the one that the loop is using."""
@@ -156,8 +160,7 @@ class Scheduler:
             return True
         if self._most_loading is not None and self._loading >= self._most_loading:
             return False
-        frugal = self.rules.frugal and self.parts > 1
-        if self._admitted + (self._in_use() if frugal else 0) >= self.depth():
+        if self._admitted + (self._in_use() if self._is_frugal() else 0) >= self.depth():
             return False
         return self.estimate * (1 if self._in_place else _COPIES_WHILE_LOADING) <= budget.room()
 

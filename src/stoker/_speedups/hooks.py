@@ -16,7 +16,17 @@ from typing import Any, Protocol
 from stoker._speedups import scope
 
 # A library's module -> ours, which hooks it. Ours is imported only after the library is.
-_ADAPTERS: dict[str, str] = {}
+_ADAPTERS = {
+    "numpy": "numpy_files",
+    "torch": "torch_files",
+    "PIL.Image": "pillow",
+    "torchvision.transforms": "torchvision_v1",
+    "torchvision.transforms.v2": "torchvision_v2",
+}
+_STARS: dict[Any, str] = {
+    inspect.Parameter.VAR_POSITIONAL: "*",
+    inspect.Parameter.VAR_KEYWORD: "**",
+}
 
 
 class Change(Protocol):
@@ -63,7 +73,7 @@ def _forwarding_code(original: types.FunctionType, fast: Callable[..., Any]) -> 
     passed, conditions, defaults = [], ["_current.sample is not None"], {}
     for parameter in parameters:
         name = parameter.name
-        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
+        stars = _STARS.get(parameter.kind, "")
         by_name = parameter.kind is parameter.KEYWORD_ONLY
         passed.append(f"{name}={name}" if by_name else stars + name)
         if name not in handled:

@@ -13,10 +13,12 @@ switched_off: dict[str, str] = {}  # The warning for each path that is off in th
 class FastPath:
     """One kind of shortcut. `self_test` compares it with the library on made-up inputs."""
 
-    def __init__(self, name: str, library: str, self_test: Callable[[], bool]) -> None:
+    def __init__(
+        self, name: str, library: str, self_test: Callable[[], bool] | None = None
+    ) -> None:
         self.name = name
         self._library = library
-        self._self_test: Callable[[], bool] | None = self_test
+        self._self_test = self_test
         self._uses = 0
 
     def is_on(self) -> bool:
@@ -50,3 +52,4 @@ class FastPath:
             f'The speedup "{self.name}" {fault}, so it is switched off, and {self._library} '
             "does that work instead.",
         )
+        scope.decline(f"{self.name} is switched off")

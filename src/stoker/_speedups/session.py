@@ -30,6 +30,11 @@ def are_allowed() -> bool:
     return os.environ.get("STOKER_SPEEDUPS", "").strip().lower() not in ("0", "false", "no", "off")
 
 
+def prepare() -> None:
+    """Make the hooks now, so that each worker that is forked later need not."""
+    installed.prepare()
+
+
 def adopt(switched_off: Iterable[tuple[str, str]]) -> None:
     """Switch off what another process of the job has."""
     paths.switched_off.update(switched_off)

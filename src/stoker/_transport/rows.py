@@ -66,7 +66,11 @@ def claim(segment: Segment, part: int, layout: Layout) -> bool:
     mark = zlib.crc32(repr(layout).encode(errors="replace")) + 1
     cells = segment.view[:CLAIM_BYTES].cast("q")
     cells[part] = mark
-    with threading.Lock():  # A memory barrier.
+    # Only a release followed by an acquisition keeps a write ahead of a read on ARM too.
+    lock = threading.Lock()
+    with lock:
+        pass
+    with lock:
         return set(cells) <= {0, mark}
 
 
@@ -92,6 +96,17 @@ class RowWriter:
         self.share.loose.clear()
         for filled in (self.share.placed, *self.share.columns):
             filled.clear()
+
+    def next_row(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
+        """The first field's next row, if it is such a tensor. Filled there, it is not copied."""
+        (field, offset, _), share = self._leaves[0], self.share
+        if self.segment is None or field is None or field[:3] != (Tensor, dtype, shape):
+            return None
+        if field.nbytes <= WARMED_BYTES or share.loose or not share.placed:
+            return None
+        offset += (share.placed[-1] + 1) * field.nbytes
+        self.segment.warm(offset, field.nbytes)
+        return _row_view(field, self.segment, offset)
 
     def add(self, row: int, sample: Any) -> None:
         """This runs for every sample, so it makes as few calls as it can."""
@@ -130,7 +145,7 @@ class RowWriter:
                 elif leaf.is_contiguous() and not (leaf.is_conj() or leaf.is_neg()):
                     if count <= WARMED_BYTES:
                         copy_few_bytes(segment.address + offset, leaf.data_ptr(), count)
-                    else:
+                    elif leaf.data_ptr() != segment.address + offset:
                         segment.write(offset, leaf.data_ptr(), count)
                 else:
                     segment.warm(offset, count)

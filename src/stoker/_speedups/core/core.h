@@ -1,0 +1,59 @@
+/* The native core's interface. Python calls it through ctypes, which releases the GIL. */
+#ifndef STOKER_CORE_H
+#define STOKER_CORE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#define HAS_AVX2_KERNELS 1
+#define AVX2 __attribute__((target("avx2")))
+#include <immintrin.h>
+#else
+#define HAS_AVX2_KERNELS 0
+#endif
+
+/* Whether the AVX2 kernels are in use. Each has a plain twin that gives the same bytes. */
+extern int use_avx2;
+
+/* A view of 8-bit pixels. Steps are in bytes, and may be negative or zero. */
+typedef struct {
+    uint8_t *data;
+    ptrdiff_t height, width, channels;
+    ptrdiff_t row_step, pixel_step, channel_step;
+} Pixels;
+
+/* Use AVX2 if `wanted` and the processor has it. Returns whether it is used. */
+EXPORT int stoker_dispatch(int wanted);
+
+/* jpeg.c. Each returns a negative number for a file that must be left to Pillow. */
+enum { JPEG_DAMAGED = -1, JPEG_UNUSUAL = -2 };
+EXPORT int stoker_jpeg_bind(void *const *functions);
+EXPORT int stoker_jpeg_inspect(const uint8_t *data, size_t size, int width, int height,
+                               int channels);
+EXPORT int stoker_jpeg_decode(const uint8_t *data, size_t size, int left, int top, int right,
+                              const Pixels *target);
+
+/* resize.c */
+enum { FILTER_LANCZOS = 1, FILTER_BILINEAR = 2, FILTER_BICUBIC = 3, FILTER_BOX = 4 };
+typedef struct {
+    double origin, scale;    /* Where output 0 begins in the input, and each output's extent. */
+    ptrdiff_t input_size;    /* Of the whole input, */
+    ptrdiff_t input_first;   /* which the source view holds from here on. */
+    ptrdiff_t output_first;  /* Likewise for the target view. */
+} Axis;
+EXPORT int stoker_resize(const Pixels *source, const Pixels *target, int filter, int vertical,
+                         const Axis *axis);
+
+/* copy.c */
+EXPORT void stoker_look_up(const Pixels *source, const void *tables, int item_size, int planar,
+                           void *target);
+EXPORT void stoker_stream(void *target, const void *source, size_t size);
+
+#endif

@@ -1,0 +1,115 @@
+"""Decoding only the part of a JPEG file that is kept."""
+
+import functools
+import io
+import itertools
+import sys
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageFile
+
+from stoker._speedups import hooks, native, scope
+from stoker._speedups.paths import FastPath
+from stoker._speedups.plans import CHANNELS, Box, Costly, Unsupported, is_exact
+
+# Colour is interpolated from neighbouring columns, and by another rule in very narrow images.
+_MARGIN, _LEAST_WIDTH = 2, 16
+_READ_BYTES = 1 << 18
+_MOST_READS = 256  # 64 MiB.
+_REASONS = {
+    native.JPEG_DAMAGED: "damaged JPEG file",
+    native.JPEG_UNUSUAL: "JPEG file with an unusual coding",
+}
+
+
+class Jpeg(Costly):
+    """The pixels of a file that Pillow has opened, and would load without an error."""
+
+    def __init__(self, image: Any, data: bytes, paths: tuple[FastPath, ...]) -> None:
+        self.mode, self.size, self.paths = image.mode, image.size, (*paths, JPEG)
+        self._data = data
+        self._opened = type(image), vars(image).copy()
+
+    def compute(self, box: Box) -> np.ndarray:
+        left, top, right, bottom = box
+        start = max(0, min(left - _MARGIN, self.size[0] - _LEAST_WIDTH))
+        stop = min(self.size[0], max(right + _MARGIN, start + _LEAST_WIDTH))
+        pixels = native.decode_jpeg(self._data, (start, top, stop, bottom), CHANNELS[self.mode])
+        if pixels is None:
+            raise Unsupported(_REASONS[native.JPEG_DAMAGED])
+        return pixels[:, left - start : right - start]
+
+    def replay(self) -> Image.Image:
+        # Not opened anew, which would repeat any warning of the header.
+        kind, attributes = self._opened
+        image: Any = object.__new__(kind)
+        vars(image).update(attributes, fp=io.BytesIO(self._data), tile=list(attributes["tile"]))
+        image.load()
+        return image
+
+
+def is_unloaded(image: Any) -> bool:
+    plugin = sys.modules.get("PIL.JpegImagePlugin")
+    return type(image) is getattr(plugin, "JpegImageFile", None) and bool(image.tile and image.fp)
+
+
+def read(image: Any, paths: tuple[FastPath, ...]) -> Jpeg | None:
+    """Do all of an unloaded image's `load` but decoding; or nothing, and leave it to Pillow."""
+    if reason := _reason_to_leave(image):
+        scope.decline(reason)
+        return None
+    if not JPEG.is_on():
+        return None
+    file = image.fp
+    file.seek(0)
+    blocks = iter(functools.partial(file.read, _READ_BYTES), b"")
+    data = b"".join(itertools.islice(blocks, _MOST_READS))
+    if fault := native.inspect_jpeg(data, image.size, CHANNELS[image.mode]):
+        scope.decline("very large JPEG file" if next(blocks, None) else _REASONS[fault])
+        return None
+    plan = Jpeg(image, data, paths)
+    image.tile, image.readonly, image.map, image.fp = [], 0, None, None
+    if image._exclusive_fp:
+        file.close()
+    return plan
+
+
+def _reason_to_leave(image: Any) -> str | None:
+    if image.mode not in CHANNELS:
+        return f"image of mode {image.mode}"
+    if "progressive" in image.info:
+        return "progressive JPEG file"
+    usual_tile = ("jpeg", (0, 0, *image.size), 0, (image.mode, ""))
+    if image.decoderconfig or image.tile != [usual_tile]:
+        return "JPEG file after draft()"
+    return None if _is_bound() else "Pillow's libjpeg-turbo cannot be reached"
+
+
+@functools.cache
+def _is_bound() -> bool:
+    return native.bind_jpeg(Image.core.__file__)
+
+
+def _self_test() -> bool:
+    from PIL.JpegImagePlugin import JpegImageFile
+
+    if hooks.own_function(ImageFile, "ImageFile.load") is not JpegImageFile.load:
+        JPEG.switch_off("cannot run, since the load method of JPEG files has been replaced")
+        return False
+    noise = np.random.default_rng(0).integers(0, 256, (45, 70, 3), dtype=np.uint8)
+    for mode, subsampling in (("L", 0), ("RGB", 0), ("RGB", 1), ("RGB", 2)):
+        file = io.BytesIO()
+        Image.fromarray(noise).convert(mode).save(file, "JPEG", subsampling=subsampling)
+        data = file.getvalue()
+        image = JpegImageFile(io.BytesIO(data))
+        if native.inspect_jpeg(data, image.size, CHANNELS[mode]):
+            return False
+        for box in ((16, 16, 48, 32), (35, 3, 70, 45)):
+            Jpeg._is_reused = False
+            if not is_exact(Jpeg(image, data, ()), box):
+                return False
+    return True
+
+
+JPEG = FastPath("jpeg", "Pillow", _self_test)

@@ -1,0 +1,197 @@
+"""Plans: Pillow operations that are noted, and later computed for only the pixels that are kept."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from stoker._speedups import native, scope
+from stoker._speedups.paths import FastPath
+
+Box = tuple[int, int, int, int]  # Left, top, right and bottom.
+Call = Callable[[Any], Image.Image]
+CHANNELS = {"L": 1, "RGB": 3}  # The modes that have plans.
+
+
+class Unsupported(Exception):
+    """The native core cannot finish a plan. The argument is the reason."""
+
+
+class Plan:
+    """How to get an image's pixels. A plan never changes, so images can share one."""
+
+    mode: str
+    size: tuple[int, int]
+    paths: tuple[FastPath, ...]  # That computing it relies on.
+    parent: "Plan | None" = None
+    steps = 0
+
+    def pixels(self, box: Box) -> np.ndarray:
+        """The part in `box`, not to be written to. A grey RGB image may have a single channel."""
+        raise NotImplementedError
+
+    def replay(self) -> Image.Image:
+        """The whole image as Pillow alone makes it."""
+        raise NotImplementedError
+
+
+class Stored(Plan):
+    """Pixels that are at hand, in an array that nobody else has."""
+
+    def __init__(self, array: np.ndarray, paths: tuple[FastPath, ...]) -> None:
+        height, width, channels = array.shape
+        self.mode, self.size, self.paths = "L" if channels == 1 else "RGB", (width, height), paths
+        self._array = array
+
+    def pixels(self, box: Box) -> np.ndarray:
+        return self._array[box[1] : box[3], box[0] : box[2]]
+
+    def replay(self) -> Image.Image:
+        return Image.frombytes(self.mode, self.size, self._array.tobytes())
+
+
+class Step(Plan):
+    """The result of `call` on the parent's image. As it stands, only the mode may differ."""
+
+    parent: Plan
+
+    def __init__(self, parent: Plan, call: Call, mode: str, size: tuple[int, int]) -> None:
+        self.parent, self.mode, self.size, self.paths = parent, mode, size, parent.paths
+        self.steps = parent.steps + 1
+        self._call = call
+
+    def pixels(self, box: Box) -> np.ndarray:
+        return self.parent.pixels(box)
+
+    def replay(self) -> Image.Image:
+        return self._call(self.parent.replay())
+
+
+class Cropped(Step):
+    """A box of the parent. What lies outside the parent has the colour `fill`."""
+
+    def __init__(self, parent: Plan, call: Call, box: Box, fill: tuple[int, ...] = (0,)) -> None:
+        super().__init__(parent, call, parent.mode, (box[2] - box[0], box[3] - box[1]))
+        self._corner = box[:2]
+        self._fill = fill
+
+    def pixels(self, box: Box) -> np.ndarray:
+        (x, y), (width, height) = self._corner, self.parent.size
+        left, top, right, bottom = wanted = box[0] + x, box[1] + y, box[2] + x, box[3] + y
+        if left >= 0 and top >= 0 and right <= width and bottom <= height:
+            return self.parent.pixels(wanted)
+        padded = np.zeros((bottom - top, right - left, CHANNELS[self.mode]), np.uint8)
+        if any(self._fill):
+            padded[:] = self._fill
+        x0, y0, x1, y1 = inside = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
+        if x0 < x1 and y0 < y1:
+            padded[y0 - top : y1 - top, x0 - left : x1 - left] = self.parent.pixels(inside)
+        return padded
+
+
+# Whether each of Pillow's methods reverses the parent's columns, reverses its rows, and swaps them.
+TRANSPOSITIONS = {
+    Image.Transpose.FLIP_LEFT_RIGHT: (True, False, False),
+    Image.Transpose.FLIP_TOP_BOTTOM: (False, True, False),
+    Image.Transpose.ROTATE_90: (True, False, True),
+    Image.Transpose.ROTATE_180: (True, True, False),
+    Image.Transpose.ROTATE_270: (False, True, True),
+    Image.Transpose.TRANSPOSE: (False, False, True),
+    Image.Transpose.TRANSVERSE: (True, True, True),
+}
+
+
+class Transposed(Step):
+    """The parent, flipped or turned by right angles."""
+
+    def __init__(self, parent: Plan, call: Call, method: Image.Transpose) -> None:
+        self._moves = TRANSPOSITIONS[method]
+        size = parent.size[::-1] if self._moves[2] else parent.size
+        super().__init__(parent, call, parent.mode, size)
+
+    def pixels(self, box: Box) -> np.ndarray:
+        mirrors, flips, swaps = self._moves
+        left, top, right, bottom = (box[1], box[0], box[3], box[2]) if swaps else box
+        width, height = self.parent.size
+        if mirrors:
+            left, right = width - right, width - left
+        if flips:
+            top, bottom = height - bottom, height - top
+        pixels = self.parent.pixels((left, top, right, bottom))
+        pixels = pixels[:: -1 if flips else 1, :: -1 if mirrors else 1]
+        return pixels.swapaxes(0, 1) if swaps else pixels
+
+
+class Costly(Plan):
+    """A plan that keeps its result. Asked for a second part, it computes the whole."""
+
+    _kept: tuple[Box, np.ndarray] | None = None
+    _is_reused = False  # On the class: whether the last of its kind was asked twice.
+
+    def compute(self, box: Box) -> np.ndarray:
+        raise NotImplementedError
+
+    def pixels(self, box: Box) -> np.ndarray:
+        kind, kept = type(self), self._kept
+        expects_more, kind._is_reused = kind._is_reused or kept is not None, kept is not None
+        if kept is None or not _contains(kept[0], box):
+            held = (0, 0, *self.size) if expects_more else box
+            kept = self._kept = held, self.compute(held)
+        (left, top, _, _), pixels = kept
+        return pixels[box[1] - top : box[3] - top, box[0] - left : box[2] - left]
+
+
+def _contains(outer: Box, box: Box) -> bool:
+    return outer[0] <= box[0] and outer[1] <= box[1] and outer[2] >= box[2] and outer[3] >= box[3]
+
+
+def array_of(image: Image.Image) -> np.ndarray:
+    """A copy of the pixels of an image in one of the modes that have plans."""
+    shape = image.height, image.width, CHANNELS[image.mode]
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(shape)
+
+
+def is_exact(plan: Plan, box: Box | None = None) -> bool:
+    """Whether a part of the plan comes out as Pillow has it."""
+    left, top, right, bottom = box = box or (0, 0, *plan.size)
+    with scope.libraries_alone():
+        image = plan.replay()
+        if (image.mode, image.size) != (plan.mode, plan.size):
+            return False
+        ours = native.pack(plan.pixels(box), CHANNELS[plan.mode])
+        return np.array_equal(ours, array_of(image)[top:bottom, left:right])
+
+
+def render(plan: Plan) -> np.ndarray:
+    """All of a plan's pixels: from the native core if that can be trusted, else from Pillow."""
+    whole = (0, 0, *plan.size)
+    try:
+        if all(path.is_on() for path in plan.paths):
+            pixels = plan.pixels(whole)
+            due = [path for path in plan.paths if path.is_due()]  # Each counts its use.
+            if not due or _passes_check(plan, pixels):
+                scope.take(*[path.name for path in plan.paths])
+                return pixels
+    except Unsupported as error:
+        scope.decline(str(error))
+    with scope.libraries_alone():
+        return array_of(plan.replay())
+
+
+def _passes_check(plan: Plan, pixels: np.ndarray) -> bool:
+    with scope.libraries_alone():
+        expected = array_of(plan.replay())
+    if np.array_equal(native.pack(pixels, CHANNELS[plan.mode]), expected):
+        return True
+    for path in _suspects(plan):
+        path.switch_off()
+    return False
+
+
+def _suspects(plan: Plan) -> tuple[FastPath, ...]:
+    """The paths behind the earliest step that is wrong, given that `plan` is."""
+    while plan.parent is not None and not is_exact(plan.parent):
+        plan = plan.parent
+    inherited = () if plan.parent is None else plan.parent.paths
+    return tuple(path for path in plan.paths if path not in inherited)[-1:] or plan.paths

@@ -1,0 +1,30 @@
+"""Settings of torch under which a call does something else than usual. Some names are private."""
+
+import sys
+from typing import Any
+
+import torch
+from torch.nn.modules import module as _module
+
+_ANY_TENSOR = torch.empty(0, device="cpu")
+
+
+def calls_are_redirected() -> bool:
+    """Whether a mode is active, as after `set_default_device` or for fake tensors."""
+    return bool(
+        torch.overrides.has_torch_function((_ANY_TENSOR,)) or torch._C._len_torch_dispatch_stack()
+    )
+
+
+def has_forward_hooks(transform: Any) -> bool:
+    if not isinstance(transform, torch.nn.Module):
+        return False
+    own = transform._forward_hooks or transform._forward_pre_hooks
+    return bool(own or _module._global_forward_hooks or _module._global_forward_pre_hooks)
+
+
+def loading_is_customised() -> bool:
+    """Whether `torch.load` has been told to map files, or to skip their data."""
+    config = sys.modules.get("torch.utils.serialization.config")
+    local = getattr(torch.serialization, "_serialization_tls", None)
+    return bool((config and config.load.mmap) or getattr(local, "skip_data", False))

@@ -1,0 +1,31 @@
+"""The hooks on `torchvision.transforms`. Its work on images reaches Pillow's hooks by itself."""
+
+import functools
+from typing import Any
+
+from PIL import Image
+from torchvision.transforms import functional, transforms
+
+from stoker._speedups import compose, conversions, hooks
+from stoker._speedups.draws import RandomCrops
+
+_crops = RandomCrops()
+
+
+def _compose(self: Any, img: Any) -> Any:
+    return compose.run(self.transforms, img)
+
+
+def _convert(function: Any, image: Any) -> Any:
+    is_image = isinstance(image, Image.Image)
+    return conversions.convert(image, [function], function, None) if is_image else NotImplemented
+
+
+def _get_params(img: Any, scale: Any, ratio: Any) -> Any:
+    return _crops.draw(img, scale, ratio, functools.partial(_GET_PARAMS, scale=scale, ratio=ratio))
+
+
+hooks.hook(transforms, "Compose.__call__", _compose)
+_GET_PARAMS = hooks.hook(transforms, "RandomResizedCrop.get_params", _get_params)
+_TO_TENSOR: Any = hooks.hook(functional, "to_tensor", lambda pic: _convert(_TO_TENSOR, pic))
+_TO_BYTES: Any = hooks.hook(functional, "pil_to_tensor", lambda pic: _convert(_TO_BYTES, pic))

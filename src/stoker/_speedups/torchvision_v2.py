@@ -1,0 +1,32 @@
+"""The hooks on `torchvision.transforms.v2`, beside those that it shares with the first version."""
+
+import functools
+from typing import Any
+
+from torchvision.transforms.v2 import _container, _geometry
+
+from stoker._speedups import compose, hooks
+from stoker._speedups.draws import Crop, RandomCrops
+
+_NAMES = ("top", "left", "height", "width")
+_crops = RandomCrops()
+
+
+def _compose(self: Any, inputs: tuple[Any, ...]) -> Any:
+    return compose.run(self.transforms, inputs[0]) if len(inputs) == 1 else NotImplemented
+
+
+def _by_library(transform: Any, image: Any) -> Crop:
+    return tuple(map(_MAKE_PARAMS(transform, [image]).get, _NAMES))  # type: ignore[return-value]
+
+
+def _make_params(self: Any, flat_inputs: list[Any]) -> Any:
+    if len(flat_inputs) != 1:
+        return NotImplemented
+    library = functools.partial(_by_library, self)
+    crop = _crops.draw(flat_inputs[0], self.scale, self.ratio, library, self._log_ratio.tolist())
+    return crop if crop is NotImplemented else dict(zip(_NAMES, crop, strict=True))
+
+
+hooks.hook(_container, "Compose.forward", _compose)
+_MAKE_PARAMS = hooks.hook(_geometry, "RandomResizedCrop.make_params", _make_params)
