@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from stoker._probes.stacks import STACK_SIGNAL
 
 FOLDER_VARIABLE = "STOKER_DOCTOR_TRACE"
-DUMP_SIGNAL = STACK_SIGNAL - 1 if platform.system() == "Linux" else STACK_SIGNAL
+DUMP_SIGNAL = STACK_SIGNAL - 1 if STACK_SIGNAL > 32 else STACK_SIGNAL
 
 # A board's numbers. Times are `time.monotonic()`, which all processes share; 0 means "not now".
 WAIT_SINCE, WAIT_LOADER, WAIT_IS_START, WORK_SINCE, WORK_LOADER, WORK_KEY, WORK_IS_BATCH = range(7)

@@ -1,0 +1,148 @@
+"""torchvision's and timm's transforms give the same tensors and draws with the speedups."""
+
+import io
+import random
+import warnings
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from speedups_kit import MEAN, STD, any_file, encoded, picture, same_with_speedups, side
+
+v1 = pytest.importorskip("torchvision.transforms")
+v2 = pytest.importorskip("torchvision.transforms.v2")
+FILTERS = [v1.InterpolationMode[name] for name in ("BILINEAR", "BICUBIC", "LANCZOS", "BOX")]
+ALL_PATHS = {"deferred image", "jpeg", "resize", "random crop", "to tensor"}
+PHOTO = encoded(picture(random.Random(0), 130, 100))
+
+
+def opened(data=PHOTO):
+    return Image.open(io.BytesIO(data)).convert("RGB")
+
+
+def any_recipe(rng, kit):
+    size, low = (side(rng), side(rng)), rng.choice([0.05, 0.08, 0.9])
+    geometry = [
+        kit.RandomResizedCrop(size, (low, 1.0), rng.choice([(3 / 4, 4 / 3), (1, 1), [0.2, 3]])),
+        kit.RandomResizedCrop(size[0], interpolation=rng.choice(FILTERS)),
+        kit.Resize(rng.choice([size, size[0]]), rng.choice(FILTERS)),
+        kit.CenterCrop(size),
+        kit.RandomCrop(size, rng.choice([None, 4]), True, rng.choice([0, 128])),
+        kit.Pad(1, padding_mode=rng.choice(["constant", "reflect"])),
+        kit.RandomHorizontalFlip(),
+        kit.RandomVerticalFlip(),
+        rng.choice([kit.ColorJitter(0.3, 0.3), kit.RandomGrayscale(0.5), kit.RandomRotation(9)]),
+    ]
+    dtype = rng.choice([torch.float32] * 3 + [torch.float16, torch.bfloat16, torch.float64])
+    mean, std = rng.choice([(MEAN, STD), ([0.5], [0.25]), (torch.tensor(MEAN), np.array(STD))])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        ends = [[kit.ToTensor()], [kit.PILToTensor(), kit.ConvertImageDtype(dtype)]]
+    ends.append([kit.PILToTensor()])
+    if kit is v2:
+        ends.append([v2.ToImage(), v2.ToDtype(dtype, scale=rng.random() < 0.8)])
+    tail = [kit.Normalize(mean, std, rng.random() < 0.3)] * (rng.random() < 0.7)
+    tail += [v2.ToPureTensor()] * (kit is v2 and rng.random() < 0.5)
+    tail += [kit.RandomErasing()] * (rng.random() < 0.1)
+    return kit.Compose([*rng.sample(geometry, rng.randrange(4)), *rng.choice(ends), *tail])
+
+
+@pytest.mark.parametrize("kit", [v1, v2], ids=["v1", "v2"])
+def test_any_recipe_on_any_file(kit):
+    seen = Counter()
+    for seed in range(400):
+        rng = random.Random(seed)
+        data, recipe = any_file(rng), any_recipe(rng, kit)
+        start = opened if rng.random() < 0.8 else lambda data: Image.open(io.BytesIO(data))
+        seen.update(same_with_speedups(lambda: recipe(start(data)), seed))  # noqa: B023
+    assert min(seen[name] for name in ALL_PATHS) > 30, seen
+
+
+@pytest.mark.parametrize("kit", [v1, v2], ids=["v1", "v2"])
+def test_random_crops_draw_the_same(kit):
+    for seed in range(40):
+        rng = random.Random(seed)
+        image = Image.new("L", (rng.randint(1, 700), rng.randint(1, 700)))
+        crop = kit.RandomResizedCrop(4, scale=(rng.choice([0.08, 0.7]), 1))
+
+        def boxes():
+            if kit is v1:
+                return [crop.get_params(image, crop.scale, crop.ratio) for _ in range(50)]  # noqa: B023
+            return [crop.make_params([image]) for _ in range(50)]  # noqa: B023
+
+        if kit is v1 or hasattr(crop, "make_params"):
+            assert same_with_speedups(boxes, seed) == {"random crop"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_training": True},
+        {"is_training": True, "auto_augment": "rand-m9-mstd0.5", "re_prob": 0.25},
+        {"is_training": True, "color_jitter": None, "interpolation": "random"},
+        {"is_training": True, "normalize": False},
+    ],
+)
+def test_timms_recipes(options):
+    recipe = pytest.importorskip("timm.data").create_transform(48, **options)
+    for seed in range(15):
+        assert {"jpeg", "resize", "to tensor"} <= same_with_speedups(lambda: recipe(opened()), seed)
+
+
+def test_functions_called_by_hand_and_by_an_imported_name():
+    from torchvision.transforms.functional import five_crop, pil_to_tensor, resize, to_tensor
+
+    def by_hand():
+        crops = five_crop(resize(opened(), 60), 32)
+        return [convert(crop) for crop in crops for convert in (to_tensor, pil_to_tensor)]
+
+    assert same_with_speedups(by_hand) == ALL_PATHS - {"random crop"}
+
+
+def test_v2_on_a_picture_with_its_label_and_on_tensors():
+    tail = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+    first = v2.Compose([v2.RandomResizedCrop(20), v2.ToImage(), *tail])
+    assert same_with_speedups(lambda: first(opened(), 3)) == ALL_PATHS
+    assert same_with_speedups(lambda: first({"image": opened(), "label": 3})) == ALL_PATHS
+    second = v2.Compose([v2.ToImage(), v2.RandomResizedCrop(20), *tail])
+    assert "jpeg" in same_with_speedups(lambda: second(opened()))
+
+
+def test_a_changed_transform_is_seen():
+    normalise = v1.Normalize(torch.tensor(MEAN), list(STD))
+    recipe = v1.Compose([v1.ToTensor(), normalise])
+    for change in (
+        lambda: None,
+        lambda: normalise.mean.add_(0.1),
+        lambda: normalise.std.reverse(),
+        lambda: setattr(normalise, "std", [1, 0, 1]),
+        lambda: setattr(normalise, "std", torch.rand(3, 100, 130)),
+        lambda: setattr(normalise, "std", STD),
+        lambda: normalise.register_forward_hook(lambda module, given, result: result.flip(2)),
+    ):
+        change()
+        assert "to tensor" in same_with_speedups(lambda: recipe(opened())) or 0 in normalise.std
+
+
+def test_a_subclass_runs_its_own_code():
+    class Noisy(v1.Normalize):
+        def forward(self, tensor):
+            return super().forward(tensor) + torch.rand(1)
+
+    recipe = v1.Compose([v1.ToTensor(), Noisy(MEAN, STD)])
+    assert "to tensor" in same_with_speedups(lambda: recipe(opened()))
+
+
+def test_torchs_modes_and_default_dtype_hold():
+    recipe = v1.Compose([v1.RandomResizedCrop(20), v1.ToTensor(), v1.Normalize(MEAN, STD)])
+    for mode in (torch.inference_mode(), torch.device("cpu"), torch.autocast("cpu")):
+        with mode:
+            same_with_speedups(lambda: (result := recipe(opened()), result.is_inference()))
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert "to tensor" in same_with_speedups(lambda: recipe(opened()))
+    finally:
+        torch.set_default_dtype(torch.float32)
