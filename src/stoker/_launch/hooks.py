@@ -34,10 +34,11 @@ def run_hooks() -> None:
 def after_import(name: str, callback: Callable[[], object]) -> None:
     """Call `callback` once the module `name` has been run: now, if it is already imported.
 
-    Modules that are importing `name` at that moment are still incomplete.
+    Modules that are importing `name` at that moment are still incomplete. An error in `callback`
+    is printed, and breaks no import.
     """
     if name in sys.modules:
-        callback()
+        _call(callback, f"the hook on {name}")
     else:
         sys.meta_path.insert(0, _Finder(name, callback))
 
