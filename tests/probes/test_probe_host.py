@@ -1,6 +1,11 @@
 import os
+import subprocess
+import sys
+import types
 
+import psutil
 import pytest
+import torch
 
 from stoker._probes import host
 
@@ -64,6 +69,79 @@ def test_ranks_share_the_cores(monkeypatch, variables, ranks):
     monkeypatch.setattr(host, "usable_cores", lambda: 4)
     assert host.ranks_on_host() == ranks
     assert host.auto_workers() == max(1, 4 // ranks)
+
+
+def test_a_v1_limit_on_an_ancestor_that_is_not_mounted(monkeypatch, tmp_path):
+    files = {
+        "memory.limit_in_bytes": 9223372036854771712,
+        "memory.usage_in_bytes": 250_000_000,
+        "memory.stat": f"cache 0\nhierarchical_memory_limit {GB}\n",
+    }
+    mount = ("/ecs/task/container", "cgroup cgroup rw,memory")
+    fake_cgroup(monkeypatch, tmp_path, "4:memory:/ecs/task/container", mount, files)
+    assert (host.memory_limit(), host.available_memory()) == (GB, 750_000_000)
+
+
+def ancestor(cores, **variables):
+    return types.SimpleNamespace(cpu_affinity=lambda: range(cores), environ=lambda: variables)
+
+
+TORCHRUN = {"LOCAL_WORLD_SIZE": "8", "LOCAL_RANK": "0"}
+SRUN = {"SLURM_STEP_TASKS_PER_NODE": "8", "SLURM_STEP_ID": "0"}
+LIGHTNING = {"NODE_RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.1"}
+TCP = {"RANK": "0", "WORLD_SIZE": "32"}
+# The rank's variables and cores, its ancestors, the GPUs that it sees, and the right count.
+JOBS = {
+    "torchrun": (TORCHRUN, 96, [ancestor(96)], 8, 11),
+    "bound to own cores": (TORCHRUN, 12, [ancestor(96)], 8, 11),
+    "bound to a socket": (TORCHRUN, 48, [ancestor(96)], 8, 11),
+    "bound in a wrapper": (TORCHRUN, 12, [ancestor(12, **TORCHRUN), ancestor(96)], 8, 11),
+    "whole job under taskset": (TORCHRUN, 24, [ancestor(24), ancestor(96)], 8, 3),
+    "srun, bound": (SRUN | {"SLURM_CPUS_ON_NODE": "96"}, 12, [], 1, 11),
+    "srun, unbound": (SRUN | {"SLURM_CPUS_ON_NODE": "24"}, 24, [ancestor(96)], 8, 3),
+    "srun, odd threads": (SRUN | {"SLURM_CPUS_PER_TASK": "7"}, 8, [], 1, 6),
+    "torchrun in srun": (TORCHRUN | {"SLURM_CPUS_PER_TASK": "48"}, 48, [ancestor(48)], 8, 5),
+    "Lightning's first rank": (LIGHTNING, 24, [ancestor(96)], 8, 3),
+    "Lightning's other ranks": (LIGHTNING, 24, [ancestor(24), ancestor(96)], 8, 3),
+    "tcp:// on hosts of eight": (TCP, 96, [ancestor(96)], 8, 11),
+    "tcp:// on hosts of four": (TCP, 48, [ancestor(48)], 4, 11),
+    "tcp://, own GPU only": (TCP | {"CUDA_VISIBLE_DEVICES": "3"}, 96, [ancestor(96)], 1, 11),
+    "alone": ({}, 96, [ancestor(96)], 8, 16),
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_auto_workers_on_a_host_of_96_cores(monkeypatch, tmp_path, job):
+    variables, own, ancestors, devices, workers = JOBS[job]
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(host, "_PROC", tmp_path)
+    monkeypatch.setattr(os, "cpu_count", lambda: 96)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(own)), raising=False)
+    monkeypatch.setattr(psutil.Process, "parents", lambda _: ancestors)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: devices)
+    assert host.auto_workers() == workers
+
+
+def test_bound_ranks_still_share_a_quota(monkeypatch, tmp_path):
+    files = {"cpu.max": "1600000 100000"}
+    fake_cgroup(monkeypatch, tmp_path, "0::/", ("/", "cgroup2 cgroup2 rw"), files)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(12)), raising=False)
+    monkeypatch.setattr(psutil.Process, "parents", lambda _: [ancestor(96)])
+    assert host.auto_workers() == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="binds a process")
+def test_the_launcher_is_found_behind_a_ranks_wrapper():
+    cores = os.sched_getaffinity(0)
+    program = "from stoker._probes import host; print(host._cores_of_job())"
+    wrapper = ["taskset", "-c", str(min(cores)), "sh", "-c", '"$0" -c "$1"; true']
+    printed = subprocess.check_output(
+        [*wrapper, sys.executable, program], env=os.environ | TORCHRUN
+    )
+    assert int(printed) == len(cores)
 
 
 def test_sizes_are_read_and_written():

@@ -1,5 +1,6 @@
 """The cores and memory that this process may use, and how many ranks share them."""
 
+import contextlib
 import math
 import numbers
 import os
@@ -11,30 +12,24 @@ _PROC = Path("/proc/self")
 _MOST_AUTO_WORKERS = 16
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
-_LOCAL_SIZES = (
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "MV2_COMM_WORLD_LOCAL_SIZE",
-)
+_USUAL_RANKS_ON_HOST = 8
+# What each launcher calls the count of ranks on a host, and a rank's number among them.
+_LAUNCHERS = {
+    "LOCAL_WORLD_SIZE": "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALNRANKS": "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_SIZE": "MV2_COMM_WORLD_LOCAL_RANK",
+}
 
 
 def usable_cores() -> int:
     """Count the cores that affinity and any cgroup quota leave to this process."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    for folder in _cgroup_folders("cpu"):
-        words = _words(folder / "cpu.max") or (
-            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
-        )
-        if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
-            cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
-    return cores
+    return _within_quota(len(_affinity()))
 
 
 def ranks_on_host() -> int:
     """Count the training processes of this job that run on this host."""
-    for name in _LOCAL_SIZES:
+    for name in _LAUNCHERS:
         if count := _count(name):
             return count
     if (tasks := _slurm_tasks()) > 1:
@@ -45,21 +40,70 @@ def ranks_on_host() -> int:
     else:
         world = _count("WORLD_SIZE") if {"LOCAL_RANK", "RANK"} & os.environ.keys() else 1
     world = max(1, world // (_count("SLURM_STEP_NUM_NODES") or 1))
-    if world == 1 or os.environ.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1"):
+    if world == 1 or os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1"):
         return world
     # The job may span hosts, and nothing says how: assume a rank for each device.
     torch = sys.modules.get("torch")
     devices = torch.cuda.device_count() if torch else 0
-    return min(world, devices or usable_cores())
+    sees_only_its_own = devices == 1 and "CUDA_VISIBLE_DEVICES" in os.environ
+    return min(world, _USUAL_RANKS_ON_HOST if sees_only_its_own or not devices else devices)
+
+
+def cores_of_rank() -> int:
+    """Count this rank's share of the job's cores on this host, as far as it may use them."""
+    own, ranks = usable_cores(), ranks_on_host()
+    if ranks == 1:
+        return own
+    return max(1, min(own, max(own, _within_quota(_cores_of_job())) // ranks))
 
 
 def auto_workers() -> int:
     """Choose a worker count: this rank's cores, less one for the trainer if there are many."""
-    cores = usable_cores()
-    bound_by_slurm = _slurm_tasks() > 1 and cores <= _count("SLURM_CPUS_PER_TASK")
-    if not bound_by_slurm or _count("LOCAL_WORLD_SIZE") > 1:
-        cores //= ranks_on_host()
-    return max(1, min(cores - (cores > 4), _MOST_AUTO_WORKERS))
+    cores = cores_of_rank()
+    return min(cores - (cores > 4), _MOST_AUTO_WORKERS)
+
+
+def _cores_of_job() -> int:
+    """Count the cores of all ranks on this host, each of which may be bound to only some."""
+    for size, rank in _LAUNCHERS.items():
+        if _count(size):
+            return _cores_of_launcher(rank)
+    if (tasks := _slurm_tasks()) > 1:
+        if cores := _count("SLURM_CPUS_ON_NODE") or _count("SLURM_CPUS_PER_TASK") * tasks:
+            return cores
+        return _cores_of_launcher("SLURM_LOCALID")
+    if "NODE_RANK" in os.environ:  # Lightning, whose first rank starts the others and binds none.
+        return len(_affinity())
+    return _cores_of_launcher(None)
+
+
+def _cores_of_launcher(rank_variable: str | None) -> int:
+    """The launcher is the nearest ancestor that is no wrapper script of this one rank."""
+    import psutil
+
+    cores: set[int] = set()
+    with contextlib.suppress(psutil.Error, AttributeError):  # macOS has no affinity.
+        for ancestor in psutil.Process().parents():
+            cores = set(ancestor.cpu_affinity())
+            if rank_variable is None or rank_variable not in ancestor.environ():
+                break
+    return len(cores) if cores >= _affinity() else os.cpu_count() or 1
+
+
+def _affinity() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def _within_quota(cores: int) -> int:
+    for folder in _cgroup_folders("cpu"):
+        words = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+            cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
+    return cores
 
 
 def memory_limit() -> int:
@@ -79,8 +123,7 @@ def available_memory() -> int:
         used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
         if limit >= host.total or not used:
             continue
-        words = _words(folder / "memory.stat")
-        stat = dict(zip(words[::2], words[1::2], strict=False))
+        stat = _memory_stat(folder)
         cache = sum(
             int(stat.get(f"total_{name}", stat.get(name, 0)))
             for name in ("active_file", "inactive_file")
@@ -143,14 +186,20 @@ def _words(path: Path) -> list[str]:
     return _text(path).split()
 
 
+def _memory_stat(folder: Path) -> dict[str, str]:
+    words = _words(folder / "memory.stat")
+    return dict(zip(words[::2], words[1::2], strict=False))
+
+
 def _memory_limits() -> list[tuple[Path, int]]:
-    return [
-        (folder, int(word))
-        for folder in _cgroup_folders("memory")
-        for name in ("memory.max", "memory.high", "memory.limit_in_bytes")
-        for word in _words(folder / name)
-        if word.isdigit()
-    ]
+    limits = []
+    for folder in _cgroup_folders("memory"):
+        words = _words(folder / "memory.max") + _words(folder / "memory.high")
+        if own := _words(folder / "memory.limit_in_bytes"):
+            # Version 1 also tells the limit of ancestors that a container cannot see.
+            words += [*own, _memory_stat(folder).get("hierarchical_memory_limit", "")]
+        limits += [(folder, int(word)) for word in words if word.isdigit()]
+    return limits
 
 
 def _cgroup_folders(controller: str) -> list[Path]:
