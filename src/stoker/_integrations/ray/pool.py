@@ -15,8 +15,7 @@ def make_pool(jobs: Sequence[Job], size: int, warmth: dict[str, Any]) -> Pool:
             import ray  # noqa: F401
         except ImportError as error:
             raise StokerError(
-                f'backend="ray" needs Ray, which cannot be imported ({error}): '
-                "pip install 'stoker[ray]'"
+                f'backend="ray" needs Ray, which cannot be imported ({error}): pip install ray'
             ) from error
         from stoker._integrations.ray.actor_pool import ActorPool, Warmth
         from stoker._integrations.ray.session import connect
