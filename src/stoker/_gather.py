@@ -93,7 +93,8 @@ def _share(log: PassLog | None, values: Any) -> _Share:
         raise StokerError("the pass was too long to keep a record of its samples")
     found = log.places()
     _check_length(values, len(found.places), "values")
-    return _Share(found, pack(_on_host(dict(values) if isinstance(values, Mapping) else values))[0])
+    values = _detached(dict(values) if isinstance(values, Mapping) else values)
+    return _Share(found, pack(values, leaves_host=True)[0])
 
 
 def _check_length(values: Any, count: int, name: str) -> None:
@@ -114,15 +115,15 @@ def _check_length(values: Any, count: int, name: str) -> None:
         )
 
 
-def _on_host(values: Any) -> Any:
+def _detached(values: Any) -> Any:
     if isinstance(values, torch.Tensor):
-        return values.detach().cpu()
+        return values.detach()
     if type(values) is dict:
-        return {key: _on_host(item) for key, item in values.items()}
+        return {key: _detached(item) for key, item in values.items()}
     if type(values) in (list, tuple):
-        return type(values)(map(_on_host, values))
+        return type(values)(map(_detached, values))
     if isinstance(values, tuple) and hasattr(values, "_make"):
-        return values._make(map(_on_host, values))
+        return values._make(map(_detached, values))
     return values
 
 

@@ -26,6 +26,14 @@ Span = tuple[Any, tuple[int, ...], tuple[int, ...] | None, int, int]
 # Gives memory of at least the size asked for.
 Space = Callable[[int], Segment]
 
+_all_leave_host = False
+
+
+def pack_for_other_hosts() -> None:
+    """In a remote worker: from now on, `pack` takes every parcel to leave this host."""
+    global _all_leave_host
+    _all_leave_host = True
+
 
 class Private(Segment):
     """Memory that is not shared, and so travels inside the message."""
@@ -66,6 +74,10 @@ def _dress(plain: torch.Tensor, kind: type, requires_grad: bool, state: dict[str
     return tensor.requires_grad_() if requires_grad else tensor
 
 
+def _itself(value: Any) -> Any:
+    return value
+
+
 def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
     return tensor.untyped_storage()
 
@@ -84,12 +96,15 @@ def _fills_its_memory(tensor: torch.Tensor) -> bool:
 
 
 class _Packer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, used: int, main_is_shared: bool) -> None:
+    def __init__(
+        self, file: io.BytesIO, used: int, main_is_shared: bool, leaves_host: bool
+    ) -> None:
         super().__init__(file, 4)  # Protocol 5 would hand back read-only arrays.
         self.used = used
         self.spans: list[Span] = []
         self.copies: list[tuple[Any, int, int, int]] = []
         self._main_is_shared = main_is_shared
+        self._leaves_host = leaves_host or _all_leave_host
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -117,6 +132,8 @@ class _Packer(pickle.Pickler):
         )
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        if self._leaves_host and not (tensor.is_cpu or tensor.is_meta):
+            return _itself, (tensor.detach().cpu(),)
         kind = type(tensor)
         ordinary = kind is torch.Tensor or (
             is_plain_subclass(tensor) and kind.__reduce_ex__ is torch.Tensor.__reduce_ex__
@@ -152,10 +169,15 @@ def pack(
     begun: Segment | None = None,
     used: int = 0,
     main_is_shared: bool = True,
+    leaves_host: bool = False,
 ) -> tuple[Parcel, Segment]:
-    """Pack `value` into memory from `space`, after the `used` bytes already in `begun`."""
+    """Pack `value` into memory from `space`, after the `used` bytes already in `begun`.
+
+    A tensor on a GPU goes as a handle, which only this host can open, unless `leaves_host` asks for
+    a copy on the CPU.
+    """
     file = io.BytesIO()
-    packer = _Packer(file, used, main_is_shared)
+    packer = _Packer(file, used, main_is_shared, leaves_host)
     packer.dump(value)
     pickled = file.getvalue()
     end = packer.used + (len(pickled) if len(pickled) > INLINE_BYTES else 0)

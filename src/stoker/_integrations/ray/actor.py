@@ -45,7 +45,9 @@ class StokerWorker:
         self._traces = Traces(name, threads)
         self._traces.board.enter(0, STARTING)
         from stoker._integrations.ray.service import Service
+        from stoker._transport.parcel import pack_for_other_hosts
 
+        pack_for_other_hosts()
         self._service = Service(self._traces.board, self._look_ahead)
         return self._service.set_up(setting, payload, self.hello().place())
 
