@@ -24,11 +24,8 @@ def adapt(trainer_module: str) -> None:
         divert(process, _process)
     if iterators := find("utilities.combined_loader", "_ModeIterator"):
         wrap(iterators, "__reduce_ex__", _reduce)
-    lightning_checkpoints.adapt(
-        find("trainer.trainer", "Trainer"),
-        find("loops.fit_loop", "_FitLoop"),
-        find("loops.fetchers", "_DataFetcher"),
-    )
+    fetchers = sys.modules.get(f"{package}.loops.fetchers")
+    lightning_checkpoints.adapt(find("loops.fit_loop", "_FitLoop"), fetchers)
 
 
 def _process(

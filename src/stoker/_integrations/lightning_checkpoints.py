@@ -4,103 +4,70 @@ The places go under a key of their own. Lightning's list of loader states keeps 
 a loader that the script made as stoker's, so what `stoker run` saves also loads without it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
-
-import stoker
 from stoker._errors import StokerError, warn
 from stoker._integrations import is_adopted, is_disabled
+from stoker._integrations.lightning_places import Tracker, is_ours, stateful_loaders
 from stoker._integrations.patching import wrap
 
-Places = dict[int, dict[str, Any]]  # By the loader's number among the training loaders.
 _VERSION = 1
 _KEY, _LIGHTNINGS_KEY = "stoker", "combined_loader"
 
 
-def adapt(trainer: Any, fit_loop: Any, fetcher: Any) -> None:
-    if fetcher is None or not hasattr(fit_loop, "_load_combined_loader_states"):
+def adapt(fit_loop: Any, fetchers: Any) -> None:
+    if not hasattr(fit_loop, "_load_combined_loader_states"):
         return
-    wrap(trainer, "save_checkpoint", _gather_first)
+    base, usual = fetchers._DataFetcher, fetchers._PrefetchDataFetcher
+    for_steps_that_fetch = fetchers._DataFetcherWrapper
     wrap(fit_loop, "on_save_checkpoint", _save)
     wrap(fit_loop, "on_load_checkpoint", _read)
     wrap(fit_loop, "_load_combined_loader_states", _load)
-    wrap(fetcher, "__next__", _fetch)
+    wrap(base, "__next__", _read_batch)
+    wrap(usual, "__next__", _hand_to_step)
+    wrap(for_steps_that_fetch, "__next__", _hand_to_step)
 
 
-def _is_ours(loader: Any) -> bool:
-    """A subclass with a state of its own is left to Lightning."""
-    state_dict = getattr(type(loader), "state_dict", None)
-    return state_dict in (stoker.DataLoader.state_dict, stoker.Zip.state_dict)
+def _tracker_of(combined: Any) -> Tracker | None:
+    return getattr(combined, "_stoker_tracker", None)
 
 
-def _is_adopted(loader: Any) -> bool:
-    return _is_ours(loader) and is_adopted(loader)
+def _read_batch(read: Callable[[Any], Any], fetcher: Any) -> Any:
+    tracker = _tracker_of(fetcher.combined_loader)
+    if tracker is not None and tracker.follows(fetcher):
+        tracker.before_reading(fetcher)
+    return read(fetcher)
 
 
-def _stateful(combined: Any) -> Iterator[tuple[int, Any]]:
-    for number, loader in enumerate(combined.flattened if combined is not None else ()):
-        if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
-            yield number, loader
-
-
-def _places(combined: Any, end_epoch: bool) -> Places:
-    return {
-        number: loader._stoker_state(end_epoch)
-        for number, loader in _stateful(combined)
-        if _is_ours(loader) and (not _is_adopted(loader) or loader._stoker_resumes_unasked())
-    }
-
-
-def _fetch(fetch: Callable[[Any], Any], fetcher: Any) -> Any:
-    """Lightning reads a loader that has no length one batch ahead of the step."""
-    if fetcher.length is None and getattr(fetcher.combined_loader, "_stoker_trains", False):
-        fetcher._stoker_places = _places(fetcher.combined_loader, False)
-    return fetch(fetcher)
-
-
-def _places_of_step(loop: Any) -> Places:
-    fetcher = loop._data_fetcher
-    if getattr(fetcher, "batches", None) and hasattr(fetcher, "_stoker_places"):
-        return fetcher._stoker_places
-    # `limit_train_batches`, or a longer loader beside it, ends an epoch before the loader does.
-    progress = loop.epoch_loop.batch_progress
-    return _places(loop._combined_loader, progress.is_last_batch)
-
-
-def _own_entry(loop: Any) -> dict[str, Places]:
-    """Only on loading does Lightning settle whether an epoch that was stopped early goes on."""
-    return {"step": _places_of_step(loop), "epoch": _places(loop._combined_loader, True)}
-
-
-def _gather_first(save: Callable[..., Any], trainer: Any, *arguments: Any, **options: Any) -> Any:
-    """Every rank calls this, except that one which failed may save on its own."""
-    loop = trainer.fit_loop
-    has_ours = any(_is_ours(loader) for _, loader in _stateful(loop._combined_loader))
-    in_group = dist.is_available() and dist.is_initialized()
-    if has_ours and in_group and trainer.world_size > 1 and not trainer.interrupted:
-        loop._stoker_ranks = [None] * dist.get_world_size()
-        dist.all_gather_object(loop._stoker_ranks, _own_entry(loop))
-    try:
-        return save(trainer, *arguments, **options)
-    finally:
-        vars(loop).pop("_stoker_ranks", None)
+def _hand_to_step(fetch: Callable[[Any], Any], source: Any) -> Any:
+    fetcher = getattr(source, "data_fetcher", source)
+    tracker = _tracker_of(fetcher.combined_loader)
+    if tracker is None or not tracker.follows(fetcher):
+        return fetch(source)
+    with tracker.fetching(fetcher):
+        return fetch(source)
 
 
 def _save(save: Callable[[Any], dict[str, Any]], loop: Any) -> dict[str, Any]:
-    saved, stateful = save(loop), list(_stateful(loop._combined_loader))
-    if not any(_is_ours(loader) for _, loader in stateful):
-        return saved
-    entry = _own_entry(loop)
+    combined = loop._combined_loader
+    if not (tracker := _tracker_of(combined)):
+        return save(loop)
+    # Lightning would ask our loaders too, which may be inside `next()` when a signal comes.
+    combined._state_dicts = list
+    try:
+        saved = save(loop)
+    finally:
+        del combined._state_dicts
+    entries = tracker.entries()
     states = [
-        entry["step"].get(number, state)
-        for (number, loader), state in zip(stateful, saved.pop(_LIGHTNINGS_KEY), strict=True)
-        if not _is_adopted(loader)
+        entries[0]["step"][number] if is_ours(loader) else loader.state_dict()
+        for number, loader in stateful_loaders(combined)
+        if not (is_ours(loader) and is_adopted(loader))
     ]
     if states:
         saved[_LIGHTNINGS_KEY] = states
-    saved[_KEY] = {"version": _VERSION, "ranks": vars(loop).get("_stoker_ranks", [entry])}
+    saved[_KEY] = {"version": _VERSION, "ranks": entries}
     return saved
 
 
@@ -110,26 +77,34 @@ def _read(read: Callable[..., None], loop: Any, saved: dict[str, Any]) -> None:
 
 
 def _load(load: Callable[[Any], None], loop: Any) -> None:
-    stateful = list(_stateful(loop._combined_loader))
     saved = vars(loop).pop("_stoker_saved", None)
-    if not any(_is_ours(loader) for _, loader in stateful):
+    if not any(is_ours(loader) for _, loader in stateful_loaders(loop._combined_loader)):
         return load(loop)
-    loop._combined_loader._stoker_trains = True
+    loop._combined_loader._stoker_tracker = Tracker(loop, behind=_restore(load, loop, saved))
+    return None
+
+
+def _restore(load: Callable[[Any], None], loop: Any, saved: dict[str, Any] | None) -> int:
+    """Load the states, and return by how many batches this rank's lag behind the checkpoint."""
+    stateful = list(stateful_loaders(loop._combined_loader))
     states = loop._combined_loader_states_to_load if loop.restarting else []
-    others = [loader for _, loader in stateful if not _is_ours(loader)]
+    others = [loader for _, loader in stateful if not is_ours(loader)]
     theirs = [state for state in states if not _is_our_state(state)]
     if states and (len(theirs) != len(others) or (saved is None and len(theirs) != len(states))):
-        return load(loop)  # It was saved from other loaders, or without this adapter.
+        load(loop)  # It was saved from other loaders, or without this adapter.
+        return 0
     loop._combined_loader_states_to_load = []
     for loader, state in zip(others, theirs, strict=False):
         loader.load_state_dict(state)
     # Between epochs Lightning loads no state, yet a Mix and a generator have to carry on.
-    if saved and (loop.restarting or not loop.trainer.reload_dataloaders_every_n_epochs):
-        places = _saved_entry(saved, loop.trainer)["step" if loop.restarting else "epoch"]
-        for number, loader in stateful:
-            if _is_ours(loader) and places.get(number):
-                _resume(loader, places[number], midway=loop.restarting)
-    return None
+    if not saved or (not loop.restarting and loop.trainer.reload_dataloaders_every_n_epochs):
+        return 0
+    entry = _saved_entry(saved, loop.trainer)
+    places = entry["step" if loop.restarting else "epoch"]
+    for number, loader in stateful:
+        if is_ours(loader) and places.get(number):
+            _resume(loader, places[number], must=loop.restarting and not entry.get("borrowed"))
+    return entry.get("behind", 0) if loop.restarting and any(places.values()) else 0
 
 
 def _is_our_state(state: Any) -> bool:
@@ -137,7 +112,7 @@ def _is_our_state(state: Any) -> bool:
     return isinstance(state, dict) and (not state or str(state.get("format")).startswith("stoker."))
 
 
-def _saved_entry(saved: dict[str, Any], trainer: Any) -> dict[str, Places]:
+def _saved_entry(saved: dict[str, Any], trainer: Any) -> dict[str, Any]:
     if saved.get("version") != _VERSION:
         raise StokerError(
             f"the checkpoint's loader states have format version {saved.get('version')!r}, and "
@@ -147,10 +122,10 @@ def _saved_entry(saved: dict[str, Any], trainer: Any) -> dict[str, Places]:
     return ranks[trainer.global_rank if len(ranks) == trainer.world_size else 0]
 
 
-def _resume(loader: Any, state: dict[str, Any], midway: bool) -> None:
+def _resume(loader: Any, state: dict[str, Any], must: bool) -> None:
     try:
         loader.load_state_dict(state)
     except StokerError as error:
-        if midway and not (_is_adopted(loader) or is_disabled()):
+        if must and not (is_adopted(loader) or is_disabled()):
             raise
         warn(f"The loader starts its epoch afresh, as torch's would: {error}")

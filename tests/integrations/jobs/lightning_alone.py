@@ -230,5 +230,23 @@ def check_under_install_checkpoints_stay_exchangeable():
     same(len(fit(lambda: Wrapper(make()), callbacks=[SaveAlways()])), 3)
 
 
+def check_a_step_that_a_checkpoint_interrupts_gets_its_batch_again():
+    class Interrupted(Noting):
+        def training_step(self, batch, number):
+            self.trainer.save_checkpoint(f"inside-{len(self.trained)}.ckpt")
+            return super().training_step(batch, number)
+
+    for dataset, options in ((Numbers(6), {"shuffle": True}), (Counting(6), {})):
+
+        def make(dataset=dataset, options=options):
+            return stoker.DataLoader(dataset, 2, generator=seeded(), **options)
+
+        trainer(max_epochs=2).fit(module := Interrupted(), datamodule=Hooks(make))
+        same(module.trained, fit(make, max_epochs=2))  # Saving changes no later batch.
+        for steps in range(6):
+            resumed = fit(make, f"inside-{steps}.ckpt", max_epochs=2)
+            same((steps, resumed), (steps, module.trained[steps:]))
+
+
 if __name__ == "__main__":
     run_checks(globals())

@@ -3,12 +3,16 @@
 from stoker import DataLoader  # noqa: F401 (here stoker comes first, and Lightning later)
 
 # isort: split
+import itertools
 import os
+import time
+from pathlib import Path
 from unittest import mock
 
 import torch
 from integration_data import Counting, Noisy, Numbers, Threaded, flat, plain
 from integration_kit import of_all_ranks, run_checks, same
+from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning_kit import Hooks, Noting, Scoring, assert_resumes, fit, seeded, trainer
 from torch.utils.data import WeightedRandomSampler
 
@@ -91,6 +95,66 @@ def check_a_zip_is_sharded():
     assert whole[:3] != whole[3:]
     seen = flat(flat(flat(of_all_ranks(whole[:3]))))
     same(sorted(seen), [*range(12), *range(100, 112)])
+
+
+def wait_for(path):
+    deadline = time.monotonic() + 30
+    while not os.path.exists(path):
+        assert time.monotonic() < deadline, "saving waited for this rank"
+        time.sleep(0.01)
+
+
+class Preempted(Noting):
+    """Rank 0 saves inside step 3, while rank 1 stands before step `held_at`'s `backward`."""
+
+    def __init__(self, path, held_at):
+        super().__init__()
+        self.path, self.held_at = path, held_at
+
+    def training_step(self, batch, number):
+        if self.global_rank == 1 and number == self.held_at:
+            Path(f"{self.path}.held").touch()
+            wait_for(self.path)
+        if self.global_rank == 0 and number == 3:
+            wait_for(f"{self.path}.held")
+            # Lightning's own barrier, after the write, is where a real job would be killed.
+            with mock.patch.object(self.trainer.strategy, "barrier"):
+                self.trainer.save_checkpoint(self.path)
+        return super().training_step(batch, number)
+
+
+def check_saving_waits_for_no_rank_and_loses_no_batch():
+    rank = torch.distributed.get_rank()
+    loaders = {
+        "stream": lambda: stoker.DataLoader(Counting(24, rank, 2), 2),
+        "map": lambda: stoker.DataLoader(Noisy(24), 2, num_workers=1, generator=seeded()),
+    }
+    for (name, make), held_at in itertools.product(loaders.items(), (3, 0)):
+        module = Preempted(f"{name}-{held_at}.ckpt", held_at)
+        # While gradients accumulate, only Lightning's poll for SIGTERM keeps ranks in step.
+        with mock.patch.object(_TrainingEpochLoop, "_broadcast_sigterm_tensor", create=True):
+            trainer(accumulate_grad_batches=6).fit(module, datamodule=Hooks(make))
+        same(fit(make, module.path), module.trained[3:])
+
+
+def check_a_large_state_reaches_the_checkpoint():
+    class Buffered(Counting):
+        given = 0
+
+        def __iter__(self):
+            for number in list(super().__iter__())[self.given :]:
+                self.given += 1
+                yield number
+            self.given = 0
+
+        def state_dict(self):
+            return {"given": self.given, "buffer": torch.zeros(2_400_000)}
+
+        def load_state_dict(self, state):
+            self.given = state["given"]
+
+    rank = torch.distributed.get_rank()
+    assert_resumes(lambda: stoker.DataLoader(Buffered(12, rank, 2), 2), after=[2, 3])
 
 
 if __name__ == "__main__":
