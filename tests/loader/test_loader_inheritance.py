@@ -1,4 +1,4 @@
-"""What a fork hands down: file offsets, held locks, thread pools and fragile handles."""
+"""What a fork hands down: file offsets, held locks, thread pools, cores and fragile handles."""
 
 import contextlib
 import gc
@@ -9,7 +9,7 @@ import threading
 import time
 
 import pytest
-from loader_kit import Calls, Numbers, both_platforms, flat, python, wait_until
+from loader_kit import Calls, Numbers, both_platforms, flat, in_child, python, wait_until
 
 from stoker import StokerError
 
@@ -186,3 +186,18 @@ def test_the_trainers_finalizers_do_not_run_in_workers(load, tally):
         gc.enable()
     gc.collect()
     assert tally.numbers() == [os.getpid()]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_workers_that_a_hook_confined_get_the_jobs_cores_back(load):
+    def run():
+        cores = os.sched_getaffinity(0)
+        os.register_at_fork(after_in_child=lambda: os.sched_setaffinity(0, {min(cores)}))
+        allowed = Calls(lambda _: os.sched_getaffinity(0), 4)
+        assert list(load(allowed, batch_size=None)) == [cores] * 4
+        bound = load(
+            allowed, batch_size=None, worker_init_fn=lambda _: os.sched_setaffinity(0, {max(cores)})
+        )
+        assert list(bound) == [{max(cores)}] * 4
+
+    in_child(run)

@@ -1,6 +1,7 @@
 """Getting a job to workers that are not forked."""
 
 import functools
+import gc
 import os
 import sqlite3
 import threading
@@ -8,7 +9,8 @@ import types
 
 import numpy as np
 import pytest
-from loader_kit import Calls, Numbers, flat, printed, rows, under, without_fork
+import torch
+from loader_kit import Calls, Numbers, flat, printed, rows, under, wait_until, without_fork
 
 
 class CountsPickling(Numbers):
@@ -115,3 +117,27 @@ def test_a_large_dataset(load):
 def test_an_error_in_code_sent_by_value_shows_its_line(load):
     with pytest.raises(ZeroDivisionError, match=r'test_loader_sending\.py", line \d+, in <lambda>'):
         list(load(Calls(lambda index: 1 // index)))
+
+
+@pytest.fixture
+def file_system_strategy():
+    """The only one on macOS and Windows."""
+    usual = torch.multiprocessing.get_sharing_strategy()
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    yield
+    torch.multiprocessing.set_sharing_strategy(usual)
+
+
+@under("spawn")
+def test_a_tensor_shared_by_name_serves_every_worker_and_epoch(load, file_system_strategy):
+    shift = torch.zeros((), dtype=torch.int64).share_memory_()
+    name = shift.untyped_storage()._share_filename_cpu_()[1].decode()
+    loader = load(Calls(functools.partial(torch.add, shift), 8))
+    for epoch in range(3):
+        shift.fill_(epoch)
+        assert flat(loader) == list(range(epoch, epoch + 8))
+    assert os.path.exists(f"/dev/shm{name}")
+    loader.close()
+    del loader, shift
+    gc.collect()
+    assert wait_until(lambda: not os.path.exists(f"/dev/shm{name}"))

@@ -19,8 +19,8 @@ from stoker._engine.local.worker import Ends
 from stoker._transport.channel import Channel, socket_pair
 from stoker._transport.platform import Platform
 
-# What the template writes to a report socket for a process that it forked.
-_NOTICE = re.compile(rb"\0(pid|exit) (-?\d+)\n")
+# What the template writes to a report socket for a process that it started.
+_NOTICE = re.compile(rb"\0(pid|exit|spawned) (-?\d+)\n")
 
 # A stack is printed innermost first, and below the worker's loop it tells the user nothing.
 _OWN_FRAMES = re.compile(r'^  File "[^"]*stoker[/\\]_engine[/\\](role|runner)\.py.*(\n  .*)*', re.M)
@@ -39,7 +39,7 @@ class Child:
             end.setblocking(False)
         self.channel = Channel(self.ours.channel)
         self.process: Any = None
-        self.forked = True
+        self._spawned = False
         self._platform = platform
         self._numbers: dict[bytes, int] = {}
         self._said = b""
@@ -48,7 +48,7 @@ class Child:
 
     def start(self, method: str, target: Callable[..., None], *arguments: Any) -> None:
         """Run `target(ends, *arguments)` in a direct child, by "fork" or "spawn"."""
-        self.forked = method == "fork"
+        self._spawned = method == "spawn"
         ends = Ends(*self.hand_over_their_ends())
         with ends.channel, ends.lifeline, ends.report:
             self.process = start_process(method, target, ends, *arguments)
@@ -76,6 +76,10 @@ class Child:
             return int(self.process.pid)
         self.read_report()
         return self._numbers.get(b"pid")
+
+    def is_spawned(self) -> bool:
+        """Whether it is known to be a new interpreter. The template tells that with the pid."""
+        return self._spawned or b"spawned" in self._numbers
 
     def has_exited(self) -> bool:
         if self.process is not None:

@@ -1,4 +1,4 @@
-"""Making a new process a good worker: signals, heap and library threads."""
+"""Making a new process a good worker: signals, heap, library threads and cores."""
 
 import contextlib
 import ctypes
@@ -100,3 +100,14 @@ def use_one_core(thread_pools: list[Any]) -> None:
     if set_threads := getattr(sys.modules.get("cv2"), "setNumThreads", None):
         set_threads(0)
     keep_collation_out_of_dev_shm()
+
+
+def allowed_cores() -> set[int] | None:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+
+
+def restore_cores(cores: set[int] | None) -> None:
+    """A library's hook on a fork, or its OpenMP runtime, may have bound all workers to one."""
+    if cores is not None:
+        with contextlib.suppress(OSError):  # The cgroup has lost them since.
+            os.sched_setaffinity(0, cores)

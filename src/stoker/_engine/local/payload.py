@@ -20,6 +20,7 @@ import torch
 from stoker._engine.local.main_module import MainScript
 from stoker._engine.messages import Job
 from stoker._errors import StokerError
+from stoker._torch_private import reduce_shared_storage
 from stoker._transport.classes import MAIN_MODULES, has_name, remember_origin
 from stoker._transport.culprit import find_unpicklable
 from stoker._transport.parcel import ALIGNMENT, INLINE_BYTES, storage_bytes
@@ -100,6 +101,8 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file, 5, buffer_callback=self._keep_inline)
         self.modules: dict[str, None] = {}
         self.classes: list[type] = []
+        self.shared: list[torch.UntypedStorage] = []
+        self.loads_once = False
         self._script = script
 
     def _keep_inline(self, buffer: pickle.PickleBuffer) -> bool:
@@ -116,7 +119,12 @@ class _Pickler(cloudpickle.Pickler):
             return _reduce_code(value)
         if kind is types.ModuleType:
             self.modules[value.__name__] = None
-        elif kind is torch.UntypedStorage and value.device.type == "cpu" and not value.is_shared():
+        elif isinstance(value, torch.Tensor) and value.is_cuda:
+            self.loads_once = True  # torch counts one user for each handle on a device's memory.
+        elif kind is torch.UntypedStorage and value.device.type == "cpu":
+            if value.is_shared():
+                self.shared.append(value)
+                return reduce_shared_storage(value)
             # torch would move it to /dev/shm, at a descriptor for each tensor.
             return _storage_from, (storage_bytes(value).numpy(),)
         elif kind is np.memmap and _can_map_again(value):
@@ -165,7 +173,6 @@ class Payload:
     def __init__(
         self, jobs: Sequence[Job], platform: Platform, script: MainScript | None, target: Any = None
     ) -> None:
-        self.serves_all = target is None
         self._start = _Start()
         file = io.BytesIO()
         pickler = _Pickler(file, script)
@@ -178,7 +185,9 @@ class Payload:
         except Exception as error:
             self._start.close()
             raise StokerError(_explain(jobs, script, error)) from error
+        self.serves_all = target is None and not pickler.loads_once
         self.modules = list(pickler.modules)
+        self._shared = pickler.shared  # Their files last only while something holds them.
         pieces, self.nbytes = [], 0
         buffers = [file.getbuffer(), *pickler.buffers]
         for buffer in buffers:
@@ -195,6 +204,7 @@ class Payload:
 
     def close(self) -> None:
         self._start.close()
+        self._shared.clear()
         self._segment.unshare()
 
 

@@ -5,6 +5,7 @@ import enum
 import errno
 import multiprocessing
 import selectors
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -48,17 +49,19 @@ class Warmth:
 
     def close(self) -> None:
         self.slots.close()
-        self.template = None
         while self.parked:
             self.parked.pop().close()
+        self.template = None
 
 
 def way_for(context: Any, warmth: Warmth) -> Way:
     if not warmth.slots.platform.can_fork or "fork" not in multiprocessing.get_all_start_methods():
         return Way.SPAWN
     method = (context or multiprocessing).get_start_method(allow_none=True)
-    forks = (method or multiprocessing.get_all_start_methods()[0]) == "fork"
-    return max(Way.FORK if forks else Way.TEMPLATE, warmth.cleanest_needed)
+    method = method or multiprocessing.get_all_start_methods()[0]
+    if method == "spawn" and sys.platform == "darwin":
+        return Way.SPAWN  # Its system libraries start threads, and may crash in any fork.
+    return max(Way.FORK if method == "fork" else Way.TEMPLATE, warmth.cleanest_needed)
 
 
 @dataclass(eq=False)
@@ -110,7 +113,7 @@ class LocalPool:
         if way is Way.TEMPLATE:
             # First, so that it imports while the dataset is pickled.
             self._template = self._warmth.template = Template.shared(platform, self._script)
-        child = self._take_parked() if way is Way.SPAWN else None
+        child = None if way is Way.FORK else self._take_parked()
         fresh, child = child is None, child or Child(platform)
         try:
             if way is Way.FORK:
@@ -120,7 +123,7 @@ class LocalPool:
                 here = wire.Surroundings.here()
                 child.start("spawn", worker.run_spawned, platform.name, self._script, here)
             payload = None if way is Way.FORK else self._payload(child)
-            if way is Way.TEMPLATE and self._template and payload:
+            if way is Way.TEMPLATE and fresh and self._template and payload:
                 self._template.fork(child, payload.modules)
             size = Board.size(max(job.threads for job in self._jobs))
             memory = platform.create(size)
@@ -132,8 +135,9 @@ class LocalPool:
         # A crashing worker's stack dump must not block on a full socket.
         self._selector.register(child.ours.report, selectors.EVENT_READ, child)
         handle, descriptors = memory.share()
-        surroundings = wire.Surroundings.here() if way is Way.SPAWN else None
-        install = wire.Install(handle, size, payload and payload.manifest, surroundings)
+        surroundings = None if way is Way.FORK else wire.Surroundings.here()
+        manifest, cores = payload and payload.manifest, hygiene.allowed_cores()
+        install = wire.Install(handle, size, manifest, surroundings, cores)
         descriptors += payload.descriptors if payload else []
         child.channel.post(wire.encode(install), descriptors)
 
@@ -294,9 +298,9 @@ class LocalPool:
         return "still starting" if pid is None else f"pid {pid}"
 
     def is_stuck_from_fork(self, process: int) -> bool:
-        suspect = self._processes[process]
-        pid = suspect.child.pid() if suspect.way is not Way.SPAWN else None
-        return pid is not None and waits_on_own_lock(pid)
+        suspect = self._processes[process].child
+        pid = suspect.pid()
+        return pid is not None and not suspect.is_spawned() and waits_on_own_lock(pid)
 
     def avoid_forking(self, process: int) -> str | None:
         if self._processes[process].way < self._way:
@@ -309,7 +313,7 @@ class LocalPool:
     def close(self, grace: float, reusable: bool) -> None:
         ending = []
         for process in self._processes.values():
-            if reusable and process.way is Way.SPAWN and not process.lost and self._park(process):
+            if reusable and not process.lost and self._park(process):
                 continue
             process.board.stop()
             process.child.hang_up()
@@ -332,8 +336,10 @@ class LocalPool:
             self._template = None
 
     def _park(self, process: _Process) -> bool:
-        """With no template to fork from, the worker itself is kept for its imports."""
+        """A worker that could not be forked is itself kept for its imports."""
         if self._warmth.slots.closed or not process.has_spoken:
+            return False
+        if process.child.pid() is None or not process.child.is_spawned():
             return False
         process.child.channel.post(wire.encode(wire.Park()))
         if not process.child.channel.flush():

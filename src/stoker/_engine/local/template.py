@@ -1,6 +1,10 @@
-"""A clean process that pays for the imports once, and forks workers on request."""
+"""A clean process that pays for the imports once, and forks workers on request.
+
+If an import has started an accelerator's driver, which no fork can use, it spawns them instead.
+"""
 
 import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -10,11 +14,10 @@ import weakref
 from multiprocessing.connection import wait
 from typing import Any, ClassVar, NamedTuple
 
-import torch
-
 from stoker._engine.local import hygiene, wire, worker
 from stoker._engine.local.child import Child, notice, start_process
 from stoker._engine.local.main_module import MainScript
+from stoker._torch_private import lost_accelerator_in_fork
 from stoker._transport.channel import Channel, keep_from_children
 from stoker._transport.platform import Platform, platform_named
 
@@ -104,17 +107,27 @@ def _start_worker(
     start: wire.Surroundings,
     trouble: str | None,
 ) -> Any:
-    if torch.cuda.is_initialized():
-        # An import used the GPU, which no fork of this process could use again.
+    if _fork_loses_accelerator(len(sys.modules)):
         process = start_process("spawn", worker.run_spawned, ends, platform.name, script, start)
+        news = notice("spawned", 1)
     else:
         pools = hygiene.find_thread_pools()
         process = start_process("fork", worker.run_forked, ends, platform, pools, None, trouble)
+        news = b""
     ends.channel.close()
     ends.lifeline.close()
     with contextlib.suppress(OSError):
-        ends.report.send(notice("pid", process.pid))
+        ends.report.send(news + notice("pid", process.pid))
     return process
+
+
+@functools.lru_cache(maxsize=1)
+def _fork_loses_accelerator(modules_loaded: int) -> bool:
+    """A mere `torch.cuda.is_available()` in an import does that, and only a fork can tell."""
+    trial = start_process("fork", lambda: os._exit(lost_accelerator_in_fork()))
+    trial.join()
+    with contextlib.closing(trial):
+        return trial.exitcode == 1
 
 
 def _report_exit(process: Any, report: socket.socket) -> None:

@@ -42,6 +42,7 @@ class Install(NamedTuple):
     board_size: int
     manifest: Any
     surroundings: Surroundings | None
+    cores: set[int] | None
 
 
 class Attach(NamedTuple):

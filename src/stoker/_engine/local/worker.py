@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
+import torch
+
 from stoker._engine.board import STARTING, Board, Stopped
 from stoker._engine.local import hygiene, wire
 from stoker._engine.local.main_module import MainScript, import_main
@@ -104,6 +106,7 @@ class _Worker:
                     self.send(CannotStart(trouble))
                     return
                 gc.collect()
+                torch.cuda.empty_cache()  # The trainer may need what this epoch held.
 
     def _serve_epoch(
         self, install: wire.Install, jobs: Sequence[Job] | None, thread_pools: list[Any] | None
@@ -120,6 +123,7 @@ class _Worker:
             except Exception:
                 return f"The dataset could not be unpickled there:\n{traceback.format_exc()}"
         hygiene.use_one_core(hygiene.find_thread_pools() if thread_pools is None else thread_pools)
+        hygiene.restore_cores(install.cores)
         board.leave()
         runner = self._runner = Runner(jobs, board, self)
         self._parked = False
@@ -134,6 +138,7 @@ class _Worker:
             runner.close()
             self._runner = None
             self._forget(list(self._slots))
+            self._drop_unsent()
         return None
 
     def _next_message(self) -> bytes:
@@ -189,5 +194,9 @@ class _Worker:
         if slot and memory is not None:
             memory.settle()
         if self._made and isinstance(reply, Done):
-            while self._made:  # Made for a batch that failed, or that outgrew it again.
-                self._made.popitem()[0].unshare()
+            self._drop_unsent()
+
+    def _drop_unsent(self) -> None:
+        """Memory made for a batch that failed, was stopped, or outgrew it again."""
+        while self._made:
+            self._made.popitem()[0].unshare()
