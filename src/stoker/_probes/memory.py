@@ -18,19 +18,24 @@ _PRIVATE_MAPPING = re.compile(rb" [-r][-w][-x]p .*?\nPrivate_Dirty: +(\d+)", re.
 
 
 def footprint() -> tuple[int, int, int]:
-    """Return this process's mapped, resident and resident anonymous bytes."""
+    """Return this process's mapped, resident and resident anonymous bytes.
+
+    The last is 0 where the system does not tell it from the pages of mapped files, as on macOS
+    and gVisor. The guards that rest on it then stay silent.
+    """
     if not _LINUX:
         import psutil
 
         info = psutil.Process().memory_info()
-        return info.vms, info.rss, getattr(info, "private", info.rss)
+        return info.vms, info.rss, getattr(info, "private", 0)
     try:
         descriptor = os.open("/proc/self/statm", os.O_RDONLY)
     except OSError:  # Out of descriptors, which is no reason for a guard to end the job.
         return 0, 0, 0
     mapped, resident, shared = map(int, os.read(descriptor, 128).split()[:3])
     os.close(descriptor)
-    return mapped * mmap.PAGESIZE, resident * mmap.PAGESIZE, (resident - shared) * mmap.PAGESIZE
+    anonymous = resident - shared if shared else 0  # Python's own code is always a shared file.
+    return mapped * mmap.PAGESIZE, resident * mmap.PAGESIZE, anonymous * mmap.PAGESIZE
 
 
 def anonymous_bytes() -> int:
@@ -89,7 +94,7 @@ class PrivateGrowth:
         self._growth = self._copied = 0
         self._next_tick = 0.0
         self._next_look = time.monotonic() + rest_ratio * self._USUAL_WALK_SECONDS
-        self._forked = _was_forked()
+        self._forked = self._anonymous > 0 and _was_forked()
         if self._forked:
             self._unexplained = _faulted_bytes() - resident
             # Just after a fork next to nothing is private, and the walk would cost too much.

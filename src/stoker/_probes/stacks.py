@@ -10,9 +10,26 @@ import sys
 _FUTEX_CALLS = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221, "s390x": 238}
 _FUTEX_WAITS = (0, 9)  # FUTEX_WAIT and FUTEX_WAIT_BITSET
 _FUTEX_PRIVATE = 128
+_IGNORED_BY_DEFAULT = getattr(signal, "SIGURG", 0)
 
-# SIGUSR1 and SIGUSR2 belong to schedulers and users. SIGURG is ignored by default.
-STACK_SIGNAL = signal.SIGRTMAX - 5 if sys.platform == "linux" else getattr(signal, "SIGURG", 0)
+
+def _caught_signals(pid: int | str) -> int | None:
+    """A mask of the signals that a process handles, or None where the system does not tell."""
+    try:
+        mask = re.search(r"^SigCgt:\s*(\w+)", _read(pid, "status"), re.MULTILINE)
+    except OSError:
+        return None
+    return mask and int(mask[1], 16)
+
+
+def _read(pid: int | str, name: str) -> str:
+    with open(f"/proc/{pid}/{name}", encoding="latin-1") as file:
+        return file.read()
+
+
+# SIGUSR1 and SIGUSR2 belong to schedulers and users. A real-time signal kills a process that is
+# not armed yet, so it serves only where that can be seen: on Linux, but not on gVisor.
+STACK_SIGNAL = _IGNORED_BY_DEFAULT if _caught_signals("self") is None else signal.SIGRTMAX - 5
 
 
 def waits_on_own_lock(pid: int) -> bool:
@@ -42,20 +59,14 @@ def arm_stack_dumps(descriptor: int) -> None:
 def request_stack(pid: int, number: int = STACK_SIGNAL) -> bool:
     """Ask a process for its stacks. False if it is gone or not yet armed, and so was not asked."""
     with contextlib.suppress(OSError):
-        if number and (sys.platform != "linux" or _catches(pid, number)):
+        if number and (number == _IGNORED_BY_DEFAULT or _catches(pid, number)):
             os.kill(pid, number)
             return True
     return False
 
 
 def _catches(pid: int, number: int) -> bool:
-    mask = re.search(r"^SigCgt:\s*(\w+)", _read(pid, "status"), re.MULTILINE)
-    return mask is not None and bool(int(mask[1], 16) >> (number - 1) & 1)
-
-
-def _read(pid: int, name: str) -> str:
-    with open(f"/proc/{pid}/{name}", encoding="latin-1") as file:
-        return file.read()
+    return bool((_caught_signals(pid) or 0) >> (number - 1) & 1)
 
 
 def _context_switches(pid: int) -> dict[str, list[str]]:

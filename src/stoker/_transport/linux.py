@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker._probes import memfd
 from stoker._probes.stacks import arm_stack_dumps, request_stack
 from stoker._transport.segment import PAGE, WARMED_BYTES, Handle, Segment, copy_bytes, round_up
 
@@ -86,14 +87,22 @@ class Linux:
     name = "linux"
     can_fork = True
     shared_loans = 16
-    most_loans = 8192  # Far below the kernel's limit of 65,530 mappings.
+
+    def __init__(self) -> None:
+        page = self.create(PAGE)
+        page.detach()
+        frees_pages = _libc.madvise(page.address, PAGE, _MADV_REMOVE) == 0
+        # The first is far below the kernel's limit of 65,530 mappings. Where no part of a slot can
+        # be freed, as on gVisor, each kept field holds its whole batch, so few are lent.
+        self.most_loans = 8192 if frees_pages else 8
 
     def prepare(self) -> None:
         """Nothing has to outlive the trainer to clean up after it."""
 
     def create(self, size: int) -> Segment:
         size = round_up(size, PAGE)
-        descriptor = os.memfd_create("stoker")
+        descriptor = memfd.create("stoker")
+        assert descriptor is not None
         try:
             os.ftruncate(descriptor, size)
         except OSError:

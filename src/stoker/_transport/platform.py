@@ -3,11 +3,11 @@
 import functools
 import os
 import socket
-import sys
 from collections.abc import Callable
 from typing import Protocol
 
 from stoker._errors import StokerError
+from stoker._probes import memfd
 from stoker._transport.segment import Handle, Segment
 
 
@@ -32,12 +32,15 @@ class Platform(Protocol):
 
 
 def current_platform() -> Platform:
-    return platform_named(os.environ.get("STOKER_PLATFORM") or _native())
+    native = "linux" if memfd.works() else "portable"
+    return platform_named(os.environ.get("STOKER_PLATFORM") or native)
 
 
 @functools.cache
 def platform_named(name: str) -> Platform:
     if name == "linux":
+        if not memfd.works():
+            raise StokerError("STOKER_PLATFORM is 'linux', but this system has no memfd_create")
         from stoker._transport.linux import Linux
 
         return Linux()
@@ -46,14 +49,3 @@ def platform_named(name: str) -> Platform:
 
         return Portable(can_fork=name == "portable" and hasattr(os, "fork"))
     raise StokerError(f"STOKER_PLATFORM is {name!r}; use linux, portable or portable-nofork")
-
-
-@functools.cache
-def _native() -> str:
-    if sys.platform == "linux" and hasattr(os, "memfd_create"):
-        try:
-            os.close(os.memfd_create("stoker"))
-        except OSError:  # Some sandboxes forbid it.
-            return "portable"
-        return "linux"
-    return "portable"

@@ -1,8 +1,10 @@
 """Any platform: named shared memory from the standard library, and a watching thread."""
 
 import contextlib
+import errno
 import mmap
 import os
+import shutil
 import socket
 import sys
 import threading
@@ -11,7 +13,13 @@ from collections.abc import Callable
 from multiprocessing import resource_tracker
 from multiprocessing.shared_memory import SharedMemory
 
+from stoker._errors import StokerError
+from stoker._probes.host import format_bytes
 from stoker._transport.segment import PAGE, Handle, Segment, round_up
+
+
+class SharedMemoryFull(StokerError, OSError):
+    """Also an `OSError`, which a worker does not blame on the batch that it was sending."""
 
 
 class _Memory(SharedMemory):
@@ -40,6 +48,23 @@ class _Named(Segment):
         if memory is not None:
             with contextlib.suppress(FileNotFoundError):
                 memory.unlink()
+
+
+def _reserve(memory: _Memory) -> None:
+    """Take the pages now: a later write to one that /dev/shm has no room for is a bus error."""
+    try:
+        os.posix_fallocate(memory._fd, 0, memory.size)  # type: ignore[attr-defined]
+    except OSError as error:
+        memory.unlink()
+        if error.errno != errno.ENOSPC:
+            raise
+        total, _, free = shutil.disk_usage("/dev/shm")
+        raise SharedMemoryFull(
+            f"/dev/shm is full: the loader needs {format_bytes(memory.size)} more, and "
+            f"{format_bytes(free)} of {format_bytes(total)} are free. It uses /dev/shm only where "
+            "memfd_create is forbidden or STOKER_PLATFORM is set. Enlarge it (docker run "
+            "--shm-size), or load less at once: a smaller memory= or batch, or num_workers=0."
+        ) from None
 
 
 def _watch(lifeline: socket.socket, report: socket.socket | None) -> None:
@@ -76,7 +101,10 @@ class Portable:
 
     def create(self, size: int) -> Segment:
         size = round_up(size, PAGE)
-        return _Named(_Memory(create=True, size=size), size)
+        memory = _Memory(create=True, size=size)
+        if sys.platform == "linux":
+            _reserve(memory)
+        return _Named(memory, size)
 
     def attach(self, handle: Handle, descriptor: Callable[[], int], private: bool) -> Segment:
         segment = _Named(_Memory(handle.name), handle.size)
