@@ -8,7 +8,7 @@ from stoker import StokerError, __version__
 
 # name -> (module, function that takes the arguments and returns the exit status, summary)
 _COMMANDS = {
-    "demo": ("_demo", "main", "race torch's DataLoader against stoker on this machine"),
+    "demo": ("_demo.command", "main", "race torch's DataLoader against stoker on pictures"),
     "run": ("_integrations.run", "main", "run a script with stoker's loader in place of torch's"),
     "doctor": ("_doctor.command", "main", "explain a slow, leaking or stuck input pipeline"),
     "pack": ("_datasets.commands", "pack_main", "turn a dataset into a few large shards"),

@@ -1,0 +1,1 @@
+"""`stoker demo`: a race of torch's DataLoader against stoker's on an ordinary ImageFolder."""
