@@ -184,6 +184,12 @@ class DataLoader(StockLoader[_Sample_co]):
             return {}
         return checkpoint.save(read_settings(self), ledger_of(self), end_epoch)
 
+    def _stoker_up_to_date(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A state of this loader that was taken before the step, with the step's random draws."""
+        if "globals" not in state:
+            return state
+        return checkpoint.brought_up_to_date(read_settings(self), ledger_of(self), state)
+
     def __iter__(self) -> Any:
         self._stoker_before_iter()
         vars(self).pop(_STAND_IN, None)

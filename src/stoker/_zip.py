@@ -12,7 +12,7 @@ from stoker._engine.settings import index_sampler_of
 from stoker._engine.zip_iterator import Progress, ZipIterator, settings_in_zip
 from stoker._errors import StokerError
 from stoker._loader import DataLoader, uses_stock_engine
-from stoker._order import replay, samplers, stored
+from stoker._order import replay, samplers, state_checks, state_format, stored
 from stoker._order.source_batches import chosen_sampler
 
 _FORMAT = "stoker.Zip"
@@ -101,7 +101,8 @@ class Zip:
         return self._stoker_state(False)
 
     def _stoker_state(self, end_epoch: bool) -> dict[str, Any]:
-        state = {"format": _FORMAT, "version": stored.VERSION, "mode": self._mode}
+        state: dict[str, Any] = {"format": _FORMAT, "version": state_format.VERSION}
+        state["mode"] = self._mode
         if not all(map(_is_ours, self._loaders)):
             return state  # A checkpoint can still be written. Loading this says what is wrong.
         ledgers = list(map(ledger_of, self._loaders))
@@ -125,7 +126,10 @@ class Zip:
         members = [checkpoint.save_at(*place, over) for place in places]
         counts = {"restarts": restarts, "seeds": progress.seeds[:], "steps": progress.steps}
         names = list(map(str, self._names))
-        return state | {"names": names, "progress": None if over else counts, "loaders": members}
+        state |= {"names": names, "world": samplers.rank_and_world()[1], "loaders": tuple(members)}
+        state["progress"] = None if over else state_format.as_pairs(counts)
+        may_grow = all(stored.may_deal_again(index_sampler_of(one)) for one in self._loaders)
+        return state_format.with_own_copy(state, may_grow)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter()` carry on from `state`. An empty one means a fresh start."""
@@ -133,6 +137,7 @@ class Zip:
         members: list[Any] = [None] * len(settings)
         counts = None
         if not isinstance(state, Mapping) or state:
+            state = state_format.own_copy(state)
             counts = self._read(state)
             for number, name in enumerate(self._names):
                 try:
@@ -150,7 +155,9 @@ class Zip:
     def _read(self, state: Mapping[str, Any]) -> Any:
         """The progress in a state that is this Zip's."""
         self._require_resumable()
-        own = stored.read(state, _FORMAT, ("names", "mode", "progress", "loaders"))
+        own = state_format.read(state, _FORMAT, ("names", "mode", "progress", "loaders"))
+        own["progress"] = state_format.from_pairs(own["progress"])
+        state_checks.check_zip(own)
         names = list(map(str, self._names))
         if (own["names"], own["mode"], len(own["loaders"])) != (names, self._mode, len(names)):
             raise StokerError(

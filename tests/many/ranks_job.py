@@ -1,6 +1,7 @@
 """Checks that every rank of a gloo group runs. torchrun starts this file; mp.spawn calls `run`."""
 
 import datetime
+import tempfile
 import warnings
 from collections import Counter
 
@@ -8,6 +9,7 @@ import many_kit as kit
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.utils.data import DistributedSampler, Subset
 
 from stoker import DataLoader, Mix, StokerError, StokerWarning, Zip
@@ -166,6 +168,45 @@ def check_every_rank_resumes_from_rank_zeros_state(rank, world):
     assert kit.take(loader, None) == rest
     ids = loader.gather([n for batch in rest for n in batch[0]])
     assert ids == torch.randperm(41, generator=kit.seeded(3)).tolist()[4 * world :]
+
+
+def check_a_distributed_checkpoint(rank, world):
+    def stream():
+        return DataLoader(kit.SavingStream(20 + rank, True), 2, **WORKERS)
+
+    def zipped():
+        return Zip([sharded(range(6), 1, True), sharded(range(30), 2, True)], mode="cycle")
+
+    for make, key in [
+        (lambda: sharded(kit.Noisy(41), 2, True, **WORKERS), "loader"),
+        (lambda: DataLoader(range(20), 2, True), "loader"),
+        (zipped, "loader"),
+        (stream, "loader"),
+        (stream, f"loader {rank}"),
+    ]:
+        with tempfile.TemporaryDirectory() as own:
+            folder = from_all(own)[0]
+            torch.manual_seed(rank)
+            kit.take(batches := iter(loader := make()), 3)
+            dcp.save({key: loader}, checkpoint_id=folder)
+            state, rest = loader.state_dict(), kit.take(batches, None)
+            dcp.load({key: (loader := make())}, checkpoint_id=folder)
+            assert kit.take(loader, None) == rest
+    with pytest.raises(StokerError, match="specific to rank"):
+        loader.load_state_dict(from_all(state)[rank - 1])
+
+
+def check_a_distributed_checkpoint_from_fewer_ranks(rank, world):
+    with tempfile.TemporaryDirectory() as own, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(dist, "is_initialized", lambda: False)
+            patch.delenv("RANK", raising=False)
+            alone = DataLoader(range(30), 3, sampler=DistributedSampler(range(30), 1, 0))
+            seen = kit.flat(kit.take(alone, 2))
+            dcp.save({"loader": alone}, checkpoint_id=own)
+        dcp.load({"loader": (loader := sharded(range(30), 3, True))}, checkpoint_id=own)
+        assert sorted(seen + gathered(loader)) == list(range(30))
 
 
 def run(rank=None, world=None, store=None):

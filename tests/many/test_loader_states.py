@@ -249,18 +249,69 @@ def test_between_epochs_the_loader_may_change():
 def test_what_is_no_state_or_a_damaged_one_is_refused():
     loader = DataLoader(range(20), 4, True)
     state = stop(loader, 1)[0]
-    spoilt = {"torch": {"__stoker__": "bytes", "content": "AAAA"}}
+    broken = {"torch": {"__stoker__": "bytes", "content": "AAAA"}}
     for wrong, reason in [
         (None, "not the state of"),
         ({"model": 1}, "not the state of"),
-        (state | {"version": 2}, "format version 2"),
+        (state | {"version": 3}, "format version 3"),
         ({k: v for k, v in state.items() if k != "epoch"}, "damaged: it has no 'epoch'"),
         (state | {"delivered": -1}, "damaged"),
         (state | {"order": {}}, "damaged"),
-        (state | {"order": state["order"] | {"at_pull": spoilt}}, "damaged"),
+        (state | {"order": state["order"] | {"at_pull": broken}}, "damaged"),
     ]:
         with pytest.raises(StokerError, match=reason):
             loader.load_state_dict(wrong)
+
+
+def spoilt(value, path=()):
+    """Each way to put a bad value in the place of one count, with the path to it."""
+    if type(value) is int:
+        yield from ((path, bad) for bad in (-1, "3", 1.5))
+    elif isinstance(value, dict):
+        for key in value.keys() - {"loader", "version", "sampler_epoch", "checks", "saved"}:
+            yield from ((at, value | {key: new}) for at, new in spoilt(value[key], (*path, key)))
+    elif isinstance(value, tuple) and value and isinstance(value[0], dict):
+        yield from ((at, (new, *value[1:])) for at, new in spoilt(value[0], path))
+
+
+@pytest.mark.parametrize("dataset", [range(20), kit.SavingStream(20)], ids=["map", "stream"])
+def test_every_bad_count_is_refused_by_name(dataset):
+    loader = DataLoader(dataset, 4)
+    cases = list(spoilt(stop(loader, 2)[0]))
+    assert len(cases) >= 30
+    for path, state in cases:
+        with pytest.raises(StokerError, match=f"damaged.*'{path[-1]}'"):
+            loader.load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("changes", "in_order", "name"),
+    [
+        ({"delivered": 1}, {}, "delivered"),
+        ({"out_of_turn": [1]}, {}, "out_of_turn"),
+        ({"streams": None}, {}, "streams"),
+        ({"rank": 1}, {}, "rank"),
+        ({"midway": "yes"}, {}, "midway"),
+        ({"base_seed": None}, {}, "base_seed"),
+        ({"loader": None}, {}, "loader"),
+        ({"globals": [["torch", "text"]]}, {}, "globals"),
+        ({}, {"samples": 99}, "samples"),
+        ({}, {"pulled": 10**9}, "pulled"),
+        ({}, {"checks": []}, "checks"),
+        ({}, {"deals": [[0, 1, 1]]}, "deals"),
+        ({}, {"at_pull": {"torch": b"short"}}, "at_pull"),
+    ],
+)
+def test_values_that_cannot_be_are_refused_by_name(changes, in_order, name):
+    state = stop(loader := DataLoader(range(20), 4, True), 2)[0]
+    with pytest.raises(StokerError, match=f"damaged.*'{name}'"):
+        loader.load_state_dict(state | changes | {"order": state["order"] | in_order})
+
+
+def test_a_state_loads_after_going_through_json():
+    state, rest = stop(DataLoader(range(20), 4, sampler=kit.Bookmarked(20)), 2)
+    loader = DataLoader(range(20), 4, sampler=kit.Bookmarked(20))
+    assert kit.take(resumed(loader, json.loads(json.dumps(state))), None) == rest
 
 
 def test_a_users_own_values_come_back_as_they_were():

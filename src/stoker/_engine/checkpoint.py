@@ -6,14 +6,16 @@ from typing import Any
 from stoker._engine.ledger import Ledger
 from stoker._engine.settings import Settings
 from stoker._engine.stream_state import state_loses_samples
-from stoker._order import generators, plain, replay, samplers, stored
+from stoker._order import generators, replay, samplers, state_checks, state_format, stored
+from stoker._order.continuation import Continuation
 from stoker._order.cursor import Cursor
 from stoker._order.order import Order
 from stoker._order.position import Position
-from stoker._order.stored import State
+from stoker._order.source_batches import chosen_sampler
+from stoker._order.state_format import State
 
 _FORMAT = "stoker.DataLoader"
-_FIELDS = ("loader", "rank", "world", "persistent", "in_order", "generators", "seeds")
+_FIELDS = ("loader", "rank", "world", "persistent", "in_order", "generators", "seeds", "globals")
 
 
 def _describe(settings: Settings) -> dict[str, Any]:
@@ -32,8 +34,29 @@ def _own_generators(settings: Settings) -> dict[str, Any]:
     return own
 
 
+def _capture_globals(settings: Settings, ledger: Ledger) -> generators.States:
+    """Of the global generators that later epochs may draw from."""
+    sampler = settings.index_sampler
+    if settings.job.workers if sampler is None else samplers.is_torchs_own(chosen_sampler(sampler)):
+        has_own = generators.is_private(settings.generator)
+        has_own &= sampler is None or bool(samplers.own_generators(sampler))
+        drawn = {} if has_own else generators.TORCH_GLOBAL
+    else:
+        drawn = generators.GLOBALS
+    return {} if ledger.is_reseeded else generators.capture(drawn)
+
+
 def save(settings: Settings, ledger: Ledger, end_epoch: bool = False) -> State:
-    return save_at(settings, ledger, ledger.position, end_epoch or None)
+    state = save_at(settings, ledger, ledger.position, end_epoch or None)
+    return state_format.with_own_copy(state, stored.may_deal_again(settings.index_sampler))
+
+
+def brought_up_to_date(settings: Settings, ledger: Ledger, state: State) -> State:
+    """For a framework that reads ahead, and hands out a state from before the step's own draws."""
+    if ledger.position is None:
+        return state
+    with ledger.continuation.in_force():
+        return state_format.with_globals(state, _capture_globals(settings, ledger))
 
 
 def save_at(
@@ -41,16 +64,18 @@ def save_at(
 ) -> State:
     """`over` overrules the position's own view of whether its epoch has ended."""
     if position is None and ledger.loaded_state is not None:
-        return plain.encode(ledger.loaded_state)
-    if position is None:
-        place = _before_first_epoch(settings)
-    else:
-        place = position.save(settings.persistent or not settings.job.workers, over)
+        return state_format.write_loader(ledger.loaded_state)
+    with ledger.continuation.in_force():
+        if position is None:
+            place = _before_first_epoch(settings, ledger)
+        else:
+            place = position.save(settings.persistent or not settings.job.workers, over)
+        shared = _capture_globals(settings, ledger)
     rank, world = samplers.rank_and_world(settings.index_sampler)
     own = _own_generators(settings)
     state = {
         "format": _FORMAT,
-        "version": stored.VERSION,
+        "version": state_format.VERSION,
         "loader": _describe(settings),
         "rank": rank,
         "world": world,
@@ -58,12 +83,13 @@ def save_at(
         "in_order": settings.in_order or not settings.job.workers,
         "generators": generators.capture(own),
         "seeds": stored.initial_seeds(own),
+        "globals": shared,
     }
-    return plain.encode(state | place)
+    return state_format.write_loader(state | place)
 
 
-def _before_first_epoch(settings: Settings) -> State:
-    unread = _new_position(settings, 0)
+def _before_first_epoch(settings: Settings, ledger: Ledger) -> State:
+    unread = _new_position(settings, ledger, 0)
     return {
         **stored.BEFORE_FIRST_EPOCH,
         "sampler_epoch": unread.keeper_epoch(),
@@ -75,8 +101,9 @@ def read(settings: Settings, state: Mapping[str, Any]) -> State | None:
     """A checked copy of a stored state. An empty one means a fresh start, and gives None."""
     if isinstance(state, Mapping) and not state:
         return None
-    own = stored.read(state, _FORMAT, (*_FIELDS, *stored.BEFORE_FIRST_EPOCH))
-    stored.check_place(own)
+    fields = *_FIELDS, *stored.BEFORE_FIRST_EPOCH
+    own = state_format.read_loader(state_format.own_copy(state), _FORMAT, fields)
+    state_checks.check_loader(own, _own_generators(settings))
     _check_fits(settings, own)
     return own
 
@@ -93,6 +120,7 @@ def load(settings: Settings, ledger: Ledger, state: Mapping[str, Any]) -> None:
 def adopt(settings: Settings, ledger: Ledger, state: State | None) -> None:
     """Generators are set at once, since other loaders may draw from them before this one does."""
     ledger.position, ledger.loaded_state = None, state
+    ledger.continuation = Continuation(_globals_to_continue(settings, state))
     if state is None:
         return
     own: generators.Generators = _own_generators(settings)
@@ -104,12 +132,37 @@ def adopt(settings: Settings, ledger: Ledger, state: State | None) -> None:
     generators.restore(own, state["generators"])
 
 
+def _globals_to_continue(settings: Settings, state: State | None) -> generators.States:
+    """Another rank's serve only if this one was seeded alike, or has to draw the same order."""
+    if state is None:
+        return {}
+    sampler, saved = settings.index_sampler, state["globals"]
+    if samplers.rank_and_world(sampler)[0] == state["rank"]:
+        return saved
+    if stored.shares_draws(sampler) and not samplers.is_torchs_own(chosen_sampler(sampler)):
+        return saved
+    seed = generators.TORCH_GLOBAL["torch"].initial_seed()
+    is_alike = "torch" in saved and generators.torch_seed(saved["torch"]) == seed
+    return {"torch": saved["torch"]} if is_alike else {}
+
+
 def begin_epoch(settings: Settings, ledger: Ledger, served: Position | None) -> Position:
     """`served` is the last epoch of persistent workers that are still running."""
+    if ledger.loaded_state is not None:
+        ledger.continuation.begin()
+    with ledger.continuation.in_force():
+        ledger.position = _begin_epoch(settings, ledger, served)
+    return ledger.position
+
+
+def _begin_epoch(settings: Settings, ledger: Ledger, served: Position | None) -> Position:
     state, previous = ledger.loaded_state, ledger.position
     if state is None:
-        position = _new_position(settings, 0 if previous is None else previous.following_epoch())
+        epoch = 0 if previous is None else previous.following_epoch()
+        position = _new_position(settings, ledger, epoch)
         _start(settings, position, served, None)
+        if previous is not None and served is None:
+            ledger.is_reseeded = position.base_seed == previous.base_seed
     elif state["midway"]:
         _check_fits(settings, state)  # The process group may have come into being since.
         position = _resume(settings, ledger, state)
@@ -120,19 +173,20 @@ def begin_epoch(settings: Settings, ledger: Ledger, served: Position | None) -> 
         if previous is None:
             state["generators"] = generators.capture(_own_generators(settings))
         generators.restore(_own_generators(settings), state["generators"])
-        position = _follow(settings, state)
-    ledger.position = position
+        position = _follow(settings, ledger, state)
     return position
 
 
-def _new_position(settings: Settings, epoch: int) -> Position:
+def _new_position(settings: Settings, ledger: Ledger, epoch: int) -> Position:
     job, sampler = settings.job, settings.index_sampler
     order = None if sampler is None else Order(sampler, job.batched, job.dataset, epoch)
+    if order is not None:
+        order.continuation = ledger.continuation
     return Position(order, _keeper(settings), epoch, max(1, job.workers))
 
 
-def _follow(settings: Settings, ended: State) -> Position:
-    position, keeper = _new_position(settings, ended["epoch"]), _keeper(settings)
+def _follow(settings: Settings, ledger: Ledger, ended: State) -> Position:
+    position, keeper = _new_position(settings, ledger, ended["epoch"]), _keeper(settings)
     position.is_restored = True
     asked = position.keeper_epoch()
     if position.order is not None and ended["order"] is not None:
@@ -142,7 +196,7 @@ def _follow(settings: Settings, ended: State) -> Position:
         keeper.set_epoch(wanted)
     position.note_stream_epoch()
     if len(ended["streams"]) == len(position.cursors):
-        position.cursors = [Cursor(**cursor) for cursor in ended["streams"]]
+        position.cursors = list(map(Cursor.of, ended["streams"]))
     carries = ended["persistent"] and settings.persistent and ended["base_seed"] is not None
     _start(settings, position, None, (ended["base_seed"], ended["round"]) if carries else None)
     return position
@@ -165,7 +219,7 @@ def _start(
 
 
 def _resume(settings: Settings, ledger: Ledger, state: State) -> Position:
-    position = _new_position(settings, state["epoch"])
+    position = _new_position(settings, ledger, state["epoch"])
     position.resume(state, stored.deals_again(state, settings.index_sampler))
     order, dataset = position.order, settings.job.dataset
     fix = "Give it state_dict() and load_state_dict() to resume at once."

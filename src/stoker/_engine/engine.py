@@ -30,6 +30,7 @@ from stoker._engine.pool import Pool
 from stoker._engine.scheduler import Batch
 from stoker._engine.supervisor import Supervisor
 from stoker._errors import StokerError
+from stoker._interrupts import INTERRUPTS, raised_when_dropped
 from stoker._probes.host import format_bytes
 from stoker._transport.device import Stager
 from stoker._transport.slots import Slot
@@ -38,6 +39,10 @@ _TICK_SECONDS = 0.25
 _NAP_SECONDS = 0.003  # Lets tiny batches pile up, where waking for each would cost more than it.
 _GRACE_SECONDS = 2.0  # For a worker to finish its sample, and so release any lock that it holds.
 _HURRIED_GRACE_SECONDS = 0.3
+INTERRUPTED = (
+    "this iterator was interrupted in the middle of its bookkeeping, and could now lose a batch; "
+    "iterate over the loader again, after load_state_dict(state_dict()) to carry on from here"
+)
 
 
 class Engine:
@@ -104,11 +109,14 @@ class Engine:
             if self._inside:
                 raise StokerError("next() was called on a DataLoader's iterator from inside itself")
             self._check_open()
-            self._inside = True
+            is_waiting = False
             try:
+                self._inside = True
                 lane.refill(1)
                 lane.scheduler.ask()
+                is_waiting = True
                 batch = self._await(lane)
+                is_waiting = False
                 lane.epoch.ledger.notices.flush()
                 if batch is None:
                     return END
@@ -118,8 +126,9 @@ class Engine:
                     self._torn = True
                     self._after_delivery(lane)
                     self._torn = False
-            except KeyboardInterrupt:
+            except INTERRUPTS:
                 self._hurried = True
+                self._torn |= not is_waiting
                 raise
             finally:
                 self._inside = False
@@ -128,10 +137,7 @@ class Engine:
         if self.closed:
             raise StokerError(self._fatal or "the loader was closed; iterate over it again")
         if self._torn:
-            raise StokerError(
-                "this iterator was interrupted in the middle of its bookkeeping, and could now "
-                "lose a batch; iterate over the loader again"
-            )
+            raise StokerError(INTERRUPTED)
 
     def _after_delivery(self, lane: Lane) -> None:
         scheduler = lane.scheduler
@@ -348,8 +354,11 @@ class Engine:
             self._lanes.clear()
             self._owners.clear()
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self) -> Any:
+        try:
+            self.close()
+        except INTERRUPTS as error:
+            return raised_when_dropped(error)
 
 
 def _lead(lane: Lane) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stoker._engine import checkpoint
+from stoker._engine.dataset_changes import Changes
 from stoker._engine.ledger import Ledger
 from stoker._engine.messages import Skip
 from stoker._engine.settings import Settings
@@ -32,6 +33,7 @@ class Epoch:
         # An end may show only when it is read, so a state can have been taken after the last batch.
         self.may_be_over = self.position.may_be_over
         self._log = ledger.log = PassLog(self.order, self.job.dataset)
+        self.changes: Changes | None = None  # For workers that persist.
         self._checks_set_epoch = True
         self._requested = self._closing = False
         ledger.guards.begin_epoch(self.job)
@@ -45,6 +47,7 @@ class Epoch:
         if self._requested:
             return
         self._requested = True
+        self.ledger.continuation.catch_up()  # The script may have restored its generators by now.
         if self.ledger.position is self.position:
             self.ledger.loaded_state = None
         iterates = getattr(self.job.dataset, "__iter__", None) if self.order is None else None

@@ -34,23 +34,59 @@ class InlineReader:
         self._watch = SampleWatch(job, ledger.notices.once, ledger.guards.trainer_leaks(job))
         self._stream: Stream | None = None
         self._batches = 0
+        self._ticket: Ticket | None = None
+        self._is_continued = False  # A resumed stream draws as it would in an unbroken run.
         if job.is_stream:
             self._stream = Stream(job, board, self._fetcher.speedups, in_worker=False)
             position = epoch.position
-            self._stream.open(position.cursors[0] if position.is_restored else None)
-            position.live_cursor = functools.partial(_cursor_of, weakref.ref(self._stream))
+            self._draws_before = ledger.continuation.draws
+            with ledger.continuation.in_force():
+                self._stream.open(position.cursors[0] if position.is_restored else None)
+            self._is_continued = bool(ledger.continuation)
+            self._undelivered = self._stream.batches - position.delivered
+            position.live_cursor = functools.partial(_cursor_of, weakref.ref(self))
         elif job.threads > 1:
             # They are idle between batches, so a fork finds none of them holding a lock.
             self._fetcher.read_ahead = ReadAhead(job.threads)
 
     def next(self) -> Any:
-        epoch = self._epoch
+        if not self._is_continued:
+            return self._next()
+        continuation = self._epoch.ledger.continuation
+        with continuation.in_force():
+            batch = self._next()
+        self._is_continued = continuation.draws > self._draws_before and bool(continuation)
+        return batch
+
+    def recover(self) -> bool:
+        """After an interrupt, make ready to load the same batch again; false if that cannot be."""
+        order, delivered = self._epoch.order, self._epoch.position.delivered
+        if order is None:
+            return not self._is_ahead_of(delivered)
+        if self._ticket is not None and order.pulled - len(order.waiting) > delivered:
+            order.waiting.appendleft(self._ticket)
+        return not order.was_interrupted and order.pulled - len(order.waiting) == delivered
+
+    def _is_ahead_of(self, delivered: int) -> bool:
+        assert self._stream is not None
+        return self._stream.batches > delivered + self._undelivered
+
+    def cursor(self, received: int) -> Cursor:
+        """The stream's place once the loop has got so many batches."""
+        stream, position = self._stream, self._epoch.position
+        assert stream is not None
+        if position.before is not None and not position.finished and self._is_ahead_of(received):
+            return stream.cursor_before_batch()
+        return stream.cursor()
+
+    def _next(self) -> Any:
+        epoch, self._ticket = self._epoch, None
         if epoch.ledger.notices.pending:
             epoch.ledger.notices.flush()
         if epoch.order is None:
             ticket: Ticket | None = Ticket(0, 0, self._job.batch_size or 1, None, None)
         else:
-            ticket = epoch.order.pull()
+            ticket = self._ticket = epoch.order.pull()
         if ticket is None:
             return END
         if events.observers:
@@ -88,6 +124,7 @@ class InlineReader:
         if batch is _NOTHING and self._stream is not None:
             if epoch.skipping is not None:
                 epoch.skipping.record(ticket, source.skips, 0)
+            self._undelivered += not self._stream.ended
             return END if self._stream.ended else _NOTHING
         self._consume(ticket)
         skips, substitute = source.skips, False
@@ -169,13 +206,13 @@ class InlineReader:
     def close(self) -> None:
         position = self._epoch.position
         if self._stream is not None:
-            position.cursors[0], position.live_cursor = self._stream.cursor(), None
+            position.cursors[0], position.live_cursor = self.cursor(position.received()), None
         if self._fetcher.read_ahead is not None and self._pid == os.getpid():
             self._fetcher.read_ahead.close(wait=position.finished)
         self._epoch.close()
 
 
-def _cursor_of(reference: "weakref.ref[Stream]") -> Cursor:
-    stream = reference()
-    assert stream is not None
-    return stream.cursor()
+def _cursor_of(reference: "weakref.ref[InlineReader]", received: int) -> Cursor:
+    reader = reference()
+    assert reader is not None
+    return reader.cursor(received)

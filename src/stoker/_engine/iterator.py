@@ -1,19 +1,23 @@
 """What `iter(loader)` returns."""
 
 import dataclasses
+import sys
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from stoker._engine.backends import make_engine
-from stoker._engine.engine import Engine
+from stoker._engine.dataset_changes import ChangeWatch
+from stoker._engine.engine import INTERRUPTED, Engine
 from stoker._engine.epoch import END, Epoch
 from stoker._engine.inline import InlineReader
 from stoker._engine.ledger import Ledger
 from stoker._engine.settings import Settings
 from stoker._errors import StokerError
+from stoker._interrupts import INTERRUPTS, raised_when_dropped
 from stoker._torch_private import profiler_enabled
 from stoker._transport.device import Stager, stager_for
 
@@ -36,6 +40,7 @@ class BatchIterator:
         self._stager: Stager | None = None
         self._epoch: Epoch | None = None
         self._handles: list[Any] = []
+        self._changes = ChangeWatch({})
         self._closed = self._spent = False
         ledger.iterators.add(self)
         self.restart(settings, stream_length)
@@ -52,10 +57,15 @@ class BatchIterator:
             self._release()
         self._settings, self._stream_length = settings, stream_length
         self._yielded = 0
-        self._closed = self._spent = False
+        self._closed = self._spent = self._interrupted = False
         loaded = self._ledger.loaded_state
         try:
-            self._start(Epoch(settings, self._ledger, served))
+            epoch = Epoch(settings, self._ledger, served)
+            if served is not None:
+                epoch.changes = self._changes.look()
+            elif settings.persistent:
+                self._changes = ChangeWatch(settings.job.roots())
+            self._start(epoch)
             self._ledger.notices.flush()
         except BaseException:
             self.close()
@@ -91,25 +101,52 @@ class BatchIterator:
     def __next__(self) -> Any:
         if self._spent:
             raise StopIteration
+        if self._interrupted:
+            self._recover()
+        self._begin_request()
         ledger = self._ledger
-        ledger.waiting_since = started = time.perf_counter()
         try:
-            if profiler_enabled():
-                with torch.autograd.profiler.record_function(
-                    "enumerate(DataLoader)#stoker.__next__"
-                ):
+            try:
+                ledger.waiting_since = time.perf_counter()
+                if profiler_enabled():
+                    with torch.autograd.profiler.record_function(
+                        "enumerate(DataLoader)#stoker.__next__"
+                    ):
+                        batch = self._read()
+                else:
                     batch = self._read()
-            else:
-                batch = self._read()
-        finally:
-            ledger.waiting_since = None
-            ledger.stats.wait_seconds += time.perf_counter() - started
-        if batch is END:
-            raise StopIteration
-        self._yielded += 1
-        if self._stream_length is not None and self._yielded > self._stream_length:
-            self._warn_of_length()
-        return batch
+            finally:
+                since, ledger.waiting_since = ledger.waiting_since, None
+                now = time.perf_counter()
+                ledger.stats.wait_seconds += now - (since or now)
+            if batch is END:
+                raise StopIteration
+            self._yielded += 1
+            if self._stream_length is not None and self._yielded > self._stream_length:
+                self._warn_of_length()
+            self._request[0].before = None
+            return batch
+        except Exception:
+            self._request[0].before = None
+            raise
+        except BaseException:
+            position, position.before = self._request
+            self._interrupted = True
+            raise
+
+    def _begin_request(self) -> None:
+        """Until the batch is returned, a state does not count it."""
+        position = self._epoch.position  # type: ignore[union-attr]
+        self._request = position, position.mark()
+        position.before = self._request[1]
+
+    def _recover(self) -> None:
+        """After Ctrl-C inside `next()`, go on only if no batch can be lost."""
+        position = self.epoch.position
+        is_whole = position.delivered == position.received()
+        if not is_whole or (self._inline is not None and not self._inline.recover()):
+            raise StokerError(INTERRUPTED)
+        self._interrupted = False
 
     def _read(self) -> Any:
         if self._closed:
@@ -126,6 +163,7 @@ class BatchIterator:
         epoch.finish()
         if epoch.may_be_over and self.rolls_over:
             self.restart(self._settings, self._stream_length)
+            self._begin_request()
             return self._read()
         self._spent = True
         if not self._settings.persistent:
@@ -165,8 +203,13 @@ class BatchIterator:
         self._closed = True
         self._release()
 
-    def __del__(self) -> None:
-        self._release()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> Any:
+        # By then the workers are closed, and the modules that a sampler uses may be gone.
+        if not is_finalizing():
+            try:
+                self._release()
+            except INTERRUPTS as error:
+                return raised_when_dropped(error)
 
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("a DataLoader's iterator cannot be pickled")

@@ -127,7 +127,7 @@ class Lane:
         begin = Begin(
             self.number, worker, position.base_seed, position.round, cursor if known else None
         )
-        self._pool.send(self.process_of(worker), begin)
+        self._pool.send(self.process_of(worker), begin._replace(changes=self.epoch.changes))
 
     def refill(self, extra: int) -> None:
         """Pull the order as far ahead as stock does, or further where that cannot be seen."""

@@ -9,6 +9,7 @@ from typing import Any
 from stoker._engine.guards import Guards
 from stoker._engine.notices import Notices
 from stoker._engine.stats import Stats
+from stoker._order.continuation import Continuation
 from stoker._order.passes import PassLog
 from stoker._order.position import Position
 
@@ -25,6 +26,8 @@ class Ledger:
         self.position: Position | None = None
         self.log: PassLog | None = None
         self.loaded_state: dict[str, Any] | None = None  # Takes effect at the next `iter()`.
+        self.continuation = Continuation({})
+        self.is_reseeded = False  # The script seeds the generator alike before every epoch.
         self.split_bytes: int | None = None  # The size of last epoch's batches, if they were split.
         self.reserve = 0  # Further split batches that it took to keep the workers busy.
         self.skipped_before: set[Hashable] = set()
@@ -57,5 +60,6 @@ def ledger_of(owner: object) -> Ledger:
         inherited, ledger = ledger, Ledger(id(owner))
         if inherited is not None and inherited.owner[0] == id(owner):
             ledger.loaded_state = inherited.loaded_state  # Loaded before the ranks were forked.
+            ledger.continuation = inherited.continuation
         vars(owner)["_ledger"] = ledger
     return ledger

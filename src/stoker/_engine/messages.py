@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from stoker._engine.dataset_changes import Changes
 from stoker._order.cursor import Cursor
 from stoker._speedups.session import Usage
 from stoker._transport.parcel import Parcel
@@ -40,6 +41,7 @@ class Begin(NamedTuple):
     base_seed: int
     round: int  # Earlier epochs that persistent workers served; they are set up only once.
     cursor: Cursor | None  # Where to pick a stream up.
+    changes: Changes | None = None  # To the trainer's dataset, since persistent workers started.
 
 
 class Mode(enum.IntEnum):

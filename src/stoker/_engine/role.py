@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from stoker._engine import events
+from stoker._engine import dataset_changes, events
 from stoker._engine.board import COLLATING, SENDING, Board
 from stoker._engine.failures import Blame, capture, summary
 from stoker._engine.fetcher import Fetcher, blame_collation, name_row
@@ -17,8 +17,9 @@ from stoker._engine.seeding import Seeder, seed_as_stock_does
 from stoker._engine.stream import Stream
 from stoker._engine.vitals import seconds_not_blocked
 from stoker._engine.watch import SampleWatch
-from stoker._order.generators import States, capture_globals
+from stoker._order.generators import States, capture_globals, globals_preserved
 from stoker._probes import reseeds
+from stoker._probes.walk import attributes
 from stoker._torch_private import make_worker_info, publish_worker_info
 from stoker._transport import rows
 from stoker._transport.culprit import find_unpicklable, refuses
@@ -46,6 +47,9 @@ class Role:
         self._mould: Mould | None = None
         self._stream: Stream | None = None
         self._start_generators: States | None = None
+        self._changes: dataset_changes.Changes | None = None
+        self._given_epoch = attributes(job.dataset).get("epoch")
+        self._opened_in_epoch: int | None = None
         self._tell = functools.partial(_tell, send, begin.job, begin.worker)
         seed_as_stock_does(begin.base_seed, begin.worker)
         publish_worker_info(self._info)
@@ -66,9 +70,32 @@ class Role:
         self._probed.clear()
         self._epoch_failure = None
         self.fetcher.declined = False
-        if self.job.is_stream and self._setup_failure is None:
+        if begin.changes is not None and self._setup_failure is None:
+            self._take_changes(begin.changes, begin.round)
+        if self.job.is_stream and self._setup_failure is self._epoch_failure is None:
             self._open_stream(begin)
         events.emit("worker_ready", name=self.job.name, worker=begin.worker)
+
+    def _take_changes(self, changes: dataset_changes.Changes, round: int) -> None:
+        try:
+            with (
+                globals_preserved()
+            ):  # A `set_epoch` that shuffles must do so alike in all workers.
+                seed_as_stock_does(self.base_seed + round, 0)
+                text = dataset_changes.apply(self.job.roots(), changes, self._changes)
+        except Exception as error:
+            self._epoch_failure = capture(error, self._place, "It was raised by set_epoch.")
+            return
+        self._changes = changes
+        self._given_epoch = changes.epochs.get(("dataset",), self._given_epoch)
+        if text:
+            self._tell("changes", text)
+
+    def _own_epoch(self) -> int | None:
+        """The epoch of a stream that has counted on from the one that it was given."""
+        dataset = self.job.dataset
+        epoch = attributes(dataset).get("epoch") if hasattr(type(dataset), "set_epoch") else None
+        return epoch if type(epoch) is int and epoch != self._given_epoch else None
 
     def seed_threads(self, task: Task) -> None:
         """Threads share the generators, so a task is the least that can have its own seed."""
@@ -81,6 +108,9 @@ class Role:
             self._stream.watch = self._watch.begin_stream()
         self._start_generators = capture_globals() if begin.round and not begin.cursor else None
         try:
+            if begin.cursor is not None and begin.cursor.epoch is not None:
+                self.job.dataset.set_epoch(begin.cursor.epoch)
+            self._opened_in_epoch = self._own_epoch()
             self._stream.open(begin.cursor)
         except Exception as error:
             note = "It was raised as the iterable dataset was started."
@@ -151,6 +181,8 @@ class Role:
         if stream.ended:
             self._watch.end_stream()
         cursor = stream.cursor()
+        if (epoch := self._own_epoch() if stream.ended else self._opened_in_epoch) is not None:
+            cursor = cursor._replace(epoch=epoch)
         if cursor.generators is None and self._start_generators is not None:
             cursor = cursor._replace(generators=self._start_generators)
         self._start_generators = None

@@ -1,7 +1,6 @@
 """Reading one copy of an iterable dataset, and picking it up again where it stood."""
 
 import contextlib
-import copy
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +12,7 @@ from stoker._engine.failures import Blame, summary
 from stoker._engine.messages import Job, Skip
 from stoker._engine.stream_state import StreamState
 from stoker._errors import StokerError
-from stoker._order import generators
+from stoker._order import generators, plain
 from stoker._order.cursor import Cursor
 from stoker._order.throttle import Throttle
 from stoker._probes.repeats import digest
@@ -28,7 +27,7 @@ class Stream:
         self.skips: list[Skip] = []
         self.watch: Callable[[Any], None] | None = None
         self.ended = False
-        self._job = job
+        self.job = job
         self._board = board
         self._speedups = speedups
         self._in_worker = in_worker
@@ -39,12 +38,14 @@ class Stream:
         self._state = StreamState(job.dataset)
         self._throttle = Throttle()
         self._opened_at = Cursor()
+        self._before_batch: tuple[int, Any, int | None] = 0, _NOTHING, None
+        self._last_saved = Cursor()
         self._moved = False
         self._at_start: generators.States = {}  # In the trainer: what a replay has to draw from.
 
     def open(self, cursor: Cursor | None) -> None:
         """Start an epoch, or pick one up at `cursor`."""
-        cursor = self._opened_at = cursor or Cursor()
+        cursor = self._opened_at = self._last_saved = cursor or Cursor()
         saved, states = cursor.saved or {}, cursor.generators or {}
         self._state.load(saved)
         if self._in_worker:
@@ -66,7 +67,7 @@ class Stream:
                 self._batches = cursor.saved_at
                 start = self._state.carry_on if cursor.saved_at else self._state.begin
                 self._iterator = start(saved)
-                self._replay(cursor, self._job.collate_fn)
+                self._replay(cursor, self.job.collate_fn)
             self._moved = False
 
     def _replay(self, cursor: Cursor, collate: Callable[[Any], Any]) -> None:
@@ -78,7 +79,7 @@ class Stream:
             try:
                 items = list(self.items(0))
                 if items:
-                    collate(items if self._job.batched else items[0])  # For its random draws.
+                    collate(items if self.job.batched else items[0])  # For its random draws.
             except Exception:  # It was reported when it first happened.
                 continue
         self.skips.clear()
@@ -87,7 +88,7 @@ class Stream:
         if self._batches != cursor.batches or check is None or check != cursor.check:
             reason = "its items cannot be compared" if check is None else "it gave other items"
             raise StokerError(
-                f"cannot pick {type(self._job.dataset).__name__} up after {cursor.batches} "
+                f"cannot pick {type(self.job.dataset).__name__} up after {cursor.batches} "
                 f"batches: replayed from the same seed, {reason}, so samples could be lost or "
                 "repeated. Make it repeatable, or give it state_dict() and load_state_dict()."
             )
@@ -99,7 +100,7 @@ class Stream:
         self._begin_batch()
         self._last, failure, count, in_a_row = _NOTHING, None, 0, 0
         self._first_item = self._items
-        size = self._job.batch_size or 1
+        size = self.job.batch_size or 1
         get = self._speedups.around(next)
         while count < size:
             self._board.enter(task, count)
@@ -115,7 +116,7 @@ class Stream:
                 return
             except Exception as error:
                 in_a_row = in_a_row + 1 if failure is not None else 1
-                if not self._job.skips_errors or in_a_row > _MOST_FAILURES_IN_A_ROW:
+                if not self.job.skips_errors or in_a_row > _MOST_FAILURES_IN_A_ROW:
                     raise Blame(error, self._where()) from None
                 failure = error
                 self.skips.append(self._skip(self._items, summary(error)))
@@ -133,7 +134,7 @@ class Stream:
     def _skip(self, item: int, reason: str) -> Skip:
         info = get_worker_info()
         where = f" in worker {info.id}" if self._in_worker and info else ""
-        return Skip(item, f"item {item} of {type(self._job.dataset).__name__}{where}", reason)
+        return Skip(item, f"item {item} of {type(self.job.dataset).__name__}{where}", reason)
 
     def skip_rows(self, misfits: list[Skip]) -> None:
         """Add the last batch's misfits to `skips`, under their numbers in the stream."""
@@ -144,8 +145,10 @@ class Stream:
     def _begin_batch(self) -> None:
         if not (self._batches or self._in_worker or self._opened_at.batches):
             self._at_start = generators.capture_globals() | self._at_start
-        self._batches += 1
+        if not self._in_worker:
+            self._before_batch = self._batches, self._last, self._check
         self._moved = True
+        self._batches += 1
 
     def _next_early(self) -> Any:
         try:
@@ -160,9 +163,9 @@ class Stream:
 
     def take(self) -> list[Any]:
         """As `items`, for the trainer, where nothing watches each item."""
-        if self._job.skips_errors or self._state.early or self.ended:
+        if self.job.skips_errors or self._state.early or self.ended:
             return list(self.items(0))
-        size = self._job.batch_size or 1
+        size = self.job.batch_size or 1
         items: list[Any] = []
         self._begin_batch()
         try:
@@ -177,12 +180,12 @@ class Stream:
         return items
 
     def _where(self) -> str:
-        name = type(self._job.dataset).__name__
+        name = type(self.job.dataset).__name__
         return f"It was raised by {name} after {self._items} items of this epoch."
 
     def is_whole(self, count: int) -> bool:
         """Whether `count` items make a batch to deliver."""
-        return count > 0 and not (self._job.drop_last and count < (self._job.batch_size or 1))
+        return count > 0 and not (self.job.drop_last and count < (self.job.batch_size or 1))
 
     def _digest_last(self) -> int | None:
         if self._last is not _NOTHING:
@@ -208,8 +211,28 @@ class Stream:
     def _cursor_in_trainer(self) -> Cursor:
         cursor = Cursor(self._batches, self._digest_last(), ended=self.ended)
         if (saved := self._state.take(self._iterator, self.ended)) is not None:
-            return cursor._replace(saved=copy.deepcopy(saved), saved_at=self._batches)
-        if self.ended:
-            return cursor
-        drawn = generators.changed(self._at_start, generators.capture_globals())
-        return cursor._replace(generators=self._at_start if self._opened_at.batches else drawn)
+            self._last_saved = cursor._replace(saved=plain.copy_of(saved), saved_at=self._batches)
+            return self._last_saved
+        return cursor if self.ended else cursor._replace(generators=self._to_replay_from())
+
+    def _to_replay_from(self) -> generators.States:
+        if self._opened_at.batches:
+            return self._at_start
+        return generators.changed(self._at_start, generators.capture_globals())
+
+    @property
+    def batches(self) -> int:
+        return self._batches
+
+    def cursor_before_batch(self) -> Cursor:
+        """In the trainer, where the stream stood before the batch that it began last.
+
+        Its own state has moved on since, so it is replayed from the last one that was taken.
+        """
+        batches, last, check = self._before_batch
+        if batches == self._opened_at.batches:
+            return self._opened_at
+        known = self._last_saved if self._last_saved.batches <= batches else self._opened_at
+        check = check if last is _NOTHING else digest(last)
+        states = known.generators if known.saved_at else self._to_replay_from()
+        return Cursor(batches, check, known.saved, known.saved_at, states)

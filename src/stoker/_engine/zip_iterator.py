@@ -158,14 +158,15 @@ class ZipIterator:
             vars(progress).update(vars(Progress.fresh(len(self._loaders))))
             self.begin(progress)
             return next(self)
-        step = [self._step.pop(number) for number in range(len(self._loaders))]
-        progress.steps += 1
-        progress.before.clear()
-        self._may_be_over = False
-        for item in step:
-            if isinstance(item, _Failed):
-                raise item.errors.pop()
-        return dict(zip(self._names, step, strict=True)) if self._keyed else step
+        items = [self._step[number] for number in range(len(self._loaders))]
+        failed = next((item for item in items if isinstance(item, _Failed)), None)
+        step = dict(zip(self._names, items, strict=True)) if self._keyed else items
+        # Nothing is called from here on, so Ctrl-C cannot come between counting and returning.
+        self._step, self._may_be_over = {}, False
+        progress.steps, progress.before = progress.steps + 1, {}
+        if failed is not None:
+            raise failed.errors.pop()
+        return step
 
     def _finish(self) -> None:
         self._progress.over = True

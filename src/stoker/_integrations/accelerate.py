@@ -28,6 +28,7 @@ def adapt(module: str) -> None:
     if hasattr(dispatcher, "_update_state_dict"):
         wrap(dispatcher, "_fetch_batches", _dispatch)
         wrap(dispatcher, "load_state_dict", _load_on_reader)
+        wrap(sys.modules[module].DataLoaderAdapter, "state_dict", _state)
 
 
 def _prepare(prepare: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -74,6 +75,11 @@ def _dispatch(fetch: Callable[..., Any], wrapper: Any, *arguments: Any) -> Any:
     fetched = fetch(wrapper, *arguments)
     wrapper.dl_state_dict = state
     return fetched
+
+
+def _state(state_dict: Callable[..., Any], wrapper: Any) -> Any:
+    state, loader = state_dict(wrapper), wrapper.base_dataloader
+    return loader._stoker_up_to_date(state) if _is_ours(loader) and state else state
 
 
 def _load_on_reader(load: Callable[..., None], wrapper: Any, *arguments: Any, **named: Any) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -99,3 +100,8 @@ def borrowed(states: States) -> Iterator[None]:
 def draw_seed(generator: torch.Generator | None) -> int:
     """One draw, exactly as the stock loader makes it."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
+def torch_seed(state: bytes) -> int:
+    """The `initial_seed()` of a torch generator in this state."""
+    return int.from_bytes(state[:8], sys.byteorder)

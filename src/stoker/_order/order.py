@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from torch.utils.data import BatchSampler
 
 from stoker._order import dealing, generators, plain, samplers
+from stoker._order.continuation import Continuation
 from stoker._order.mix import Mix
 from stoker._order.seeds import key_number
-from stoker._order.source_batches import SourceBatches, chosen_sampler
+from stoker._order.source_batches import SourceBatches, chosen_sampler, mix_moves_on
 from stoker._order.throttle import Throttle
 
 # The own state of a "sampler", of its "iterator" or of both, after so many "batches".
@@ -62,9 +63,13 @@ class Order:
         self.first_snapshot: Snapshot | None = None
         self.snapshots: deque[Snapshot] = deque(maxlen=2)
         self.follows_restored = False  # The epoch before it ended in an earlier run.
+        self.continuation = Continuation({})
+        self.was_interrupted = False  # Inside the sampler, whose iterator may have lost indices.
+        self._may_draw = True
         self._batched = batched
         self._mix = dataset if isinstance(dataset, Mix) else None
-        self._spreads = self._mix is not None and samplers.shuffles(index_sampler)
+        self.moves_on = mix_moves_on(dataset, index_sampler)
+        self._shuffles = self._mix is not None and samplers.shuffles(index_sampler)
         self._throttle: Throttle | None = None
         self._epoch_after_iter: int | None = None
         self._length: int | None = None
@@ -72,9 +77,10 @@ class Order:
     def open(self) -> None:
         """Stock's `iter()` on the index sampler."""
         if not self.batch_size:
-            before = generators.capture(self.watched)
-            self.start()
-            self.at_iter = generators.changed(before, generators.capture(self.watched))
+            with self.continuation.in_force():
+                before = generators.capture(self.watched)
+                self.start()
+                self.at_iter = generators.changed(before, generators.capture(self.watched))
 
     def start(self, skip: int = 0) -> None:
         self.sampler_epoch = self.keeper_epoch()
@@ -128,7 +134,18 @@ class Order:
             return self.waiting.popleft()
         if self.exhausted:
             return None
-        return self._first_ticket() if self.at_pull is None else self.next_ticket()
+        try:
+            return self._drawing_ticket() if self._may_draw else self.next_ticket()
+        except BaseException as error:
+            self.was_interrupted |= not isinstance(error, Exception)
+            raise
+
+    def _drawing_ticket(self) -> Ticket | None:
+        with self.continuation.in_force():
+            ticket = self._first_ticket() if self.at_pull is None else self.next_ticket()
+        drew = generators.GLOBALS.keys() & {*self.at_iter, *(self.at_pull or ())}
+        self._may_draw = bool(drew and self.continuation and not self.predictable)
+        return ticket
 
     def peek(self) -> Ticket | None:
         if (ticket := self.pull()) is not None:
@@ -179,9 +196,10 @@ class Order:
         return Ticket(number, position, rows, keys, indices, snapshot)
 
     def _locate(self, mix: Mix, indices: Any) -> Any:
+        epoch, spreads = (self.epoch, self._shuffles) if self.moves_on else (0, False)
         if self._batched:
-            return mix._locate_all(indices, self.epoch, self._spreads)
-        return mix._locate(indices, self.epoch, self._spreads)
+            return mix._locate_all(indices, epoch, spreads)
+        return mix._locate(indices, epoch, spreads)
 
     def _latest_snapshot(self, throttle: Throttle) -> Snapshot:
         if throttle.allows():
@@ -198,7 +216,7 @@ class Order:
 
     def ends_after(self, delivered: int) -> bool:
         """Whether the epoch has no more than `delivered` batches, as far as can be known."""
-        if delivered < self.pulled or not delivered:
+        if delivered < self.pulled or not delivered or self.was_interrupted:
             return False
         # Pulling early is visible, so it is done only where the end is expected.
         if self.iterator is not None and (self.deals or delivered == self._expected_length()):

@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import functools
 import random
 import zlib
 from collections import OrderedDict, defaultdict, deque
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 _TAG = "__stoker__"
+_REMEMBERED_BYTES = 8192
 _ATOMS = frozenset({int, float, bool, str, type(None)})
 
 
@@ -21,7 +23,7 @@ def encode(value: Any) -> Any:
     if kind in _ATOMS:
         return value
     if kind is bytes:
-        return _tagged("bytes", base64.b64encode(zlib.compress(value, 1)).decode())
+        return _tagged("bytes", (_text if len(value) > _REMEMBERED_BYTES else _recent_text)(value))
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcmM":
         name = "array" if kind is np.ndarray else "scalar"
         return _tagged(name, [encode(value.tobytes()), value.dtype.str, list(value.shape)])
@@ -30,6 +32,13 @@ def encode(value: Any) -> Any:
     if kind is deque:
         return _tagged("deque", [encode(list(value)), value.maxlen])
     return _copy(value, encode)
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(zlib.compress(data, 1)).decode()
+
+
+_recent_text = functools.lru_cache(16)(_text)  # Step after step, generators' states are the same.
 
 
 def _tagged(name: str, content: Any) -> dict[str, Any]:

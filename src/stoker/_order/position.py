@@ -25,7 +25,9 @@ class Position:
         self.opens_twice = False  # As stock's first iterator does, once its workers run.
         self.cursors: list[Cursor] = [Cursor()] * copies
         self.turn = 0  # The copy of a stream that the next batch comes from.
-        self.live_cursor: Callable[[], Cursor] | None = None
+        self.live_cursor: Callable[[int], Cursor] | None = None  # After so many batches.
+        # While the loop asks for a batch, and after that was interrupted: the `mark` from before.
+        self.before: tuple[Any, ...] | None = None
         self._keeper = keeper
         self._overruled: int | None = None  # The keeper's epoch before a state set another.
         self._last: Ticket | None = None
@@ -48,14 +50,30 @@ class Position:
         if not self._out_of_turn and ticket.number == self.delivered - 1:
             self._last = ticket
             return
-        self._out_of_turn[ticket.number] = ticket
+        self._out_of_turn = {**self._out_of_turn, ticket.number: ticket}  # A mark has the old one.
         while (due := self._last.number + 1 if self._last else 0) in self._out_of_turn:
             self._last = self._out_of_turn.pop(due)
 
     def advance_stream(self, copy: int, cursor: Cursor, delivered: bool) -> None:
-        self.cursors[copy] = self.cursors[copy].then(cursor)
+        cursors = self.cursors[:]  # A mark has the old list.
+        cursors[copy] = cursors[copy].then(cursor)
+        self.cursors, self.turn = cursors, (copy + 1) % len(cursors)
         self.delivered += delivered
-        self.turn = (copy + 1) % len(self.cursors)
+
+    def mark(self) -> tuple[Any, ...]:
+        """All that a batch changes. It is taken for every batch, so it copies nothing."""
+        return self.delivered, self.turn, self.cursors, self._last, self._out_of_turn
+
+    def received(self) -> int:
+        """Batches that the loop has got, without one that is on its way to it."""
+        return self.delivered if self.before is None else self.before[0]
+
+    def _as_received(self) -> "Position":
+        if self.before is None:
+            return self
+        was = copy.copy(self)
+        was.delivered, was.turn, was.cursors, was._last, was._out_of_turn = self.before
+        return was
 
     def frozen(self) -> "Position":
         """A copy that later batches do not move, unless it has a `live_cursor`."""
@@ -64,7 +82,7 @@ class Position:
         return frozen
 
     def is_over(self) -> bool:
-        if self.order is not None and not self.finished:
+        if self.order is not None and not self.finished and self.before is None:
             self.finished = self.order.ends_after(self.delivered)
         return self.finished
 
@@ -78,8 +96,11 @@ class Position:
 
         `over` overrules the position's own view of whether its epoch has ended.
         """
+        return self._as_received()._save(carries_over, over)
+
+    def _save(self, carries_over: bool, over: bool | None) -> dict[str, Any]:
         if self.live_cursor is not None:
-            self.cursors[0] = self.live_cursor()
+            self.cursors[0] = self.live_cursor(self.delivered)
         order, cursors = self.order, self.cursors if self.order is None else []
         if over is None:
             over = self.is_over() or (order is None and all(one.ended for one in cursors))
@@ -116,7 +137,7 @@ class Position:
         self.note_stream_epoch()
         if self.order is None:
             if len(state["streams"]) == len(self.cursors):  # Or nothing was read yet.
-                self.cursors = [Cursor(**cursor) for cursor in state["streams"]]
+                self.cursors = list(map(Cursor.of, state["streams"]))
             return
         same_rank = samplers.rank_and_world(self.order.index_sampler)[0] == state["rank"]
         old_world = state["world"] if deals_again else None

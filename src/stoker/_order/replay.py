@@ -13,7 +13,10 @@ from stoker._order.order import Order, Snapshot, Ticket
 from stoker._order.seeds import key_number
 
 Saved = dict[str, Any]
-FIELDS = "batches", "samples", "pulled", "checks", "snapshot", "at_iter", "at_pull", "idle", "deals"
+FIELDS = (
+    *("batches", "samples", "pulled", "checks", "snapshot"),
+    *("at_iter", "at_pull", "idle", "deals", "moves_on"),
+)
 
 
 def save(order: Order, last: Ticket | None) -> Saved:
@@ -36,6 +39,7 @@ def save(order: Order, last: Ticket | None) -> Saved:
         "at_pull": at_pull,
         "idle": idle,
         "deals": order.deals,
+        "moves_on": order.moves_on,
     }
 
 
@@ -70,6 +74,7 @@ def forecast(orders: list[Order]) -> None:
     idle = [order for order in orders if order.at_pull is None and order.predictable]
     with contextlib.ExitStack() as stack:
         for order in idle:
+            stack.enter_context(order.continuation.in_force())
             order.forecast = generators.capture(order.watched)
             stack.enter_context(generators.preserved(order.watched))
             is_large = dealing.is_large(order.sampler)
@@ -81,6 +86,7 @@ def resume(order: Order, saved: Saved, old_world: int | None, same_rank: bool) -
 
     With an `old_world`, what that many ranks had left is dealt out anew.
     """
+    order.moves_on = saved["moves_on"]
     order.deals = [list(one) for one in saved["deals"]]
     if old_world is not None and saved["batches"]:
         order.deals.append([old_world, saved["batches"], saved["samples"]])

@@ -1,20 +1,17 @@
-"""The stored form of a loader's place, and the reasons to refuse one."""
+"""What a state says about its loader, and the reasons to refuse it to another one."""
 
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from torch.utils.data import Subset
+from torch.utils.data import BatchSampler, Subset
 
 from stoker._errors import StokerError
-from stoker._order import generators, plain, replay, samplers
-from stoker._order.cursor import Cursor
+from stoker._order import generators, samplers, state_checks, state_format
 from stoker._order.mix import Mix
 from stoker._order.seeds import key_number
 from stoker._order.source_batches import SourceBatches, chosen_sampler
 
-VERSION = 1
-State = dict[str, Any]
+State = state_format.State
 BEFORE_FIRST_EPOCH: Mapping[str, Any] = {
     "midway": False,
     "epoch": 0,
@@ -68,42 +65,15 @@ def _batch_size(dataset: Any, index_sampler: Any, batch_size: int | None) -> Any
     return size if type(size) is int else None
 
 
-def read(state: Any, kind: str, fields: tuple[str, ...]) -> State:
-    """A private copy of a stored state of this `kind`."""
-    if not isinstance(state, Mapping) or state.get("format") != kind:
-        raise StokerError(f"this is not the state of a {kind}: pass what its state_dict() returned")
-    if state.get("version") != VERSION:
-        raise StokerError(
-            f"the state has format version {state.get('version')!r}, and this release of stoker "
-            f"reads version {VERSION}; upgrade stoker"
-        )
-    _require(state, fields)
-    try:
-        return {name: plain.decode(state[name]) for name in ("format", "version", *fields)}
-    except (KeyError, TypeError, ValueError, zlib.error) as error:
-        raise StokerError(f"the state is damaged: {error!r}") from None
-
-
-def _require(part: Any, fields: tuple[str, ...]) -> None:
-    if missing := [name for name in fields if not isinstance(part, Mapping) or name not in part]:
-        raise StokerError(f"the state is damaged: it has no {missing[0]!r}")
-
-
-def check_place(state: State) -> None:
-    for name in ("epoch", "round", "delivered", "turn", "rank", "world"):
-        if type(state[name]) is not int or state[name] < 0:
-            raise StokerError(f"the state is damaged: its {name!r} is {state[name]!r:.50}")
-    for cursor in state["streams"]:
-        _require(cursor, Cursor._fields)
-    if state["order"] is not None or (state["midway"] and not state["streams"]):
-        _require(state["order"], replay.FIELDS if state["midway"] else ("snapshot", "cut"))
+def may_deal_again(index_sampler: Any) -> bool:
+    sampler = chosen_sampler(index_sampler)
+    return samplers.deals_in_turn(sampler) and not samplers.is_stateful(sampler)
 
 
 def deals_again(state: State, index_sampler: Any) -> bool:
     """Whether the rest of the state's epoch goes to another number of ranks."""
-    sampler = chosen_sampler(index_sampler)
     moved = samplers.rank_and_world(index_sampler)[1] != state["world"]
-    return moved and samplers.deals_in_turn(sampler) and not samplers.is_stateful(sampler)
+    return moved and may_deal_again(index_sampler)
 
 
 def check_fits(
@@ -141,6 +111,9 @@ def check_fits(
             f"the state is from a world size of {state['world']}, and now it is {world}; only "
             "torch's DistributedSampler, read in order, can deal an epoch out again"
         )
+    is_plain = type(index_sampler) is BatchSampler and samplers.is_torchs_own(index_sampler.sampler)
+    if midway and is_plain and world == state["world"] and rank == state["rank"]:
+        state_checks.check_counts(order, index_sampler.batch_size, len(index_sampler))
 
 
 def _ignores_world(state: State, index_sampler: Any) -> bool:

@@ -1,6 +1,5 @@
 """The trainer's reused shared-memory slots, and the loans that keep a batch intact."""
 
-import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker import _interrupts
 from stoker._transport.platform import Platform
 from stoker._transport.segment import Segment, round_up
 
@@ -48,7 +48,7 @@ class Slot:
         owner = np.frombuffer(self.segment.view, np.uint8, count, offset)
         self._claims.add(offset)
         self._lent_fields += 1
-        self.loans[offset] = (weakref.ref(owner, functools.partial(self._repay, offset)), count)
+        self.loans[offset] = (weakref.ref(owner, _interrupts.callback(self._repay, offset)), count)
         return owner
 
     def release(self) -> None:
@@ -74,7 +74,7 @@ class Slot:
             self.segment.discard(start, offset - start)
             start = offset + count
 
-    def _repay(self, offset: int, _: object) -> None:
+    def _repay(self, offset: int) -> None:
         # Runs wherever a tensor dies: in any thread, or in a forked child.
         if self._pool.pid == _pid:
             _, count = self.loans.pop(offset)
