@@ -10,6 +10,7 @@ from stoker._engine.board import Board
 from stoker._engine.epoch import END, Epoch
 from stoker._engine.failures import Blame, add_note, summary
 from stoker._engine.fetcher import Fetcher
+from stoker._engine.inline_stalls import InlineStalls
 from stoker._engine.messages import Task
 from stoker._engine.read_ahead import ReadAhead
 from stoker._engine.stream import Stream
@@ -32,6 +33,7 @@ class InlineReader:
         board = Board(memoryview(bytearray(Board.size(job.threads))))
         self._fetcher = Fetcher(job, board, None)
         self._watch = SampleWatch(job, ledger.notices.once, ledger.guards.trainer_leaks(job))
+        self._stalls = InlineStalls(job, ledger)
         self._stream: Stream | None = None
         self._batches = 0
         self._ticket: Ticket | None = None
@@ -50,6 +52,7 @@ class InlineReader:
             self._fetcher.read_ahead = ReadAhead(job.threads)
 
     def next(self) -> Any:
+        self._stalls.before_batch()
         if not self._is_continued:
             return self._next()
         continuation = self._epoch.ledger.continuation
@@ -205,6 +208,7 @@ class InlineReader:
 
     def close(self) -> None:
         position = self._epoch.position
+        self._stalls.close()
         if self._stream is not None:
             position.cursors[0], position.live_cursor = self.cursor(position.received()), None
         if self._fetcher.read_ahead is not None and self._pid == os.getpid():

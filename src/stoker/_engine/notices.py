@@ -26,6 +26,14 @@ class Notices:
         else:
             self.once(topic, text)
 
+    def report_at_once(self, topic: Hashable, text: str) -> None:
+        """As `report`, for a thread other than the loop's."""
+        if topic in self._topics:
+            log.warning("%s", text)
+        else:
+            self._topics.add(topic)
+            warn(text)
+
     def flush(self) -> None:
         while self.pending:
             warn(self.pending.popleft())

@@ -20,7 +20,7 @@ _LONGEST_TICK = 1.0  # A longer gap means that the trainer itself was not runnin
 _OR_ITS_OWN = "If every replacement sticks too, this code waits for a lock that it holds itself."
 
 
-def _stall_seconds() -> float:
+def stall_seconds() -> float:
     text = os.environ.get("STOKER_STALL_SECONDS") or "30"
     try:
         return float(text)
@@ -33,7 +33,7 @@ class Supervisor:
         """`owners` has the lane of every unanswered task."""
         self._pool = pool
         self._owners = owners
-        self._stall_seconds = _stall_seconds()
+        self._stall_seconds = stall_seconds()
         self._strikes: Counter[tuple[int, int]] = Counter()
         self._deaths_in_a_row = [0] * pool.size
         self._failed_starts = [0] * pool.size
