@@ -37,6 +37,8 @@ class Epoch:
         self._checks_set_epoch = True
         self._requested = self._closing = False
         ledger.guards.begin_epoch(self.job)
+        if self.job.speedups:
+            session.prepare()  # Once here, instead of in each forked worker.
 
     def is_repeat(self) -> None:
         """A `Zip` restarts a short loader within one epoch, with no `set_epoch` due."""
