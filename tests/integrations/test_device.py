@@ -3,6 +3,9 @@
 import collections
 import ctypes
 import dataclasses
+import os
+import subprocess
+import sys
 import threading
 import types
 import warnings
@@ -10,6 +13,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from integration_kit import ROOT
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import default_collate
 
@@ -18,7 +22,6 @@ from stoker._transport import device as staging
 from stoker._transport.placing import place, tensors_of
 
 Pair = collections.namedtuple("Pair", "left right")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 class Images(torch.utils.data.Dataset):
@@ -274,27 +277,8 @@ def test_an_unknown_way_to_copy_is_named(link, monkeypatch):
         iter(load(device="meta"))
 
 
-@needs_gpu
-@pytest.mark.parametrize("workers", [0, 2])
-def test_on_a_gpu_the_loops_own_late_copies_are_safe(workers):
-    batches = []
-    for batch in load(num_workers=workers, pin_memory=True):
-        assert batch["image"].is_pinned()
-        torch.cuda._sleep(20_000_000)
-        batches.append(place(batch, torch.device("cuda"), lambda x: x.cuda(non_blocking=True)))
-    assert_right(batches)
-
-
-@needs_gpu
-@pytest.mark.parametrize("way", ["torch", "direct"])
-@pytest.mark.parametrize("persistent", [False, True])
-def test_on_a_gpu_batches_arrive_intact_behind_a_busy_stream(way, persistent, monkeypatch):
-    monkeypatch.setenv("STOKER_DEVICE_COPY", way)
-    with load(device="cuda", persistent_workers=persistent) as loader:
-        for _ in range(2):
-            batches = []
-            for batch in loader:
-                assert batch["image"].is_cuda
-                torch.cuda._sleep(20_000_000)
-                batches.append({"image": batch["image"] * 1, "index": batch["index"] * 1})
-            assert_right(batches)
+def test_the_gpu_check_fails_without_a_gpu():
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHON": sys.executable}
+    done = subprocess.run([ROOT / "scripts/gpu-check"], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "No GPU" in done.stderr
