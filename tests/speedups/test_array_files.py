@@ -14,6 +14,7 @@ from speedups_kit import damaged, outcome, same_with_speedups
 
 NUMPY_DTYPES = ["?", "i1", "u1", ">i2", "u4", "i8", "f2", "f4", ">f8", "c8", "U3", "M8[s]", "i4,f4"]
 TORCH_DTYPES = [torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float32, torch.float64]
+RARE_DTYPE = torch.int16 if torch.__version__ < "2.6" else torch.uint16  # 2.4 cannot save it.
 
 
 def any_array(rng):
@@ -24,7 +25,7 @@ def any_array(rng):
 
 def any_tensor(rng):
     tensor = (torch.rand(rng.choice([1, 3, 60]), rng.choice([0, 2, 2, 5, 90])) * 9).to(
-        rng.choice([*TORCH_DTYPES * 3, torch.uint16, torch.complex64])
+        rng.choice([*TORCH_DTYPES * 3, RARE_DTYPE, torch.complex64])
     )
     views = [
         tensor,

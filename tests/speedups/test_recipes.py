@@ -15,6 +15,8 @@ v1 = pytest.importorskip("torchvision.transforms")
 v2 = pytest.importorskip("torchvision.transforms.v2")
 FILTERS = [v1.InterpolationMode[name] for name in ("BILINEAR", "BICUBIC", "LANCZOS", "BOX")]
 ALL_PATHS = {"deferred image", "jpeg", "resize", "random crop", "to tensor"}
+# Before it was named `make_params`, v2's draw of a crop is left to the library.
+V2_PATHS = ALL_PATHS if hasattr(v2.Transform, "make_params") else ALL_PATHS - {"random crop"}
 PHOTO = encoded(picture(random.Random(0), 130, 100))
 
 
@@ -57,7 +59,7 @@ def test_any_recipe_on_any_file(kit):
         data, recipe = any_file(rng), any_recipe(rng, kit)
         start = opened if rng.random() < 0.8 else lambda data: Image.open(io.BytesIO(data))
         seen.update(same_with_speedups(lambda: recipe(start(data)), seed))  # noqa: B023
-    assert min(seen[name] for name in ALL_PATHS) > 30, seen
+    assert min(seen[name] for name in (ALL_PATHS if kit is v1 else V2_PATHS)) > 30, seen
 
 
 @pytest.mark.parametrize("kit", [v1, v2], ids=["v1", "v2"])
@@ -105,8 +107,8 @@ def test_functions_called_by_hand_and_by_an_imported_name():
 def test_v2_on_a_picture_with_its_label_and_on_tensors():
     tail = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
     first = v2.Compose([v2.RandomResizedCrop(20), v2.ToImage(), *tail])
-    assert same_with_speedups(lambda: first(opened(), 3)) == ALL_PATHS
-    assert same_with_speedups(lambda: first({"image": opened(), "label": 3})) == ALL_PATHS
+    assert same_with_speedups(lambda: first(opened(), 3)) == V2_PATHS
+    assert same_with_speedups(lambda: first({"image": opened(), "label": 3})) == V2_PATHS
     second = v2.Compose([v2.ToImage(), v2.RandomResizedCrop(20), *tail])
     assert "jpeg" in same_with_speedups(lambda: second(opened()))
 
