@@ -13,7 +13,7 @@
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #define HAS_AVX2_KERNELS 1
-#define AVX2 __attribute__((target("avx2")))
+#define AVX2 __attribute__((target("avx2,bmi2")))
 #include <immintrin.h>
 #else
 #define HAS_AVX2_KERNELS 0

@@ -1,8 +1,10 @@
 /* Decoding a part of a JPEG file, with the very libjpeg-turbo that Pillow has loaded. */
 #include <setjmp.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "core.h"
+#include "huffman.h"
 
 /* The leading fields of libjpeg's two structures, which all its versions share. */
 typedef struct Decoder Decoder;
@@ -15,16 +17,28 @@ typedef struct {
     char rest[256];
 } Errors;
 
+/* What the functions that libjpeg calls back need. */
+typedef struct {
+    jmp_buf escape;
+    Huffman *volatile huffman;
+} Client;
+
 struct Decoder {
     Errors *errors;
     void *memory, *progress;
-    jmp_buf *escape; /* The field that libjpeg leaves to its caller. */
+    Client *client; /* The field that libjpeg leaves to its caller. */
     int is_decoder, state;
     void *source;
     unsigned width, height;
     int channels;
     double rest[256];
 };
+
+/* A decoder ends with pointers to its stages. This is the fifth from the end. */
+typedef struct {
+    void (*start)(Decoder *);
+    int (*decode_mcu)(Decoder *, int16_t *const *blocks);
+} EntropyStage;
 
 /* In the order in which `stoker_jpeg_bind` is given them. */
 static struct {
@@ -41,10 +55,10 @@ static struct {
 static int library_version;
 static size_t decoder_size;
 
-enum { SOF0 = 0xC0, SOF1, DHT = 0xC4, SOF15 = 0xCF, RST0, RST7 = 0xD7, SOI, EOI, SOS };
+enum { SOF0 = 0xC0, SOF1, DHT = 0xC4, SOF15 = 0xCF, RST7 = 0xD7, SOI, EOI, SOS, DRI = 0xDD };
 enum { ROWS_AT_ONCE = 16 };
 
-static void fail(Decoder *decoder) { longjmp(*decoder->escape, 1); }
+static void fail(Decoder *decoder) { longjmp(decoder->client->escape, 1); }
 
 /* A negative level is a warning of corrupt data, from which a part may not recover as the whole
    does. */
@@ -55,18 +69,20 @@ static void report(Decoder *decoder, int level) {
 /* Run `action` on a new decoder. If libjpeg gives up, the result is JPEG_DAMAGED. */
 static int with_decoder(Errors *errors, int (*action)(Decoder *, const void *), const void *job) {
     Decoder decoder;
-    jmp_buf escape;
+    Client client;
     volatile int result = JPEG_DAMAGED;
     decoder.memory = NULL;
-    decoder.escape = &escape;
+    decoder.client = &client;
+    client.huffman = NULL;
     decoder.errors = jpeg.std_error(errors);
     errors->fail = fail;
     errors->report = report;
-    if (!setjmp(escape)) {
+    if (!setjmp(client.escape)) {
         jpeg.create(&decoder, library_version, decoder_size);
         result = action(&decoder, job);
     }
     jpeg.destroy(&decoder);
+    free(client.huffman);
     return result;
 }
 
@@ -87,21 +103,40 @@ int stoker_jpeg_bind(void *const *functions) {
     return decoder_size <= sizeof(Decoder) ? with_decoder(&errors, do_nothing, NULL) : JPEG_UNUSUAL;
 }
 
-/* Where the compressed data begins, if it is one Huffman-coded scan of all channels. */
-static ptrdiff_t find_scan(const uint8_t *data, size_t size, int channels) {
+static void note_tables(Headers *headers, const uint8_t *at, const uint8_t *end) {
+    while (end - at > 16) {
+        ptrdiff_t length = 17;
+        for (int n = 1; n <= 16; n++) length += at[n];
+        if (length > end - at) return;
+        headers->tables[*at >> 4 & 1][*at & 3] = at + 1;
+        at += length;
+    }
+}
+
+/* 0 if the file is one Huffman-coded scan of all channels. */
+static int find_headers(Headers *headers, const uint8_t *data, size_t size, int channels) {
     size_t at = 2;
+    memset(headers, 0, sizeof *headers);
     while (at + 5 <= size && data[at] == 0xFF) {
         int marker = data[at + 1];
         size_t length = (size_t)data[at + 2] << 8 | data[at + 3];
+        const uint8_t *body = data + at + 4;
         if (marker == 0xFF) { /* Padding. */
             at++;
             continue;
         }
         if (marker < SOF0 || (marker >= RST0 && marker <= EOI) || length < 2) break;
         if (marker > SOF1 && marker <= SOF15 && marker != DHT) return JPEG_UNUSUAL;
-        if (marker == SOS && data[at + 4] != channels) return JPEG_UNUSUAL;
+        if (marker == SOS && *body != channels) return JPEG_UNUSUAL;
         at += 2 + length;
-        if (marker == SOS && at <= size) return (ptrdiff_t)at;
+        if (at > size) break;
+        if (marker <= SOF1 && length == 8 + 3 * (size_t)channels) headers->frame = body;
+        if (marker == DHT) note_tables(headers, body, data + at);
+        if (marker == DRI && length == 4) headers->restart_interval = body[0] << 8 | body[1];
+        if (marker == SOS) {
+            headers->scan = body, headers->data = data + at, headers->end = data + size;
+            return headers->frame ? 0 : JPEG_DAMAGED;
+        }
     }
     return JPEG_DAMAGED;
 }
@@ -144,10 +179,25 @@ static int check_tables(Decoder *decoder, const void *argument) {
 int stoker_jpeg_inspect(const uint8_t *data, size_t size, int width, int height, int channels) {
     Errors errors;
     Job job = {data, size, 0, 0, width, height, channels, NULL};
-    ptrdiff_t scan = find_scan(data, size, channels);
-    if (scan < 0) return (int)scan;
-    if (!ends_properly(data + scan, data + size)) return JPEG_DAMAGED;
+    Headers headers;
+    int fault = find_headers(&headers, data, size, channels);
+    if (fault) return fault;
+    if (!ends_properly(headers.data, headers.end)) return JPEG_DAMAGED;
     return with_decoder(&errors, check_tables, &job);
+}
+
+static int decode_mcu(Decoder *decoder, int16_t *const *blocks) {
+    if (!huffman_decode(decoder->client->huffman, blocks)) fail(decoder);
+    return 1;
+}
+
+static void replace_entropy_stage(Decoder *decoder, const Job *job, int left, int right) {
+    Headers headers;
+    EntropyStage *stage;
+    if (find_headers(&headers, job->data, job->size, job->channels)) return;
+    decoder->client->huffman = huffman_create(&headers, left, right);
+    memcpy(&stage, (char *)decoder + decoder_size - 5 * sizeof stage, sizeof stage);
+    if (decoder->client->huffman) stage->decode_mcu = decode_mcu;
 }
 
 static int decode(Decoder *decoder, const void *argument) {
@@ -158,6 +208,7 @@ static int decode(Decoder *decoder, const void *argument) {
     jpeg.start(decoder);
     jpeg.crop_scanline(decoder, &left, &width);
     if ((ptrdiff_t)width > target->width) return JPEG_UNUSUAL;
+    replace_entropy_stage(decoder, job, (int)left, (int)(left + width));
     if (job->top) jpeg.skip_scanlines(decoder, (unsigned)job->top);
     for (ptrdiff_t done = 0; done < target->height;) {
         uint8_t *rows[ROWS_AT_ONCE];
