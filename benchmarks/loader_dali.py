@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from nvidia.dali import Pipeline, fn, types
-from nvidia.dali.plugin.pytorch import DALIGenericIterator, LastBatchPolicy
 from workloads import MEAN, STD, is_for_training
+
+
+class Epochs:
+    """A pipeline's batches as tensors over its own memory. An epoch may be left midway."""
+
+    def __init__(self, pipeline: Pipeline, batches: int) -> None:
+        self.pipeline, self.batches = pipeline, batches
+
+    def __iter__(self) -> Iterator[list[torch.Tensor]]:
+        for _ in range(self.batches):
+            yield [torch.from_dlpack(output.as_tensor()) for output in self.pipeline.run()]
 
 
 def make_loader(dataset: Any, batch_size: int, shuffle: bool, num_workers: int, **_: Any) -> Any:
     paths, labels = map(list, zip(*dataset.samples, strict=True))
-    pipeline = Pipeline(batch_size, num_workers, device_id=None, seed=0)
+    pipeline = Pipeline(batch_size, num_workers, device_id=None, seed=0, exec_dynamic=True)
     with pipeline:
-        data, label = fn.readers.file(
-            files=paths, labels=labels, shuffle_after_epoch=shuffle, name="files"
-        )
+        data, label = fn.readers.file(files=paths, labels=labels, shuffle_after_epoch=shuffle)
         mirror: Any = False
         if is_for_training(dataset):
             image = fn.decoders.image_random_crop(data, random_area=[0.08, 1], num_attempts=10)
@@ -31,10 +42,4 @@ def make_loader(dataset: Any, batch_size: int, shuffle: bool, num_workers: int, 
             dtype=types.FLOAT,
         )
         pipeline.set_outputs(image, label)
-    return DALIGenericIterator(
-        pipeline,
-        ["image", "label"],
-        reader_name="files",
-        auto_reset=True,
-        last_batch_policy=LastBatchPolicy.PARTIAL,
-    )
+    return Epochs(pipeline, math.ceil(len(paths) / batch_size))
