@@ -11,6 +11,7 @@
 enum { FRACTION_BITS = 22, HALF = 1 << (FRACTION_BITS - 1) };
 enum { LOW_BITS = 11 };   /* A weight is split here, so that both parts fit in 16 bits. */
 enum { BLOCK_ROWS = 32 }; /* Transposed together. */
+enum { MOST_SIDE = 1 << 24 };
 static const double PI = 3.14159265358979323846;
 
 /* The inputs of one output. */
@@ -43,6 +44,11 @@ static inline double filter_at(int filter, double x) {
 static Taps *make_taps(int filter, const Axis *axis, ptrdiff_t outputs, ptrdiff_t held) {
     static const double radii[] = {[FILTER_LANCZOS] = 3.0, [FILTER_BILINEAR] = 1.0,
                                    [FILTER_BICUBIC] = 2.0, [FILTER_BOX] = 0.5};
+    /* Within these bounds no position or size below overflows. A NaN fails them too. */
+    if (!(axis->scale > 0.0 && axis->scale <= MOST_SIDE && fabs(axis->origin) <= MOST_SIDE) ||
+        filter < FILTER_LANCZOS || filter > FILTER_BOX || axis->output_first < 0 ||
+        axis->output_first > MOST_SIDE || outputs > MOST_SIDE)
+        return NULL;
     double spread = axis->scale < 1.0 ? 1.0 : axis->scale, step = 1.0 / spread;
     double radius = radii[filter] * spread;
     size_t room = 2 * (size_t)ceil(radius) + 4, cells = room * (size_t)outputs;
