@@ -78,6 +78,32 @@ def test_random_crops_draw_the_same(kit):
             assert same_with_speedups(boxes, seed) == {"random crop"}
 
 
+@pytest.mark.parametrize("kit", [v1, v2], ids=["v1", "v2"])
+def test_crops_and_flips_ahead_of_the_conversion(kit):
+    taken = 0
+    for seed in range(500):
+        rng = random.Random(seed)
+        width, height = rng.randint(1, 9), rng.randint(1, 9)
+        pixels = np.asarray(picture(rng, width, height))
+        data = encoded(picture(rng, width, height, "L"))
+        padding = rng.choice([None, 0, 1, 2, (1, 2), (0, 1, 2, 3), [3, 0, 0, 0]])
+        fill, mode = rng.choice([0, 0, 9, 300, (1, 2, 3)]), rng.choice(["constant"] * 4 + ["edge"])
+        size = rng.choice([height, rng.randint(1, 9)]), rng.choice([width, rng.randint(1, 9)])
+        steps = [
+            kit.RandomCrop(size, padding, rng.random() < 0.3, fill, mode),
+            kit.RandomHorizontalFlip(rng.choice([0, 0.3, 0.5, 1])),
+            kit.RandomVerticalFlip(),
+        ]
+        recipe = kit.Compose([*rng.sample(steps, rng.randint(1, 3)), kit.PILToTensor()])
+
+        def samples():
+            images = Image.fromarray(pixels), Image.open(io.BytesIO(data)).copy()  # noqa: B023
+            return [recipe(image) for image in images * 2], images  # noqa: B023
+
+        taken += "crops and flips" in same_with_speedups(samples, seed)
+    assert taken > 300
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -84,14 +84,18 @@ def _make_table(steps: Steps, channels: int) -> _Table | None:
     return None
 
 
-def convert(image: Image.Image, steps: Steps, settings: Hashable, rows: scope.Rows | None) -> Any:
+def convert(
+    image: Image.Image | Plan, steps: Steps, settings: Hashable, rows: scope.Rows | None
+) -> Any:
     """The tensor that `steps` make of an image, or NotImplemented. `settings` tells steps apart."""
     if image.mode not in CHANNELS:
         return scope.decline(f"image of mode {image.mode}")
     # torch's strides are arbitrary along a dimension of size 1, and a mode may redirect any call.
     if min(image.size) < 2 or calls_are_redirected():
         return NotImplemented
-    if not TO_TENSOR.is_on() or (plan := plan_or_copy(image)) is None:
+    if not TO_TENSOR.is_on():
+        return NotImplemented
+    if (plan := image if isinstance(image, Plan) else plan_or_copy(image)) is None:
         return NotImplemented
     key = settings, plan.mode, torch.get_default_dtype()
     table = _tables.get(key, NotImplemented)

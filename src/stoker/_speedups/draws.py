@@ -1,135 +1,69 @@
-"""The draws of `RandomResizedCrop`: the same values from the same generator, in fewer calls."""
+"""torch's draws of single numbers: the same values from the same generator, in fewer calls."""
 
-import functools
-import math
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from PIL import Image
 from torch.overrides import TorchFunctionMode
 
-from stoker._speedups import scope
-from stoker._speedups.paths import FastPath
 from stoker._speedups.torch_state import calls_are_redirected
 
-Crop = tuple[int, int, int, int]  # Top, left, height and width.
-Ranges = tuple[
-    Any, Any, Any
-]  # Of the share of the area, the ratio of the sides, and its logarithm.
-_ATTEMPTS = 10
 _RANDOM_FUNCTIONS = ("rand", "randint", "randn", "randperm", "random_", "uniform_", "normal_")
-# Shapes on which few attempts fail, and all do.
-_TEST_SIZES = ((500, 375), (33, 47), (2, 900), (900, 2))
 
 
-class _Cells(threading.local):
-    """Tensors of one element to draw into, and views by which to read them."""
+class Draws:
+    """Draws from one generator, or from the global one, for one thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, generator: torch.Generator | None = None) -> None:
+        self.generator = generator
         with torch.inference_mode(False):
-            self.real = torch.empty(1, dtype=torch.float32, device="cpu")
-            self.whole = torch.empty(1, dtype=torch.int64, device="cpu")
-        self.views = self.real.numpy().data, self.whole.numpy().data
+            self._real = torch.empty(1, dtype=torch.float32, device="cpu")
+            self._whole = torch.empty(1, dtype=torch.int64, device="cpu")
+        self._reals, self._wholes = self._real.numpy().data, self._whole.numpy().data
+
+    def uniform(self, low: float = 0.0, high: float = 1.0) -> float:
+        self._real.uniform_(low, high, generator=self.generator)
+        return self._reals[0]
+
+    def log_uniform(self, low: float, high: float) -> float:
+        self._real.uniform_(low, high, generator=self.generator).exp_()
+        return self._reals[0]
+
+    def up_to(self, most: int) -> int:
+        self._whole.random_(0, most + 1, generator=self.generator)
+        return self._wholes[0]
 
 
-_cells = _Cells()
+class _Local(threading.local):
+    draws: Draws | None = None
 
 
-@functools.lru_cache(maxsize=64)
-def _logarithms(ratio: tuple[float, float]) -> list[float]:
-    return torch.log(torch.tensor(ratio)).tolist()
+_local = _Local()
 
 
-def _draw(size: tuple[int, int], ranges: Ranges, generator: torch.Generator | None) -> Crop:
-    (width, height), (scale, ratio, logarithms), cells = size, ranges, _cells
-    real, (real_value, whole_value) = cells.real, cells.views
-    for _ in range(_ATTEMPTS):
-        real.uniform_(*scale, generator=generator)
-        area = width * height * real_value[0]
-        real.uniform_(*logarithms, generator=generator).exp_()
-        across, down = (
-            round(math.sqrt(area * real_value[0])),
-            round(math.sqrt(area / real_value[0])),
-        )
-        if 0 < across <= width and 0 < down <= height:
-            cells.whole.random_(0, height - down + 1, generator=generator)
-            top = whole_value[0]
-            cells.whole.random_(0, width - across + 1, generator=generator)
-            return top, whole_value[0], down, across
-    across, down = size  # The centre, with the nearest ratio that is allowed.
-    if width / height < ratio[0]:
-        down = round(width / ratio[0])
-    elif width / height > ratio[1]:
-        across = round(height * ratio[1])
-    return (height - down) // 2, (width - across) // 2, down, across
+def global_draws() -> Draws | None:
+    """This thread's draws from the global generator; None if torch would now draw otherwise."""
+    if torch.get_default_dtype() is not torch.float32 or calls_are_redirected():
+        return None
+    if _local.draws is None:
+        _local.draws = Draws()
+    return _local.draws
 
 
-class _DrawingFrom(TorchFunctionMode):
-    """Within it, this thread draws from a generator of its own."""
+class Trial(TorchFunctionMode):
+    """Two copies of the global generator. `draws` uses one, and code in this context the other."""
 
-    def __init__(self, generator: torch.Generator) -> None:
+    def __init__(self, seed: int | None = None) -> None:
         super().__init__()
-        self._generator = generator
+        source = torch.default_generator if seed is None else torch.Generator().manual_seed(seed)
+        state = source.get_state()
+        self._ours, self._theirs = (torch.Generator().set_state(state) for _ in range(2))
+        self.draws = Draws(self._ours)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_random = getattr(func, "__name__", "") in _RANDOM_FUNCTIONS
-        return func(
-            *args, **(kwargs or {}), **({"generator": self._generator} if is_random else {})
-        )
+        if getattr(func, "__name__", "") in _RANDOM_FUNCTIONS:
+            kwargs = {**(kwargs or {}), "generator": self._theirs}
+        return func(*args, **(kwargs or {}))
 
-
-def _agrees(library: Callable[[Any], Crop], size: tuple[int, int], ranges: Ranges) -> bool:
-    """Compare both ways from the global generator's state, which stays as it is."""
-    state = torch.default_generator.get_state()
-    ours, theirs = torch.Generator().set_state(state), torch.Generator().set_state(state)
-    with scope.libraries_alone(), _DrawingFrom(theirs):
-        expected = library(Image.new("1", size, None))
-    return _draw(size, ranges, ours) == expected and ours.get_state().equal(theirs.get_state())
-
-
-class RandomCrops:
-    """The fast path for one version of the transform."""
-
-    def __init__(self) -> None:
-        self._path = FastPath("random crop", "torchvision")
-        self._tested: set[Any] = set()
-
-    def draw(
-        self,
-        image: Any,
-        scale: Any,
-        ratio: Any,
-        library: Callable[[Any], Crop],
-        logarithms: Any = None,
-    ) -> Any:
-        """What `library` would give for this image, or NotImplemented."""
-        if not isinstance(image, Image.Image) or not (_is_range(scale) and _is_range(ratio)):
-            return NotImplemented
-        size, scale, ratio = image.size, tuple(scale), tuple(ratio)
-        if not (min(size) and ratio[0]) or torch.get_default_dtype() is not torch.float32:
-            return NotImplemented
-        if calls_are_redirected() or not self._path.is_on():
-            return NotImplemented
-        sizes = [size] if self._path.is_due() else []
-        ranges = scale, ratio, tuple(logarithms or _logarithms(ratio))
-        if ranges not in self._tested:
-            if (
-                len(self._tested) >= 64
-            ):  # Ranges that change all the time are not worth a test each.
-                return NotImplemented
-            sizes += _TEST_SIZES
-        if not all(_agrees(library, each, ranges) for each in sizes):
-            self._path.switch_off()
-            return NotImplemented
-        self._tested.add(ranges)
-        scope.take(self._path.name)
-        return _draw(size, ranges, None)
-
-
-def _is_range(pair: Any) -> bool:
-    if type(pair) not in (tuple, list) or len(pair) != 2:
-        return False
-    low, high = pair
-    return type(low) in (int, float) and type(high) in (int, float) and 0 <= low <= high < 1e6
+    def drew_alike(self) -> bool:
+        return self._ours.get_state().equal(self._theirs.get_state())

@@ -18,6 +18,7 @@ from stoker._speedups.paths import FastPath, switched_off
 from stoker._speedups.plans import (
     CHANNELS,
     TRANSPOSITIONS,
+    Box,
     Cropped,
     Plan,
     Step,
@@ -30,6 +31,7 @@ from stoker._speedups.resize import RADII, RESIZE, Resized
 
 _MOST_SIDE = 1 << 20  # Far below where Pillow's integers and float32 coordinates give out.
 _MOST_STEPS = 64  # Of a plan, which is computed by recursion.
+_INTEGER = frozenset({int})
 _NO_CORE = (
     "stoker's native core is missing, so images load at Pillow's own speed. Install stoker again "
     "with a C compiler at hand; `pip install --verbose` shows why the build failed."
@@ -79,7 +81,7 @@ def plan_or_copy(image: Image.Image) -> Plan | None:
     mode, size = image.mode, image.size
     if mode not in CHANNELS:
         scope.decline(f"image of mode {mode}")
-    elif _is_usual(size) and can_defer():
+    elif is_usual(size) and can_defer():
         with scope.libraries_alone():
             image.load()
             if (image.mode, image.size) == (mode, size):  # A few formats settle them only now.
@@ -87,17 +89,37 @@ def plan_or_copy(image: Image.Image) -> Plan | None:
     return None
 
 
-def _is_usual(size: Any) -> bool:
+def is_usual(size: Any) -> bool:
+    """Whether Pillow makes an image of this size without a warning, and exactly."""
     width, height = size
     limit = Image.MAX_IMAGE_PIXELS
     in_range = 0 < width <= _MOST_SIDE and 0 < height <= _MOST_SIDE
     return bool(in_range and (limit is None or width * height <= limit))
 
 
+def are_integers(values: Any, count: int) -> bool:
+    is_sequence = type(values) in (tuple, list) and len(values) == count
+    return is_sequence and _INTEGER.issuperset(map(type, values))
+
+
 def _are(values: Any, count: int, kind: type) -> bool:
     if type(values) not in (tuple, list) or len(values) != count:
         return False
     return all(type(value) is int or isinstance(value, kind) for value in values)
+
+
+def cropped(plan: Plan, box: Box) -> Plan:
+    return Cropped(plan, functools.partial(_CROP, box=box), box)
+
+
+def transposed(plan: Plan, method: Any) -> Plan:
+    return Transposed(plan, functools.partial(_TRANSPOSE, method=method), method)
+
+
+def expanded(plan: Plan, border: Box, colour: tuple[int, ...]) -> Plan:
+    """With a border at the left, top, right and bottom. `colour` has a value for each channel."""
+    box = -border[0], -border[1], plan.size[0] + border[2], plan.size[1] + border[3]
+    return Cropped(plan, functools.partial(_EXPAND, border=border, fill=colour), box, colour)
 
 
 @functools.lru_cache(maxsize=256)
@@ -136,7 +158,7 @@ def _crop(self: Image.Image, box: Any) -> Any:
     if not _are(box, 4, numbers.Real) or not all(abs(edge) <= _MOST_SIDE for edge in box):
         return NotImplemented
     left, top, right, bottom = [int(round(edge)) for edge in box]  # noqa: RUF046 (numpy's are not)
-    if not _is_usual((right - left, bottom - top)) or (plan := _plan(self)) is None:
+    if not is_usual((right - left, bottom - top)) or (plan := _plan(self)) is None:
         return NotImplemented
     call = functools.partial(_CROP, box=tuple(box))
     return deferred.derive(self, Cropped(plan, call, (left, top, right, bottom)))
@@ -145,8 +167,7 @@ def _crop(self: Image.Image, box: Any) -> Any:
 def _transpose(self: Image.Image, method: Any) -> Any:
     if not isinstance(method, int) or method not in TRANSPOSITIONS or (plan := _plan(self)) is None:
         return NotImplemented
-    call = functools.partial(_TRANSPOSE, method=method)
-    return deferred.derive(self, Transposed(plan, call, method))  # type: ignore[arg-type]
+    return deferred.derive(self, transposed(plan, method))
 
 
 def _resize(self: Image.Image, size: Any, resample: Any, box: Any, reducing_gap: Any) -> Any:
@@ -155,7 +176,7 @@ def _resize(self: Image.Image, size: Any, resample: Any, box: Any, reducing_gap:
         return scope.decline("resize with another filter than bilinear, bicubic, Lanczos or box")
     if reducing_gap is not None:
         return scope.decline("resize with a reducing_gap")
-    if not _are(size, 2, np.integer) or not _is_usual(size := (int(size[0]), int(size[1]))):
+    if not _are(size, 2, np.integer) or not is_usual(size := (int(size[0]), int(size[1]))):
         return NotImplemented
     if box is None and size == self.size:
         return NotImplemented  # Pillow calls `copy`.
@@ -188,7 +209,7 @@ def _fromarray(obj: Any) -> Any:
     """Only for RGB: a grey image shares its array's memory."""
     if type(obj) is not np.ndarray or obj.shape[2:] != (3,) or obj.dtype != np.uint8:
         return NotImplemented
-    if not _is_usual(obj.shape[:2]) or not can_defer():
+    if not is_usual(obj.shape[:2]) or not can_defer():
         return NotImplemented
     return deferred.derive(Image.Image(), Stored(obj.copy(), _PATHS))
 
@@ -208,7 +229,7 @@ def _expand(image: Any, border: Any, fill: Any) -> Any:
         return NotImplemented
     if colour is fill and len(colour) != CHANNELS.get(image.mode):
         return NotImplemented
-    if min(border) < 0 or not _is_usual((box[2] + left, box[3] + top)):
+    if min(border) < 0 or not is_usual((box[2] + left, box[3] + top)):
         return NotImplemented
     if (plan := _plan(image)) is None:
         return NotImplemented
@@ -226,5 +247,6 @@ _CROP = hooks.hook(Image, "Image.crop", _crop)
 _TRANSPOSE = hooks.hook(Image, "Image.transpose", _transpose)
 _RESIZE = hooks.hook(Image, "Image.resize", _resize)
 _EXPAND = hooks.hook(ImageOps, "expand", _expand)
+CAN_REPLAY = None not in (_CROP, _TRANSPOSE, _EXPAND)  # Else someone has replaced one of them.
 if _RESIZE is None:
     RESIZE.switch_off("cannot run, since Image.resize has been replaced")

@@ -167,9 +167,9 @@ def render(plan: Plan) -> np.ndarray:
     """All of a plan's pixels: from the native core if that can be trusted, else from Pillow."""
     whole = (0, 0, *plan.size)
     try:
-        if all(path.is_on() for path in plan.paths):
+        if all(map(FastPath.is_on, plan.paths)):
             pixels = plan.pixels(whole)
-            due = [path for path in plan.paths if path.is_due()]  # Each counts its use.
+            due = sum(map(FastPath.is_due, plan.paths))  # Each counts its use.
             if not due or _passes_check(plan, pixels):
                 scope.take(*[path.name for path in plan.paths])
                 return pixels

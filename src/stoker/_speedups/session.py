@@ -2,8 +2,7 @@
 
 import functools
 import os
-import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -60,9 +59,8 @@ class Speedups:
         self._enabled = enabled
         self._active = False
         self._idle_batches = 0
-        self._taken: Counter[str] = Counter()
-        self._declined: Counter[str] = Counter()
-        self._lock = threading.Lock()
+        # What each call took and declined, and for how many samples. Threads append to it.
+        self._uses: deque[tuple[tuple[str, ...], tuple[str, ...], int]] = deque()
 
     def __enter__(self) -> None:
         idle, self._idle_batches = self._idle_batches, self._idle_batches + 1
@@ -106,20 +104,16 @@ class Speedups:
             finally:
                 current.sample = outer
             if sample.taken or sample.declined:
-                self._count(sample, samples)
-
-    def _count(self, sample: Sample, samples: int) -> None:
-        self._idle_batches = 0
-        with self._lock:
-            for totals, names in ((self._taken, sample.taken), (self._declined, sample.declined)):
-                for name in set(names):
-                    totals[name] += min(samples, names.count(name))
+                self._idle_batches = 0
+                self._uses.append((tuple(sample.taken), tuple(sample.declined), samples))
 
     def take_usage(self) -> Usage | None:
-        if not (self._taken or self._declined):
+        if not self._uses:
             return None
-        with self._lock:
-            usage = Usage(dict(self._taken), dict(self._declined), dict(paths.switched_off))
-            self._taken.clear()
-            self._declined.clear()
+        usage = Usage({}, {}, dict(paths.switched_off))
+        uses = Counter(self._uses.popleft() for _ in range(len(self._uses)))
+        for (taken, declined, samples), calls in uses.items():
+            for totals, names in ((usage.taken, taken), (usage.declined, declined)):
+                for name, count in Counter(names).items():
+                    totals[name] = totals.get(name, 0) + calls * min(samples, count)
         return usage

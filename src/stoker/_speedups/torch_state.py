@@ -7,6 +7,7 @@ import torch
 from torch.nn.modules import module as _module
 
 _ANY_TENSOR = torch.empty(0, device="cpu")
+_METHODS = frozenset({"forward", "get_params", "make_params", "transform"})
 
 
 def calls_are_redirected() -> bool:
@@ -16,11 +17,13 @@ def calls_are_redirected() -> bool:
     )
 
 
-def has_forward_hooks(transform: Any) -> bool:
-    if not isinstance(transform, torch.nn.Module):
-        return False
-    own = transform._forward_hooks or transform._forward_pre_hooks
-    return bool(own or _module._global_forward_hooks or _module._global_forward_pre_hooks)
+def is_customised(transform: Any) -> bool:
+    """Whether calling it runs a forward hook, or a method that is not its class's."""
+    own = vars(transform)
+    if "_forward_hooks" not in own:
+        return False  # It is no module.
+    hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or not _METHODS.isdisjoint(own)
+    return bool(hooks or _module._global_forward_hooks or _module._global_forward_pre_hooks)
 
 
 def loading_is_customised() -> bool:

@@ -7,9 +7,9 @@ from PIL import Image
 from torchvision.transforms import functional, transforms
 
 from stoker._speedups import compose, conversions, hooks
-from stoker._speedups.draws import RandomCrops
+from stoker._speedups.resized_crops import ResizedCrops
 
-_crops = RandomCrops()
+_crops = ResizedCrops()
 
 
 def _compose(self: Any, img: Any) -> Any:

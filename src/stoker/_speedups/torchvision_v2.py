@@ -6,10 +6,10 @@ from typing import Any
 from torchvision.transforms.v2 import _container, _geometry
 
 from stoker._speedups import compose, hooks
-from stoker._speedups.draws import Crop, RandomCrops
+from stoker._speedups.resized_crops import Crop, ResizedCrops
 
 _NAMES = ("top", "left", "height", "width")
-_crops = RandomCrops()
+_crops = ResizedCrops()
 
 
 def _compose(self: Any, inputs: tuple[Any, ...]) -> Any:

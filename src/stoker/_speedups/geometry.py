@@ -1,0 +1,111 @@
+"""torchvision's random crops and flips, done on a plan with the same draws.
+
+On a small image, the layers of Python between a transform and Pillow cost more than its pixels.
+Each function here returns None, before it draws, for a setting that it leaves to the library.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from stoker._speedups import pillow, scope
+from stoker._speedups.draws import Draws, Trial
+from stoker._speedups.paths import FastPath
+from stoker._speedups.plans import CHANNELS, Plan, Stored, array_of
+
+Shortcut = Callable[[Any, Plan, Draws], Plan | None]
+_TEST_SEEDS = range(4)
+
+GEOMETRY = FastPath("crops and flips", "torchvision")
+_tested: set[type] = set()
+
+
+def _flip(method: Image.Transpose, transform: Any, plan: Plan, draws: Draws) -> Plan | None:
+    if type(transform.p) not in (int, float) or not 0 <= transform.p <= 1:
+        return None
+    flips = draws.uniform() < ctypes.c_float(transform.p).value  # torch compares in float32.
+    return pillow.transposed(plan, method) if flips else plan
+
+
+def _padded(transform: Any, plan: Plan, border: Any) -> Plan | None:
+    """The plan with a border at the left, top, right and bottom, if the crop then fits in it."""
+    if not pillow.are_integers(transform.size, 2) or not pillow.are_integers(border, 4):
+        return None
+    (height, width), fill = transform.size, transform.fill
+    size = plan.size[0] + border[0] + border[2], plan.size[1] + border[1] + border[3]
+    if not (0 < width <= size[0] and 0 < height <= size[1] and pillow.is_usual(size)):
+        return None
+    if transform.padding is None:
+        return plan
+    if transform.padding_mode != "constant" or min(border) < 0:
+        return None
+    if type(fill) is not int or not 0 <= fill <= 255:
+        return None
+    return pillow.expanded(plan, tuple(border), (fill,) * CHANNELS[plan.mode])
+
+
+def _crop_v1(transform: Any, plan: Plan, draws: Draws) -> Plan | None:
+    border = 0 if transform.padding is None else transform.padding
+    padded = _padded(transform, plan, (border,) * 4 if type(border) is int else border)
+    if padded is None:
+        return None
+    height, width = transform.size
+    if padded.size == (width, height):
+        return padded
+    top, left = draws.up_to(padded.size[1] - height), draws.up_to(padded.size[0] - width)
+    return pillow.cropped(padded, (left, top, left + width, top + height))
+
+
+def _crop_v2(transform: Any, plan: Plan, draws: Draws) -> Plan | None:
+    left, right, top, bottom = transform.padding or (0, 0, 0, 0)
+    padded = _padded(transform, plan, (left, top, right, bottom))
+    if padded is None or transform._fill != {"others": transform.fill}:
+        return None
+    height, width = transform.size
+    top = draws.up_to(padded.size[1] - height) if padded.size[1] > height else 0
+    left = draws.up_to(padded.size[0] - width) if padded.size[0] > width else 0
+    return pillow.cropped(padded, (left, top, left + width, top + height))
+
+
+_V1, _V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2._geometry"
+_MIRROR = functools.partial(_flip, Image.Transpose.FLIP_LEFT_RIGHT)
+_UPEND = functools.partial(_flip, Image.Transpose.FLIP_TOP_BOTTOM)
+SHORTCUTS: dict[str, Shortcut] = {
+    f"{_V1}.RandomCrop": _crop_v1,
+    f"{_V2}.RandomCrop": _crop_v2,
+    **{f"{module}.RandomHorizontalFlip": _MIRROR for module in (_V1, _V2)},
+    **{f"{module}.RandomVerticalFlip": _UPEND for module in (_V1, _V2)},
+}
+
+
+def _agrees(shortcut: Shortcut, transform: Any, plan: Plan, seed: int | None) -> bool:
+    """Whether the library makes the same of noise that has the plan's shape."""
+    shape = plan.size[1], plan.size[0], CHANNELS[plan.mode]
+    noise = Stored(np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8), ())
+    trial = Trial(seed)
+    with scope.libraries_alone():
+        if (ours := shortcut(transform, noise, trial.draws)) is None:
+            return True
+        with trial:
+            expected = transform(noise.replay())
+        return np.array_equal(array_of(ours.replay()), array_of(expected)) and trial.drew_alike()
+
+
+def apply(shortcut: Shortcut, transform: Any, plan: Plan, draws: Draws) -> Plan | None:
+    """The plan of what `transform` would return, or None if it must be called."""
+    if not GEOMETRY.is_on():
+        return None
+    seeds: list[int | None] = [None] if GEOMETRY.is_due() else []
+    if type(transform) not in _tested:
+        seeds += _TEST_SEEDS
+    if seeds and not all(_agrees(shortcut, transform, plan, seed) for seed in seeds):
+        GEOMETRY.switch_off()
+        return None
+    if (result := shortcut(transform, plan, draws)) is not None:
+        _tested.add(type(transform))
+        scope.take(GEOMETRY.name)
+    return result
