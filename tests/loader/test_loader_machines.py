@@ -17,6 +17,7 @@ from loader_kit import MB, Calls, Numbers, flat, in_child, python, rows
 
 from stoker._engine.local import pool
 from stoker._probes import memory, stacks
+from stoker._probes.host import usable_cores
 from stoker._transport import linux
 from stoker._transport.platform import current_platform, platform_named
 
@@ -151,3 +152,27 @@ def test_kept_batches_are_copies_where_no_part_of_a_slot_can_be_freed(load, monk
     maps = psutil.Process().memory_maps(grouped=False)
     before = len([m for m in maps if "memfd:stoker" in m.path])
     in_child(run)
+
+
+BOUND_BY_OPENMP = """
+import os
+given = os.sched_getaffinity(0)
+os.environ["OMP_PROC_BIND"] = "true"
+import stoker, torch
+from stoker._probes.host import usable_cores
+
+def cores_of_worker():
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}
+    [cores] = stoker.DataLoader([0], collate_fn=lambda _: os.sched_getaffinity(0), **options)
+    return cores
+
+assert len(os.sched_getaffinity(0)) == 1
+assert cores_of_worker() == given and usable_cores() > 1
+os.sched_setaffinity(0, {max(given)})  # The script's own choice holds.
+assert cores_of_worker() == {max(given)}
+"""
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
+def test_workers_leave_the_core_that_openmp_bound_the_trainer_to():
+    python("-c", BOUND_BY_OPENMP)

@@ -4,7 +4,6 @@ import io
 import os
 import random
 
-import numpy as np
 import pytest
 from PIL import Image
 from speedups_kit import damaged, encoded, picture

@@ -8,6 +8,8 @@ import re
 import sys
 from pathlib import Path
 
+from stoker._probes.affinity import allowed_cores
+
 _PROC = Path("/proc/self")
 _MOST_AUTO_WORKERS = 16
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -24,7 +26,7 @@ _LAUNCHERS = {
 
 def usable_cores() -> int:
     """Count the cores that affinity and any cgroup quota leave to this process."""
-    return _within_quota(len(_affinity()))
+    return _within_quota(len(allowed_cores()))
 
 
 def ranks_on_host() -> int:
@@ -73,7 +75,7 @@ def _cores_of_job() -> int:
             return cores
         return _cores_of_launcher("SLURM_LOCALID")
     if "NODE_RANK" in os.environ:  # Lightning, whose first rank starts the others and binds none.
-        return len(_affinity())
+        return len(allowed_cores())
     return _cores_of_launcher(None)
 
 
@@ -87,13 +89,7 @@ def _cores_of_launcher(rank_variable: str | None) -> int:
             cores = set(ancestor.cpu_affinity())
             if rank_variable is None or rank_variable not in ancestor.environ():
                 break
-    return len(cores) if cores >= _affinity() else os.cpu_count() or 1
-
-
-def _affinity() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
+    return len(cores) if cores >= allowed_cores() else os.cpu_count() or 1
 
 
 def _within_quota(cores: int) -> int:

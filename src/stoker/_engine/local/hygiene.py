@@ -102,12 +102,8 @@ def use_one_core(thread_pools: list[Any]) -> None:
     keep_collation_out_of_dev_shm()
 
 
-def allowed_cores() -> set[int] | None:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-
-
-def restore_cores(cores: set[int] | None) -> None:
+def restore_cores(cores: set[int]) -> None:
     """A library's hook on a fork, or its OpenMP runtime, may have bound all workers to one."""
-    if cores is not None:
+    if hasattr(os, "sched_setaffinity"):
         with contextlib.suppress(OSError):  # The cgroup has lost them since.
             os.sched_setaffinity(0, cores)

@@ -21,6 +21,7 @@ from stoker._engine.local.template import Template
 from stoker._engine.messages import Begin, Command, Died, Job, Reply, Task
 from stoker._engine.pool import UnsendableKeys
 from stoker._errors import StokerError
+from stoker._probes.affinity import allowed_cores
 from stoker._probes.stacks import waits_on_own_lock
 from stoker._transport.channel import OUT_OF_DESCRIPTORS
 from stoker._transport.platform import Platform
@@ -136,7 +137,7 @@ class LocalPool:
         self._selector.register(child.ours.report, selectors.EVENT_READ, child)
         handle, descriptors = memory.share()
         surroundings = None if way is Way.FORK else wire.Surroundings.here()
-        manifest, cores = payload and payload.manifest, hygiene.allowed_cores()
+        manifest, cores = payload and payload.manifest, allowed_cores()
         install = wire.Install(handle, size, manifest, surroundings, cores)
         descriptors += payload.descriptors if payload else []
         child.channel.post(wire.encode(install), descriptors)

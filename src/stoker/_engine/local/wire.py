@@ -42,7 +42,7 @@ class Install(NamedTuple):
     board_size: int
     manifest: Any
     surroundings: Surroundings | None
-    cores: set[int] | None
+    cores: set[int]
 
 
 class Attach(NamedTuple):
