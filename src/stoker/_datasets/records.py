@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import array
 import io
+import os
 import pickle
 import struct
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import Dataset
 
+from stoker._datasets.frames import index_names, is_a
 from stoker._datasets.keys import position
 from stoker._datasets.pickling import Pickler, Unpickler
 from stoker._datasets.shared import Block
@@ -80,17 +81,41 @@ def _pieces(items: Iterable[Any], bounds: Any, definitions: dict[Any, int]) -> I
 
 def _rows(items: Any) -> Iterable[Any]:
     """Iterating over a table gives its columns, where people mean its rows."""
-    pandas, polars, arrow = map(sys.modules.get, ("pandas", "polars", "pyarrow"))
-    if pandas and isinstance(items, pandas.DataFrame):
+    if isinstance(items, str | bytes | os.PathLike):
+        raise StokerError(
+            f"Records takes the items themselves, not a path or text such as {items!r:.60}: "
+            "read the file first"
+        )
+    if isinstance(items, Mapping):
+        raise StokerError(
+            f"Records would keep only the keys of this {type(items).__name__}. Pass its .values() "
+            "or .items(), or, if it holds columns, a DataFrame of it."
+        )
+    if is_a(items, "polars", "LazyFrame"):
+        raise StokerError("Records needs the rows of a LazyFrame: call collect() first")
+    if is_a(items, "pandas", "DataFrame"):
         if not items.columns.is_unique:
-            name = items.columns[items.columns.duplicated()][0]
-            raise StokerError(f"Records needs distinct column names, but {name!r} is repeated")
+            raise _repeated(items.columns[items.columns.duplicated()][0])
         if items.columns.empty:
             return ({} for _ in range(len(items)))
         parts = (items.iloc[i : i + _FRAME_ROWS] for i in range(0, len(items), _FRAME_ROWS))
         return (row for part in parts for row in part.to_dict("records"))
-    if polars and isinstance(items, polars.DataFrame):
-        return items.iter_rows(named=True)
-    if arrow and isinstance(items, arrow.Table):
-        return (row for part in items.to_batches(_FRAME_ROWS) for row in part.to_pylist())
-    return items
+    if is_a(items, "polars", "DataFrame"):
+        return items.drop(index_names(items)).iter_rows(named=True)
+    if is_a(items, "pyarrow", "Table", "RecordBatch", "RecordBatchReader"):
+        names, index = items.schema.names, index_names(items)
+        if len(set(names)) < len(names):
+            raise _repeated(max(names, key=names.count))
+        kept = [name for name in names if name not in index]
+        batches = items if is_a(items, "pyarrow", "RecordBatchReader") else [items]
+        return (row for batch in batches for row in _arrow_rows(batch.select(kept)))
+    return _arrow_rows(items) if is_a(items, "pyarrow", "Array", "ChunkedArray") else items
+
+
+def _arrow_rows(table: Any) -> Iterator[Any]:
+    for start in range(0, len(table), _FRAME_ROWS):
+        yield from table.slice(start, _FRAME_ROWS).to_pylist()
+
+
+def _repeated(name: Any) -> StokerError:
+    return StokerError(f"Records needs distinct column names, but {name!r} is repeated")

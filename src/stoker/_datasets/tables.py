@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import operator
-import sys
+import re
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from stoker._datasets.frames import as_array, as_frame, as_list, is_a
 from stoker._errors import StokerError, warn
 
 _NAMES_SHOWN = 8
+_NO_HEADER = re.compile(r"(Unnamed: \d+(\.\d+)?)?")  # What readers of CSV call such a column.
 
 
 class Table(NamedTuple):
@@ -23,84 +25,74 @@ class Table(NamedTuple):
 
 
 def read_table(source: Any, groups: Any, dtype: torch.dtype) -> Table:
-    frame = _frame_columns(source)
+    frame = as_frame(source)
     if frame is None:
-        return _read_array(source, groups, dtype)
-    names, columns, labels = frame[0], frame[1], groups
-    if _names_a_column(groups, names):
+        return _read_array(as_array(source), groups, dtype)
+    names, columns, labels = frame.names, frame.columns, groups
+    if isinstance(groups, str) and groups in frame.index:
+        labels = frame.index[groups]
+    elif _names_a_column(groups, names):
         at = column_at(groups, names, None, "groups")
         labels = columns.pop(at)
         del names[at]
-    return Table(_from_columns(names, columns, dtype), names, labels, None)
+    values = _from_columns(names, list(map(as_array, columns)), dtype)
+    if names and isinstance(names[0], str) and _NO_HEADER.fullmatch(names[0]):
+        warn(
+            f"Windows: the first column, {names[0]!r}, has no header, as when to_csv has saved "
+            "the index. It reaches the model as a feature: drop it, or give it a name."
+        )
+    return Table(values, names, labels, None)
+
+
+def target_columns(target: Any, table: Table) -> int | list[int]:
+    """Where the column, the list of columns or the mask over them lies among `table.names`."""
+    names, width = table.names, table.width
+    listed = isinstance(target, list | range) or (isinstance(target, tuple) and target not in names)
+    if not (listed or np.ndim(target) or is_a(target, "polars", "Series")):
+        return column_at(target, names, width, "target")
+    wanted = as_list(target)
+    if not wanted:
+        raise ValueError("target must name at least one column")
+    if all(map(_is_bool, wanted)) and not any(map(_is_bool, names)):
+        if len(wanted) == width and any(wanted):  # It covers the column of `groups` too.
+            return [column_at(at, names, width, "target") for at in range(width) if wanted[at]]
+        if len(wanted) == len(names) and any(wanted):
+            return [at for at, chosen in enumerate(wanted) if chosen]
+    elif all(name in names or _counts_from_the_end(name, width) for name in wanted):
+        columns = [column_at(name, names, width, "target") for name in wanted]
+        if len(set(columns)) == len(columns) or isinstance(wanted[0], str):  # Labels would repeat.
+            return columns
+    elif len(wanted) != len(table.values) or all(isinstance(name, str) for name in wanted):
+        return [column_at(name, names, width, "target") for name in wanted]  # It names the fault.
+    raise StokerError(
+        f"target has {len(wanted):,} values that are neither distinct columns nor a mask over the "
+        f"{len(names)} columns. To predict labels, add them to the table as a column and name it."
+    )
+
+
+def _is_bool(value: Any) -> bool:
+    return isinstance(value, bool | np.bool_)
+
+
+def _counts_from_the_end(name: Any, width: int | None) -> bool:
+    return width is not None and isinstance(name, int | np.integer) and name < 0
 
 
 def column_at(name: Any, names: list[Any], width: int | None, argument: str) -> int:
     wanted = name
-    if width is not None and isinstance(name, int | np.integer) and name < 0:
+    if width is not None and _counts_from_the_end(name, width):
         wanted = operator.index(name) + width
-    count = names.count(wanted)
+    count = 0 if _is_bool(name) and not any(map(_is_bool, names)) else names.count(wanted)
     if count != 1:
         problem = "names several columns" if count else "is not one of the columns"
         raise StokerError(f"{argument}={name!r} {problem}: {_listed(list(map(repr, names)))}")
     return names.index(wanted)
 
 
-def group_numbers(labels: Any, rows: int) -> np.ndarray:
-    """Each row's group, numbered by first appearance. Missing labels make one group."""
-    labels = labels.tolist() if hasattr(labels, "tolist") else list(labels)
-    if len(labels) != rows:
-        raise StokerError(f"groups has {len(labels):,} labels for {rows:,} rows")
-    seen: dict[Any, int] = {}
-    try:
-        numbers = [seen.setdefault(label, len(seen)) for label in labels]
-    except TypeError:
-        numbers = [seen.setdefault(_hashable(label), len(seen)) for label in labels]
-    found = np.array(numbers, dtype=np.int64)
-    missing = np.isin(found, [number for label, number in seen.items() if _is_missing(label)])
-    if missing.any():
-        first = int(missing.argmax())
-        found[missing] = found[first]
-        warn(
-            f"Windows: groups has {missing.sum():,} missing values, the first in row {first}. "
-            "Those rows form one group of their own."
-        )
-    return found
-
-
-def _hashable(label: Any) -> Any:
-    if isinstance(label, np.ndarray):
-        label = label.tolist()
-    if isinstance(label, list | tuple):
-        return tuple(map(_hashable, label))
-    if isinstance(label, dict):
-        return frozenset((key, _hashable(value)) for key, value in label.items())
-    return frozenset(label) if isinstance(label, set) else label
-
-
-def _is_missing(label: Any) -> bool:
-    try:
-        return label is None or bool(label != label)
-    except TypeError:  # pandas.NA has no truth value.
-        return True
-
-
 def _names_a_column(groups: Any, names: list[Any]) -> bool:
     if isinstance(groups, tuple):
         return groups in names
     return groups is not None and isinstance(groups, Hashable) and np.ndim(groups) == 0  # type: ignore[arg-type]
-
-
-def _frame_columns(source: Any) -> tuple[list[Any], list[Any]] | None:
-    pandas, polars, arrow = map(sys.modules.get, ("pandas", "polars", "pyarrow"))
-    if pandas and isinstance(source, pandas.DataFrame):
-        return list(source.columns), [column for _, column in source.items()]
-    if polars and isinstance(source, polars.DataFrame):
-        return list(source.columns), [column.to_numpy() for column in source.get_columns()]
-    if arrow and isinstance(source, arrow.Table):
-        return list(source.column_names), [column.to_numpy() for column in source.columns]
-    if isinstance(source, np.ndarray) and source.dtype.names:
-        return list(source.dtype.names), [source[name] for name in source.dtype.names]
-    return None
 
 
 def _read_array(source: Any, groups: Any, dtype: torch.dtype) -> Table:
@@ -181,10 +173,28 @@ def _convert(numbers: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _flaws(name: Any, numbers: torch.Tensor, converted: torch.Tensor) -> tuple[str, str]:
     """What is missing in a column, and what did not fit the dtype."""
     if converted.is_floating_point() or converted.is_complex():
-        unfit = converted.isinf() & ~numbers.isinf()
+        unfit = converted.isinf() & ~numbers.isinf() | _rounded(numbers, converted)
     else:
         unfit = (converted.double() != numbers.double()) & ~numbers.isnan()
     return _where(name, numbers.isnan()), _where(name, unfit)
+
+
+def _rounded(numbers: torch.Tensor, converted: torch.Tensor) -> torch.Tensor:
+    """Whole numbers that have changed, and fractions that moved by 1% of the column's range."""
+    if converted.is_complex() or converted.dtype == numbers.dtype or not numbers.numel():
+        return torch.zeros_like(numbers, dtype=torch.bool)
+    if not numbers.is_floating_point():
+        return converted.to(numbers.dtype) != numbers
+    exact = numbers.double()
+    finite = exact[exact.isfinite()]
+    if not len(finite):
+        return torch.zeros_like(numbers, dtype=torch.bool)
+    # One missing value makes floats of a column of integers.
+    whole = finite.abs().max() < 2**63 and (finite == finite.round()).all()
+    span = finite.max() - finite.min()
+    # Less than a millionth of a millionth is noise on a constant.
+    allowed = 0 if whole else span / 100 if span > finite.abs().max() * 1e-12 else torch.inf
+    return (converted.double() - exact).abs() > allowed
 
 
 def _where(name: Any, marked: torch.Tensor) -> str:
@@ -203,7 +213,10 @@ def _report(flaws: list[tuple[str, str]], dtype: torch.dtype) -> None:
             f"{_listed(missing)}. Fill or drop them first."
         )
     if unfit:
-        warn(f"Windows: some values do not fit {dtype}: {_listed(unfit)}. Choose another dtype.")
+        warn(
+            f"Windows: some values do not fit {dtype}: {_listed(unfit)}. "
+            "Choose a wider dtype, or scale and centre them first."
+        )
 
 
 def _listed(texts: list[str]) -> str:

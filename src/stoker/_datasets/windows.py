@@ -10,9 +10,10 @@ import torch
 from torch.utils.data import Dataset
 
 from stoker._datasets.arrays import array_type, dtype_name, raw_bytes
+from stoker._datasets.groups import aligned, check_time_order, group_numbers
 from stoker._datasets.keys import position, positions
 from stoker._datasets.shared import Block
-from stoker._datasets.tables import column_at, group_numbers, read_table
+from stoker._datasets.tables import read_table, target_columns
 from stoker._errors import warn
 
 
@@ -50,13 +51,15 @@ class Windows(Dataset[Any]):
         horizon = _at_least(0, "horizon", horizon)
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-        values, names, labels, width = read_table(table, groups, dtype)
-        self._target = None if target is None else _target_columns(target, names, width)
+        read = read_table(table, aligned(groups, table), dtype)
+        values = read.values
+        self._target = None if target is None else target_columns(target, read)
         self._span = self._length + (0 if target is None else horizon)
 
         sizes = np.array([len(values)])
-        if labels is not None:
-            numbers = group_numbers(labels, len(values))
+        numbers = None if read.labels is None else group_numbers(read.labels, len(values))
+        check_time_order(table, numbers)
+        if numbers is not None:
             sizes = np.bincount(numbers, minlength=1)
             if (numbers[1:] < numbers[:-1]).any():
                 values = values[torch.from_numpy(numbers.argsort(kind="stable"))]
@@ -120,18 +123,6 @@ class Windows(Dataset[Any]):
 
     def __repr__(self) -> str:
         return f"<stoker.Windows: {self._count:,} of shape {(self._length, *self._shape[1:])}>"
-
-
-def _target_columns(target: Any, names: list[Any], width: int | None) -> int | list[int]:
-    if isinstance(target, list | range) or getattr(target, "ndim", 0) == 1:
-        several = True
-    else:
-        several = isinstance(target, tuple) and target not in names
-    if not several:
-        return column_at(target, names, width, "target")
-    if not len(target):
-        raise ValueError("target must name at least one column")
-    return [column_at(name, names, width, "target") for name in target]
 
 
 def _at_least(least: int, name: str, value: Any) -> int:
