@@ -15,7 +15,7 @@ def pyarrow() -> Any:
     try:
         import pyarrow
     except ImportError:
-        raise StokerError("packs need pyarrow: pip install 'stoker[pack]'") from None
+        raise StokerError("packs need pyarrow: pip install pyarrow") from None
     return pyarrow
 
 

@@ -81,7 +81,7 @@ def unseal(data: bytes, where: str) -> dict[str, Any]:
     if type(version) is int and version > VERSION:
         raise StokerError(
             f"{where} has format version {version}, newer than this stoker's {VERSION}: "
-            "pip install --upgrade stoker"
+            "update your checkout of stoker, and install it again"
         )
     if document.pop("checksum", None) != _body_checksum(document) or version != VERSION:
         raise StokerError(f"{where} is corrupt: its checksum does not match")

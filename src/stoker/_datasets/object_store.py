@@ -25,7 +25,7 @@ def locate(path_or_url: str | os.PathLike[str]) -> tuple[str, bool]:
     if not text:
         raise StokerError("the path of a pack cannot be empty")
     if text.startswith("file://"):
-        text = urllib.parse.unquote(text.removeprefix("file://"))
+        text = urllib.parse.unquote(text.removeprefix("file://"), errors="surrogateescape")
     text = text.removesuffix("/" + manifest.NAME)
     if "://" in text:
         return text.rstrip("/"), True
@@ -91,7 +91,7 @@ class ObjectStore:
 
                 client = url_to_fs(self.url, **{**self._options, "skip_instance_cache": True})
             except ImportError as error:
-                hint = ": pip install 'stoker[s3]'" if self.url.startswith("s3") else ""
+                hint = ": pip install s3fs" if self.url.startswith("s3") else ""
                 raise StokerError(f"{self.url} needs another package ({error}){hint}") from error
             except ValueError as error:
                 raise StokerError(f"cannot open {self.url}: {error}") from error
