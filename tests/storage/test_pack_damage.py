@@ -1,15 +1,17 @@
 """Whatever happens to a pack's files, a read gives the right sample or names the file."""
 
 import json
+import os
 import random
 import shutil
 
 import pytest
 import torch
-from sample_kit import assert_same, picture
+from sample_kit import assert_same, in_child, picture
 
 import stoker
 from stoker._datasets import manifest
+from stoker._datasets.shard import Shard
 
 pytest.importorskip("pyarrow")
 SHARD = "shard-00000.arrow"
@@ -171,3 +173,54 @@ def test_fuzzed_shards_with_right_checksums(path):
         reseal(path, document)
         outcomes.add(read_or_refuse(path))
     assert outcomes == {0, 6}
+
+
+@pytest.fixture
+def large(tmp_path):
+    """A pack that this process has mapped and checked, and its shard."""
+    packed = stoker.pack((torch.full((4096,), n) for n in range(16)), tmp_path / "large")
+    assert [sample[0] for sample in packed] == list(range(16))
+    return packed, tmp_path / "large" / SHARD
+
+
+@pytest.mark.parametrize("collate", [None, list])
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("loader_class", [stoker.DataLoader, torch.utils.data.DataLoader])
+def test_a_shard_that_is_cut_while_open_is_named(large, loader_class, workers, collate):
+    def read():
+        options = {"num_workers": workers, "persistent_workers": workers > 0, "collate_fn": collate}
+        loader = loader_class(large[0], 4, **options)
+        assert len(list(loader)) == 4
+        os.truncate(large[1], 5000)
+        with pytest.raises(stoker.StokerError, match=f"{SHARD} is truncated"):
+            list(loader)
+
+    assert in_child(read) == 0
+
+
+@pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
+def test_a_shard_that_is_cut_during_a_read_is_named_by_the_next_worker(large, monkeypatch):
+    def cut_too_late(shard):
+        os.truncate(shard.path, 5000)
+        return False
+
+    monkeypatch.setattr(Shard, "has_changed", cut_too_late)
+    loader = stoker.DataLoader(large[0], 4, num_workers=1, multiprocessing_context="fork")
+    with loader, pytest.raises(stoker.StokerError, match=f"{SHARD} is truncated"):
+        list(loader)
+    assert loader.stats().restarts == 1
+
+
+def test_a_shard_that_is_written_over_while_open_is_checked_again(large):
+    packed, file = large
+    with file.open("r+b") as shard:
+        shard.seek(100_000)
+        shard.write(b"?")
+    os.utime(file, (1, 1))  # Or the write might fall within one tick of the file system's clock.
+    with pytest.raises(stoker.StokerError, match=f"{SHARD} is corrupt"):
+        packed[3]
+
+
+def test_a_pack_that_is_removed_while_open_stays_readable(large):
+    shutil.rmtree(large[1].parent)
+    assert large[0][15][0] == 15

@@ -1,11 +1,14 @@
 import collections
+import functools
 import glob
 import os
 import pickle
 import random
 import resource
 import signal
+import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -25,6 +28,7 @@ from sample_kit import (
 from torch.utils.data import DataLoader, default_collate
 
 import stoker
+from stoker._cli import main
 from stoker._datasets import draft
 from stoker._probes import reseeds
 
@@ -291,3 +295,27 @@ def test_a_spawned_worker_and_a_pickled_copy_read_a_large_pack(tmp_path):
     assert [batch[:, -1].tolist() for batch in loader] == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
     assert not packed._shards().locate(0)[0].unchecked  # The worker's checks count here too.
     assert pickle.loads(pickle.dumps(packed))[9][0] == 9
+
+
+@pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: (x, 1), lambda x: {"a": x}])
+def test_nesting_comes_back_up_to_its_limit_and_is_refused_beyond(tmp_path, wrap):
+    def nested(depth):
+        return functools.reduce(lambda inner, _: wrap(inner), range(depth), torch.ones(1))
+
+    for samples in ([nested(100)], [nested(100), None]):
+        for _ in range(2):
+            packed = stoker.pack(iter(samples), tmp_path / f"p{len(samples)}")
+            assert_same(list(packed), samples)
+    for depth in (101, 400, 5000):
+        with pytest.raises(stoker.StokerError, match=r"dataset\[0\].*more than 100 levels"):
+            stoker.pack([nested(depth)], tmp_path / "deep", num_workers=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_path_that_is_not_utf8(source, tmp_path, capsys):
+    path = os.fsencode(tmp_path) + b"/caf\xe9"
+    source.check(stoker.pack(source, path, num_workers=0))
+    source.check(stoker.Packed(Path(os.fsdecode(path)).as_uri()))
+    assert main(["info", os.fsdecode(path)]) == 0 and "caf" in capsys.readouterr().out
+    for _ in range(2):
+        source.check(stoker.cached(source, path + b"-cache"))

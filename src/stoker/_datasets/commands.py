@@ -38,7 +38,7 @@ def pack_main(arguments: Sequence[str]) -> int:
     from stoker._datasets.packing import pack
 
     packed = pack(dataset, options.path, num_workers=options.workers, threads=options.threads)
-    print(f"{options.path}: {_summary(packed._manifest)}")
+    print(f"{_printable(options.path)}: {_summary(packed._manifest)}")
     return 0
 
 
@@ -93,7 +93,7 @@ def info_main(arguments: Sequence[str]) -> int:
     place, is_url = locate(options.path)
     store = ObjectStore(place) if is_url else None
     manifest = store.read_manifest() if store else read_local(place)
-    print(f"{place}: {_summary(manifest)}, format version {VERSION}")
+    print(f"{_printable(place)}: {_summary(manifest)}, format version {VERSION}")
     if manifest.samples:
         print(f"\nschema of a sample ({manifest.layout.kind}):")
         fields = Schema(manifest.layout).root.leaves()

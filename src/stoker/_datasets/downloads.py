@@ -24,6 +24,27 @@ from stoker._probes.host import parse_bytes
 _THREADS = 4
 # Named by URL and content, and by size, so that a download under way counts in full.
 _ENTRY = re.compile(r"([0-9a-f]{32}-(\d+))\.(arrow|part)")
+_EVICTED = ".evicted"  # Marks a shard that could not be removed, since Windows has it mapped.
+
+
+def is_evicted(path: str) -> bool:
+    """Whether whoever has mapped the shard should let go of it."""
+    return not os.path.exists(path) or os.path.exists(path + _EVICTED)
+
+
+def _evict(path: str) -> None:
+    """Remove the file, or else ask its readers to let go, so that a later call can."""
+    try:
+        os.unlink(path)
+    except PermissionError:
+        open(path + _EVICTED, "wb").close()
+    else:
+        _unmark(path)
+
+
+def _unmark(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path + _EVICTED)
 
 
 class Downloads:
@@ -52,6 +73,7 @@ class Downloads:
         try:
             with self._lock(self._name(info)).acquire(poll_interval=0.01):
                 self._fetch(info, needed=True)
+                _unmark(self._path(info))
                 yield self._path(info)
         except OSError as error:
             where = self._store.where(info.file)
@@ -114,7 +136,7 @@ class Downloads:
             if excess <= 0 and used:
                 break
             with contextlib.suppress(Timeout, OSError), self._lock(file.partition(".")[0], 0):
-                os.unlink(os.path.join(self._folder, file))
+                _evict(os.path.join(self._folder, file))
                 excess -= size
         return excess <= 0
 

@@ -95,7 +95,7 @@ class Packed(Dataset[Any]):
 
     def _shards(self) -> ShardSet:
         shards = self._shard_set
-        if shards is None or (self._store and shards.pid != os.getpid()):
+        if shards is None or shards.pid != os.getpid():  # A new worker checks each file anew.
             checked = self._checked.view.cast("q") if self._length else memoryview(b"")
             if self._store is None:
                 shards = self._shard_set = ShardSet(self._place, self._manifest, checked)

@@ -23,6 +23,7 @@ from stoker._datasets.namedtuples import namedtuple_class
 from stoker._errors import StokerError, warn
 
 TAG = "$"
+_DEEPEST = 100  # Writing and reading take several of Python's 1,000 frames for each level.
 ARRAYS = ("tensor", "ndarray", "scalar")
 _ATOMS = {type(None), bool, int, float, str, bytes}
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
@@ -50,17 +51,20 @@ class _Unstorable(Exception):
 
 def to_plain(sample: Any, name: str = "sample") -> Any:
     try:
-        return _plain(sample)
+        return _plain(sample, 0)
     except _Unstorable as error:
         raise StokerError(
             f"a pack cannot store {name}{error.path}, which is {error.what}. Return tensors, "
             "arrays, numbers, text, bytes, None or PIL images, in dicts, lists and tuples."
         ) from None
     except RecursionError:
-        raise StokerError(f"a pack cannot store {name}: it contains itself") from None
+        raise StokerError(
+            f"a pack cannot store {name}: it contains itself, or is nested more than "
+            f"{_DEEPEST} levels deep"
+        ) from None
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, depth: int) -> Any:
     kind = type(value)
     if kind in _ATOMS:
         return value
@@ -70,36 +74,39 @@ def _plain(value: Any) -> Any:
         return _array("tensor", dtype_name(value.dtype), value)
     if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
         return _numpy(value)
+    if depth >= _DEEPEST:
+        raise RecursionError
     if kind is list:
-        return list(value) if set(map(type, value)) <= _ATOMS else _items(enumerate(value))
+        return list(value) if set(map(type, value)) <= _ATOMS else _items(enumerate(value), depth)
     if kind is dict and TAG not in value and all(type(key) is str for key in value):
-        return dict(zip(value, _items(value.items()), strict=True))
+        return dict(zip(value, _items(value.items(), depth), strict=True))
     tag = _TAGS.get(kind)
     if tag in _SEQUENCES:
-        return {TAG: tag, "items": _items(enumerate(value))}
+        return {TAG: tag, "items": _items(enumerate(value), depth)}
     if tag in _MAPPINGS:
-        return {TAG: tag, "keys": list(map(_plain, value)), "items": _items(value.items())}
+        keys = [_plain(key, depth + 1) for key in value]
+        return {TAG: tag, "keys": keys, "items": _items(value.items(), depth)}
     if tag in _FROM_TEXT:
         return {TAG: tag, "text": str(value)}
     if kind is bytearray:
         return {TAG: "bytearray", "data": bytes(value)}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        items = _items(zip(value._fields, value, strict=True), ".{}")
+        items = _items(zip(value._fields, value, strict=True), depth, ".{}")
         name = f"{kind.__module__.replace('__mp_main__', '__main__')}:{kind.__qualname__}"
         return {TAG: "namedtuple", "name": name, "keys": list(value._fields), "items": items}
     if (images := sys.modules.get("PIL.Image")) and isinstance(value, images.Image):
         return _image(value)
     if isinstance(value, Mapping):
         warn(f"pack: a {kind.__name__} is stored as a dict, and comes back as one.")
-        return _plain(dict(value))
+        return _plain(dict(value), depth)
     raise _Unstorable(f"of type {kind.__module__}.{kind.__qualname__}")
 
 
-def _items(pairs: Any, step: str = "[{!r}]") -> list[Any]:
+def _items(pairs: Any, depth: int, step: str = "[{!r}]") -> list[Any]:
     items = []
     for key, item in pairs:
         try:
-            items.append(_plain(item))
+            items.append(_plain(item, depth + 1))
         except _Unstorable as error:
             error.path = step.format(key) + error.path
             raise
@@ -131,7 +138,7 @@ def _image(image: Any) -> dict[str, Any]:
         "mode": image.mode,
         "size": list(image.size),
         "palette": palette_mode and [palette_mode, bytes(image.getpalette(palette_mode) or [])],
-        "info": _plain(info),
+        "info": _plain(info, 0),
         "data": data,
     }
 

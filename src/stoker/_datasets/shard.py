@@ -12,6 +12,7 @@ from typing import Any
 from stoker._datasets.columns import ColumnWriter, find_cells, pyarrow
 from stoker._datasets.fields import Schema
 from stoker._datasets.manifest import CHUNK, ShardInfo, checksum
+from stoker._datasets.mapping import map_part
 from stoker._errors import StokerError
 
 
@@ -23,7 +24,7 @@ def write_shard(path: str, schema: Schema, samples: Iterable[Any]) -> ShardInfo:
         schema.root.write(sample, writers)
     names = [column.name for column in schema.columns]
     batch = pa.RecordBatch.from_arrays([writer.finish() for writer in writers], names=names)
-    with pa.OSFile(path, "wb") as sink, pa.ipc.new_file(sink, batch.schema) as writer:
+    with pa.OSFile(os.fsencode(path), "wb") as sink, pa.ipc.new_file(sink, batch.schema) as writer:
         writer.write_batch(batch)
     with open(path, "r+b") as file:
         os.fsync(file.fileno())
@@ -78,14 +79,16 @@ class Shard:
         status = check_size(path, info, where)
         # A check holds for this very file, and not for one that later takes its name.
         self._stamp = hash((status.st_ino, status.st_mtime_ns)) | 1
+        self._status = status
         self._checked = [0] * info.chunks if checked is None else checked
         self.unchecked = {n for n in range(info.chunks) if self._checked[n] != self._stamp}
         self._scattered = False
         pa = pyarrow()
         try:
-            with pa.memory_map(path) as source:  # The mapping outlives the descriptor.
-                buffer = source.read_buffer()
-            self._file, self._address = memoryview(buffer).cast("B"), buffer.address
+            with open(path, "rb", buffering=0) as file:
+                self._file = map_part(file.fileno(), 0, info.bytes)
+            buffer = pa.py_buffer(self._file)
+            self._address = buffer.address
             # Arrow's own metadata lies at both ends, and is checked before Arrow parses it.
             self._check(0, 1)
             self._check(info.bytes - 10, info.bytes)
@@ -102,6 +105,15 @@ class Shard:
             ]
         except (pa.ArrowException, OSError, ValueError, TypeError) as error:
             raise StokerError(f"{where} is not a shard of this pack: {error}") from error
+
+    def has_changed(self) -> bool:
+        """Whether the mapped file was cut or written to. Losing its name does it no harm."""
+        try:
+            now, then = os.stat(self.path), self._status
+        except OSError:
+            return False
+        same = now.st_size == then.st_size and now.st_mtime_ns == then.st_mtime_ns
+        return not same and now.st_ino == then.st_ino
 
     def check_row(self, row: int) -> None:
         """Verify every chunk that reading this row depends on."""

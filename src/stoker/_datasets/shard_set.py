@@ -6,11 +6,14 @@ import bisect
 import collections
 import itertools
 import os
+import time
+import traceback
+from collections.abc import Iterable
 
 import numpy as np
 
 from stoker._datasets.columns import Rows
-from stoker._datasets.downloads import Downloads
+from stoker._datasets.downloads import Downloads, is_evicted
 from stoker._datasets.fields import Schema
 from stoker._datasets.manifest import Manifest
 from stoker._datasets.object_store import ObjectStore
@@ -19,6 +22,9 @@ from stoker._errors import StokerError, warn
 from stoker._probes.host import format_bytes, memory_limit, ranks_on_host
 
 _MOST_MAPPED = 16384  # Linux allows a process 65,530 mappings.
+_MOST_WATCHED = 8  # shards of one batch
+_QUICK_LOOK = 5e-5  # seconds
+_SLOW_LOOKS = 16  # so many in a row show that the file system is slow
 _AHEAD = 2
 _THRASHING = 8
 _IN_ORDER = 8  # so many rising indices in a row
@@ -36,23 +42,41 @@ class ShardSet:
         self._first_chunks = [0, *itertools.accumulate(info.chunks for info in self._infos)]
         self._outgrows_memory = manifest.bytes > 1 << 30 and manifest.bytes > memory_limit()
         self._mapped: dict[int, Shard] = {}
+        self._slow_looks, self._next_look = 0, 0.0
 
     def locate(self, index: int) -> tuple[Shard, int]:
         number = bisect.bisect_right(self.starts, index) - 1
         row = index - self.starts[number]
+        self._forget_changed([number])
         return self._ready(number, [row]), row
 
     def locate_all(self, indices: np.ndarray) -> Rows:
         numbers = self._start_array.searchsorted(indices, "right") - 1
         rows = indices - self._start_array[numbers]
         shard_of = numbers.tolist()
-        cells = {}
-        for number in dict.fromkeys(shard_of):
+        cells, distinct = {}, dict.fromkeys(shard_of)
+        self._forget_changed(itertools.islice(distinct, _MOST_WATCHED))
+        for number in distinct:
             shard = self._mapped.get(number)
             if shard is None or shard.unchecked:
                 shard = self._ready(number, rows[numbers == number].tolist())
             cells[number] = shard.cells
         return Rows(cells, shard_of, rows)
+
+    def _forget_changed(self, numbers: Iterable[int]) -> None:
+        """Reading past a mapped file's new end kills the process, and opening it anew says why.
+
+        Where the file system is slow to answer, this gets about a hundredth of the time.
+        """
+        for number in numbers:
+            shard, started = self._mapped.get(number), time.perf_counter()
+            if shard is not None and started >= self._next_look:
+                if shard.has_changed():
+                    self._mapped.pop(number, None)
+                took = time.perf_counter() - started
+                self._slow_looks = self._slow_looks + 1 if took > _QUICK_LOOK else 0
+                if self._slow_looks >= _SLOW_LOOKS:
+                    self._next_look = started + 100 * took
 
     def room(self) -> int | None:
         """How many shards this rank can keep at hand, or None if it can keep them all."""
@@ -135,9 +159,10 @@ class RemoteShardSet(ShardSet):
     def _ready(self, number: int, rows: list[int]) -> Shard:
         try:
             return super()._ready(number, rows)
-        except StokerError:
-            # A download is verified, so if there is a local copy, it was damaged afterwards.
+        except StokerError as error:
             self._mapped.pop(number, None)
+            _clear_frames(error)  # They hold the mapping, and Windows removes no mapped file.
+            # A download is verified, so if there is a local copy, it was damaged afterwards.
             if not self._downloads.discard(self._infos[number]):
                 raise
         return super()._ready(number, rows)
@@ -147,7 +172,7 @@ class RemoteShardSet(ShardSet):
             shard = self._map(number, path)
         # An evicted shard takes disk space for as long as it is mapped.
         mapped = self._mapped.copy().items()
-        for evicted in [other for other, held in mapped if not os.path.exists(held.path)]:
+        for evicted in [other for other, held in mapped if is_evicted(held.path)]:
             self._mapped.pop(evicted, None)
         # In order or by shard, a shard comes up once a pass, and not again within a few reads.
         since = self._reads - self._opened_at.get(number, -self.starts[-1])
@@ -162,3 +187,9 @@ class RemoteShardSet(ShardSet):
                 "sampler=dataset.shard_sampler(), or raise STOKER_CACHE_LIMIT."
             )
         return shard
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__
