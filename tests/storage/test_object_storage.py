@@ -1,8 +1,11 @@
+import errno
 import os
 import pickle
+import sys
 import threading
 import time
 
+import psutil
 import pytest
 import s3_server
 import torch
@@ -140,3 +143,46 @@ def test_a_missing_pack_and_a_wrong_key_fail_at_once(relay, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(stoker.StokerError, match=r"manifest\.json cannot be reached: Permission"):
         stoker.Packed(URL)
+
+
+@pytest.fixture
+def windows_rules(monkeypatch):
+    """Windows refuses to remove a file that is mapped."""
+    unlink = os.unlink
+
+    def refusing(path, **options):
+        if any(mapped.path == path for mapped in psutil.Process().memory_maps()):
+            raise PermissionError(errno.EACCES, "The file is in use", path)
+        unlink(path, **options)
+
+    monkeypatch.setattr(os, "unlink", refusing)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's list of mappings")
+def test_shards_are_let_go_where_mapped_ones_cannot_be_removed(
+    relay, tmp_path, monkeypatch, windows_rules
+):
+    monkeypatch.setenv("STOKER_CACHE_LIMIT", "350kB")
+    packed = stoker.Packed(URL)
+    for index in range(0, 240, 10):
+        assert_same(packed[index], SOURCE.sample(index))
+        settle()
+        assert cached_bytes(tmp_path) <= 2 * 350_000
+    assert list(relay.downloads.values()) == [1] * SHARDS
+    del packed
+    for copy in tmp_path.glob("stoker-shards-*/*.arrow"):
+        copy.write_bytes(bytes(copy.stat().st_size))
+    assert_same(stoker.Packed(URL)[239], SOURCE.sample(239))
+
+
+def test_a_stopped_upload_resumes_and_no_other_object_is_replaced(port, tmp_path, monkeypatch):
+    monkeypatch.setenv("STOKER_CACHE_DIR", str(tmp_path))
+    url, client = f"s3://{s3_server.BUCKET}/taken", s3fs.S3FileSystem(skip_instance_cache=True)
+    source = Logged(os.devnull, length=40, width=1000)
+    for name in ("shard-00000.arrow", "shard-00001.arrow"):
+        client.pipe(f"{url}/{name}", b"mine")
+        with pytest.raises(stoker.StokerError, match=f"{name} exists"):
+            stoker.pack(source, url, num_workers=0)
+        assert client.cat(f"{url}/{name}") == b"mine"
+        client.rm_file(f"{url}/{name}")
+    source.check(stoker.pack(source, url, num_workers=0))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
 import json
 import marshal
 import os
-import shutil
+import re
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,12 @@ from stoker._errors import StokerError
 
 SHARD_BYTES = 1 << 27
 PROGRESS = "progress.json"
+MARK = ".stoker-draft"  # An empty file, made first, which proves whose the folder is.
+_UPLOADS = "uploads"  # The names of the shards whose upload has begun.
+_OWN_NAME = re.compile(
+    r"shard-\d{5,}(-1)?\.arrow|journal-\d+|writing|"
+    + "|".join(map(re.escape, (PROGRESS, MARK, _UPLOADS, manifest.NAME)))
+)
 _FRAME = struct.Struct("<QQII")  # checksum and size of the rest, samples, size of the layout
 
 
@@ -48,6 +55,7 @@ class Draft:
         self._layout: Layout | None = None
         self._journal_bytes = self.samples = 0
         os.makedirs(folder, exist_ok=True)
+        open(self._path(MARK), "ab").close()
         self._recover()
 
     def _recover(self) -> None:
@@ -79,8 +87,27 @@ class Draft:
         self._save()
 
     def remove_if_empty(self) -> None:
-        if not self.samples:
-            shutil.rmtree(self.folder, ignore_errors=True)
+        if not self.samples and not os.path.exists(self._path(_UPLOADS)):
+            with contextlib.suppress(OSError):
+                self.remove()
+
+    def remove(self) -> None:
+        """The folder stays if somebody else has put a file into it."""
+        self._keep_only()
+        for name in (_UPLOADS, MARK):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._path(name))
+        with contextlib.suppress(OSError):
+            os.rmdir(self.folder)
+
+    def note_upload(self, name: str) -> None:
+        with open(self._path(_UPLOADS), "a") as uploads:
+            print(name, file=uploads)
+
+    def began_upload(self, name: str) -> bool:
+        with contextlib.suppress(FileNotFoundError), open(self._path(_UPLOADS)) as uploads:
+            return name in uploads.read().split()
+        return False
 
     def add(self, frame: bytes) -> int:
         """Journal a frame, and return how many samples it has."""
@@ -179,14 +206,25 @@ class Draft:
         os.replace(file.name, self._path(name))
 
     def _keep_only(self, *names: str) -> None:
-        for name in set(os.listdir(self.folder)) - set(names):
-            os.unlink(self._path(name))
+        for name in set(os.listdir(self.folder)) - {*names, MARK, _UPLOADS}:
+            if _OWN_NAME.fullmatch(name):
+                os.unlink(self._path(name))
 
     def _path(self, name: str) -> str:
         return os.path.join(self.folder, name)
 
 
 def is_draft(folder: str) -> bool:
-    """Whether all that is in `folder` is `pack`'s own, so that it may be replaced."""
-    own = ("shard-", "journal-", "writing", PROGRESS, manifest.NAME)
-    return os.path.isdir(folder) and all(name.startswith(own) for name in os.listdir(folder))
+    """Whether `folder` is empty, or is proven to be `pack`'s and holds nothing else."""
+    if not os.path.isdir(folder):
+        return False
+    names = os.listdir(folder)
+    if not all(map(_OWN_NAME.fullmatch, names)):
+        return False
+    if not names or MARK in names:
+        return True
+    try:  # stoker 0.1.0 made no mark.
+        with open(path := os.path.join(folder, PROGRESS), "rb") as file:
+            return bool(manifest.unseal(file.read(manifest.LARGEST + 1), path))
+    except (OSError, StokerError):
+        return False

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -15,11 +14,11 @@ import xxhash
 from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
-from stoker._datasets import manifest
+from stoker._datasets import manifest, publishing
 from stoker._datasets.columns import pyarrow
 from stoker._datasets.definitions import code_digest
 from stoker._datasets.digests import sample_digest
-from stoker._datasets.draft import PROGRESS, Draft, is_draft
+from stoker._datasets.draft import Draft
 from stoker._datasets.object_store import ObjectStore, locate
 from stoker._datasets.pack_reading import Workers, frames, is_stream, stream_frames
 from stoker._datasets.packed import Packed
@@ -60,17 +59,23 @@ def pack(
                 os.makedirs(os.path.dirname(place), exist_ok=True)
                 folder = manifest.draft_folder(place)
             else:
-                name = xxhash.xxh3_64_hexdigest(place.encode())
+                name = xxhash.xxh3_64_hexdigest(os.fsencode(place))
                 folder = os.path.join(own_folder("drafts"), name)
             held.enter_context(_only_writer(folder, place))
             if _is_done(place, store):
                 return _existing(dataset, place)
-            _check_free(place, folder, store)
+            publishing.make_way(place, folder, is_url)
             draft = Draft(folder)
             held.callback(draft.remove_if_empty)
+            if store is not None:  # Better now than after hours of reading.
+                publishing.check_upload(draft, store, "shard-00000.arrow")
         _fill(draft, dataset, num_workers, threads, place)
         with _writing(place):
-            _publish(folder, draft.finish(), place, store)
+            shards = [shard.file for shard in draft.finish().shards]
+            if store is None:
+                publishing.move(draft, place, shards)
+            else:
+                publishing.upload(draft, store, _Progress(shards, desc="upload"))
     return Packed(place)
 
 
@@ -90,7 +95,7 @@ def _is_done(place: str, store: ObjectStore | None) -> bool:
 
 @contextlib.contextmanager
 def _only_writer(folder: str, place: str) -> Iterator[None]:
-    lock = FileLock(folder + ".lock")
+    lock = FileLock(folder + publishing.LOCK_ENDING)
     try:
         lock.acquire(timeout=10)
     except Timeout:
@@ -103,17 +108,6 @@ def _only_writer(folder: str, place: str) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 os.unlink(lock.lock_file)
         lock.release()
-
-
-def _check_free(place: str, folder: str, store: ObjectStore | None) -> None:
-    if os.path.lexists(folder) and not is_draft(folder):
-        raise StokerError(f"pack works in {folder}, which holds something else: move that away")
-    if store is None and os.path.lexists(place):
-        own = (".partial", "shard-") if os.path.isdir(folder) else (".partial",)
-        if not os.path.isdir(place) or not all(
-            name.startswith(own) or name == "lost+found" for name in os.listdir(place)
-        ):
-            raise StokerError(f"{place} exists and is not a pack: give a new or empty folder")
 
 
 def _existing(dataset: Any, place: str) -> Packed:
@@ -176,32 +170,3 @@ def _can_resume(draft: Draft, dataset: Any, about: dict[str, Any]) -> bool:
             f"first {draft.samples:,} are kept. To read them again, remove {draft.folder}."
         )
     return not difference
-
-
-def _publish(folder: str, done: manifest.Manifest, place: str, store: ObjectStore | None) -> None:
-    """Move the draft into place: at once, or else with the manifest last."""
-    if store is None and not os.path.exists(place):
-        os.rename(folder, place)
-        os.unlink(os.path.join(place, PROGRESS))
-        return
-    names = [shard.file for shard in done.shards]
-    if store is None:
-        for name in os.listdir(place):
-            if name.startswith("shard-"):  # left by an attempt that was stopped right here
-                os.unlink(os.path.join(place, name))
-    for name in _Progress([*names, manifest.NAME], desc="upload", disable=store is None):
-        source, target = os.path.join(folder, name), os.path.join(place, name)
-        if store is not None:
-            store.upload(source, name)
-        elif name == manifest.NAME:
-            os.replace(source, target)
-        else:
-            _link_or_copy(source, target)
-    shutil.rmtree(folder)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
