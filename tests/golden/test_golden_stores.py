@@ -1,8 +1,10 @@
 """The packs, caches and pickled datasets that commit 9138bd9 wrote open whole."""
 
+import json
 import os
 import pickle
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +14,8 @@ import torch
 from storage.sample_kit import assert_same
 
 import stoker
+from stoker._datasets import code_digest
+from stoker._datasets.first_digest import first_digest
 
 pytest.importorskip("pyarrow")
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
@@ -21,6 +25,8 @@ needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="the pickle's pa
 @pytest.fixture(autouse=True)
 def stores(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("stores"), tmp_path / "stores"))
+    for path in Path().rglob("*"):  # A checkout may be writable by others, which would warn.
+        path.chmod(0o700)
 
 
 def whole(dataset):
@@ -95,3 +101,57 @@ def test_pickled_windows():
     assert_same(whole(windows), expected)
     [batch] = stoker.DataLoader(windows, batch_size=6)
     assert_same(batch, torch.utils.data.default_collate(expected))
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the stores' Python had other bytecode")
+def test_the_releases_digest_is_recognised_without_reading_more_samples():
+    for name, dataset in {
+        "pack": golden.Varied(),
+        "pack-of-wrapped": golden.wrapped("pack"),
+    }.items():
+        assert first_digest(dataset) == json.loads(Path(name, "manifest.json").read_text())["code"]
+
+
+def test_other_code_is_noticed_and_another_python_is_not(monkeypatch):
+    class Edited(golden.Varied):
+        def __getitem__(self, index):
+            return {**super().__getitem__(index), **({"name": "new"} if index == 2 else {})}
+
+    monkeypatch.setattr(code_digest, "first_digest", lambda dataset: "of other bytecode")
+    shutil.copytree("cache", "copy")
+    assert_read_from_the_store(stoker.cached(golden.Varied(), "copy"), golden.rows())
+    assert_read_from_the_store(stoker.pack(golden.Varied(), "pack"), golden.rows())
+    with pytest.warns(stoker.StokerWarning, match="stale"):
+        assert stoker.cached(Edited(), "cache")[2]["name"] == "new"
+    with pytest.raises(stoker.StokerError, match="sample 2 differs"):
+        stoker.pack(Edited(), "pack")
+
+
+AFTER_A_MOVE = """
+import golden_datasets as golden, stoker
+
+assert stoker.cached.__module__ == "stoker._moved.cache"
+for name, dataset in [("wrapped", golden.wrapped("pack")), ("pickles", golden.Readings())]:
+    for folder in (f"cache-of-{name}", f"new-{name}"):
+        cache = stoker.cached(dataset, folder)
+        assert cache._home.store.get(list(range(len(dataset))))
+        assert repr(cache[3]) == repr(dataset[3])
+for folder in ("pack-of-wrapped", "new-pack"):
+    stoker.pack(golden.wrapped("pack"), folder)
+"""
+
+
+def test_stores_outlast_a_move_of_stokers_modules(tmp_path):
+    whole(stoker.cached(golden.wrapped("pack"), "new-wrapped"))
+    whole(stoker.cached(golden.Readings(), "new-pickles"))
+    stoker.pack(golden.wrapped("pack"), "new-pack", num_workers=0)
+    package = shutil.copytree(Path(stoker.__file__).parent, tmp_path / "stoker")
+    (package / "_datasets").rename(package / "_moved")
+    for file in package.rglob("*.py"):  # Its imports follow, and the names in quotes stay.
+        text = file.read_text("utf-8")
+        moved = text.replace("from stoker._datasets", "from stoker._moved")
+        if (moved := moved.replace('"_datasets.', '"_moved.')) != text:
+            file.write_text(moved, "utf-8")
+    search = os.pathsep.join([str(tmp_path), os.path.dirname(__file__)])
+    command = [sys.executable, "-W", "error::UserWarning", "-c", AFTER_A_MOVE]
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": search}, check=True)

@@ -28,6 +28,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 import stoker
 from stoker._datasets import cache_home
 from stoker._datasets.cache_store import Store
+from stoker._probes import memfd
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 
@@ -73,12 +74,12 @@ def test_a_later_run_reuses_a_path(source, tmp_path):
 def test_without_a_path_nothing_is_left(source, tmp_path, monkeypatch, free_memory):
     monkeypatch.setattr(cache_home, "available_memory", lambda: free_memory)
     dataset = stoker.cached(source)
-    assert ("memory" in repr(dataset)) == (free_memory > 1000 and hasattr(os, "memfd_create"))
+    assert ("memory" in repr(dataset)) == (free_memory > 1000 and memfd.works())
     source.check(dataset)
     source.reads()
     source.check(dataset)
     assert source.reads() == [] and list(tmp_path.glob("scratch/*")) == []
-    descriptor = dataset._home.store.file.fd
+    descriptor = dataset._home.store.file.open().fd
     del dataset
     gc.collect()
     with pytest.raises(OSError):

@@ -1,21 +1,24 @@
 """A cache never serves another dataset's samples, nor one frozen draw of an augmentation."""
 
 import concurrent.futures
+import linecache
 import os
+import pathlib
 import pickle
 import random
 import subprocess
 import sys
 import time
+import types
 
 import numpy as np
 import pytest
 import torch
 from sample_kit import Logged
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 import stoker
-from stoker._datasets import draws
+from stoker._datasets import code_digest, draws
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 MODULE_GENERATOR = np.random.default_rng(0)
@@ -240,3 +243,88 @@ def test_another_interpreter_recognises_the_dataset(tmp_path):
     environment = {**os.environ, "PYTHONHASHSEED": "12345"}
     subprocess.run([sys.executable, "-c", script, tmp_path], env=environment, check=True)
     assert stoker.cached(rows(text), tmp_path)._home.store.get([2])
+
+
+@pytest.fixture
+def module(tmp_path):
+    """Writes a file, and returns the `Rows` that it defines."""
+
+    def load(text):
+        file = tmp_path / "rows.py"
+        file.write_text(text)
+        linecache.clearcache()
+        return rows(compile(text, str(file), "exec"))
+
+    return load
+
+
+def upgrade_python(monkeypatch):
+    """From here on there is another version, and all bytecode is another."""
+    describe = code_digest.describe_bytecode
+    monkeypatch.setattr(code_digest, "describe_bytecode", lambda code: describe(code) + "new")
+    monkeypatch.setattr(
+        code_digest, "sys", types.SimpleNamespace(version_info=(3, 99, 0), flags=sys.flags)
+    )
+
+
+def store(dataset, folder):
+    cache = stoker.cached(dataset, folder / "cache")
+    assert [cache[n] for n in range(len(dataset))] == [dataset[n] for n in range(len(dataset))]
+    stoker.pack(dataset, folder / "pack", num_workers=0)
+
+
+def assert_recognised(dataset, folder):
+    assert stoker.cached(dataset, folder / "cache")._home.store.get(list(range(len(dataset))))
+    assert stoker.pack(dataset, folder / "pack")[2] == dataset[2]
+
+
+def assert_told_apart(dataset, folder):
+    with pytest.warns(stoker.StokerWarning, match="stale.*its code"):
+        assert stoker.cached(dataset, folder / "cache")[2] == dataset[2]
+    with pytest.raises(stoker.StokerError, match="another dataset"):
+        stoker.pack(dataset, folder / "pack")
+
+
+def test_another_python_tells_an_edit_from_a_comment(module, tmp_path, monkeypatch):
+    text = CODE.replace("100", "300")
+    store(module(text.format(value=7)), tmp_path)
+    upgrade_python(monkeypatch)
+    assert_recognised(module("# a comment\n\n" + text.format(value="(7)")), tmp_path)
+    assert_told_apart(module(text.format(value=8)), tmp_path)
+
+
+def test_a_file_edited_after_its_import_does_not_speak_for_the_code(module, tmp_path, monkeypatch):
+    old, new = module(CODE.format(value=7)), module(CODE.format(value=8))
+    store(old, tmp_path)
+    upgrade_python(monkeypatch)
+    assert_told_apart(new, tmp_path)
+
+
+def test_without_source_another_python_compares_samples_and_says_so(tmp_path, monkeypatch):
+    dataset = rows(CODE.format(value=7).replace("100", "300"))
+    store(dataset, tmp_path)
+    upgrade_python(monkeypatch)
+    with pytest.warns(stoker.StokerWarning, match="all 256 samples that were compared") as caught:
+        assert_recognised(dataset, tmp_path)
+    assert len(caught) == 2
+    stoker.cached(dataset, tmp_path / "cache")  # It now has this Python's digest.
+
+
+def test_the_code_of_stoker_and_torch_does_not_count(tmp_path, monkeypatch):
+    dataset = Subset(ConcatDataset([stoker.Mix([stoker.Records(range(400))])]), range(300))
+    store(dataset, tmp_path)
+    for kind in (Subset, ConcatDataset, stoker.Mix, stoker.Records):
+
+        def upgraded(self, index, getter=kind.__getitem__):
+            return getter(self, index)
+
+        upgraded.__module__ = kind.__module__
+        monkeypatch.setattr(kind, "__getitem__", upgraded)
+    assert_recognised(dataset, tmp_path)
+
+
+def test_a_sample_whose_pickle_has_changed_is_still_the_same(tmp_path, monkeypatch):
+    paths = [pathlib.PurePosixPath("a", str(n)) for n in range(9)]
+    list(stoker.cached(paths, tmp_path))
+    monkeypatch.setattr(type(paths[0]), "__reduce__", lambda path: (type(path), (str(path), "")))
+    assert stoker.cached(paths, tmp_path)._home.store.get(list(range(9)))

@@ -16,6 +16,7 @@ from sample_kit import assert_same, quick, random_samples
 from torch.utils.data import DataLoader, Dataset
 
 import stoker
+from stoker._probes import memfd
 
 
 @quick
@@ -78,7 +79,7 @@ def test_a_class_without_an_importable_name_is_stored_once():
 @pytest.mark.parametrize("has_memfd", [True, False])
 def test_large_records_survive_an_ordinary_pickle(monkeypatch, has_memfd):
     if not has_memfd:
-        monkeypatch.delattr(os, "memfd_create", raising=False)
+        monkeypatch.setattr(memfd, "create", lambda name: None)
         monkeypatch.delattr(os, "pwrite", raising=False)
     rows = [f"{n:0100}" for n in range(50_000)]
     records = stoker.Records(rows)

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, IterableDataset
 from stoker._datasets import cache_entry
 from stoker._datasets.cache_home import Home, named_home, reopen, unnamed_home
 from stoker._datasets.cache_source import Settings, Source
-from stoker._datasets.definitions import code_digest
+from stoker._datasets.code_digest import code_digest
 from stoker._datasets.digests import sample_digest
 from stoker._datasets.keys import position, positions
 from stoker._datasets.probe import probe, varying
@@ -91,7 +91,7 @@ class Cached(Dataset[Any]):
             if self._path is None:
                 self._home = unnamed_home(label, min(expected, self._limit or expected))
             else:
-                self._home = named_home(self._path, label)
+                self._home = named_home(self._path, label, self._dataset)
         except OSError as error:
             self._warn("is read without a cache, since none could be made:", f"{error}.")
 
@@ -197,13 +197,14 @@ class Cached(Dataset[Any]):
         """An ordinary pickle may go to another host, so it holds only the store's address."""
         home = self._home
         where = home and (home.store.label["id"], home.place, home.room, home.address)
-        return {**vars(self), "_source": None, "_home": None, "_where": where}
+        start = home.store.start if home else 0
+        return {**vars(self), "_source": None, "_home": None, "_where": where, "_start": start}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        where = state.pop("_where", None)
+        where, start = state.pop("_where", None), state.pop("_start", 0)
         vars(self).update(state)
         if where:
-            store = reopen(where[3], "id", where[0])
+            store = reopen(where[3], start, "id", where[0])
             if store is None:
                 self._attach()
             else:

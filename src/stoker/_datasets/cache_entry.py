@@ -20,7 +20,7 @@ import torch
 from torch.utils.data import default_collate
 
 from stoker._datasets.arrays import array_type, dtype_name, is_simple, raw_bytes
-from stoker._datasets.pickling import is_plain_tensor, reduce_tensor
+from stoker._datasets.pickling import Unpickler, is_plain_tensor, reduce_tensor
 
 _PLAN_SIZE = struct.Struct("<I")
 _WIDEST = 256  # A longer container is pickled whole.
@@ -86,7 +86,7 @@ class _ByName(pickle.Pickler):
 
 
 def _load(data: memoryview) -> Any:
-    return pickle.loads(data) if data[0] == pickle.PROTO[0] else marshal.loads(data)
+    return Unpickler(data, []).load() if data[0] == pickle.PROTO[0] else marshal.loads(data)
 
 
 def _dump(others: list[Any]) -> bytes:

@@ -1,7 +1,8 @@
 """A cache's one file: a header, a slot for each sample, and entries appended as they come.
 
 A slot is written after its entry and holds the entry's checksum. So no kill, collision or
-damage can make a wrong sample readable, and readers take no lock.
+damage can make a wrong sample readable, and readers take no lock. Unnamed caches may share a
+file: each has its header and slots at its own start, and their entries interleave.
 """
 
 from __future__ import annotations
@@ -14,9 +15,10 @@ import struct
 import threading
 from typing import Any
 
+import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
-from stoker._datasets.shared import SharedFile
+from stoker._datasets.files import Descriptor, SharedFile
 
 try:
     import fcntl
@@ -28,6 +30,7 @@ _MAGIC = b"STOKERCA"
 _HEADER = struct.Struct("<8sIIQQ")  # magic, version, retired, the label's size and checksum
 _RETIRED_AT = 12
 _SLOTS_AT = 4096
+_TAKEN_AT = _SLOTS_AT - 8  # In a file that is shared, the bytes of this store's entries.
 _SLOT = struct.Struct("<QQQ")  # offset, size, checksum seeded with the index
 _ZEROS = bytes(1 << 20)
 _LOCK, _UNLOCK = (getattr(fcntl, name, 0) for name in ("LOCK_EX", "LOCK_UN"))
@@ -48,30 +51,43 @@ def overhead(length: int) -> int:
     return _SLOTS_AT + _SLOT.size * length
 
 
+def is_stokers(head: bytes) -> bool:
+    """Whether a file that begins so was written as a store, however damaged it is now."""
+    marked = _MAGIC.startswith(head[: len(_MAGIC)]) or head.startswith(b'{"length":', _HEADER.size)
+    return marked or head == bytes(_SLOTS_AT)  # A store's header is written last.
+
+
 class Store:
     """`label` says whose samples these are. It holds at least their number, as "length"."""
 
-    def __init__(self, file: SharedFile, label: dict[str, Any]) -> None:
-        self.file, self.label = file, label
-        self._entries_at = overhead(label["length"])
-        self._view = memoryview(b"")
+    def __init__(self, file: SharedFile, label: dict[str, Any], start: int = 0) -> None:
+        self.file, self.label, self.start = file, label, start
+        self._entries_at = start + overhead(label["length"])
+        self._shares_file = bool(label.get("shares_file"))
         self._retired, self._has_locks = False, fcntl is not None
 
     @classmethod
     def create(cls, file: SharedFile, label: dict[str, Any]) -> Store:
-        label = {**label, "id": os.urandom(16).hex()}
-        # Written out, because touching a hole in a mapping kills the process on a full disk.
-        size = overhead(label["length"])
-        for offset in range(0, size, len(_ZEROS)):
-            file.write_at(offset, _ZEROS[: size - offset])
-        text = json.dumps(label).encode()
-        file.write_at(0, _HEADER.pack(_MAGIC, VERSION, 0, len(text), checksum(text)) + text)
-        return cls(file, label)
+        opened, size = file.open(), overhead(label["length"])
+        with _appending:
+            _lock(opened, _LOCK)
+            try:
+                start = opened.size()
+                # Written out, because touching a hole in a mapping kills on a full disk.
+                for offset in range(0, size, len(_ZEROS)):
+                    opened.write_at(start + offset, _ZEROS[: size - offset])
+            finally:
+                _lock(opened, _UNLOCK)
+        store = cls(file, {**label, "id": os.urandom(16).hex()}, start)
+        store.relabel({})
+        file.map()
+        return store
 
     @classmethod
-    def load(cls, file: SharedFile) -> Store:
+    def load(cls, file: SharedFile, start: int = 0) -> Store:
         """Raises ValueError, with a phrase that completes "the cache ...", if it is of no use."""
-        head = bytes(file.map()[:_SLOTS_AT]) if file.size() >= _SLOTS_AT else bytes(_SLOTS_AT)
+        head = bytes(file.map()[start : start + _SLOTS_AT])
+        head = head if len(head) == _SLOTS_AT else bytes(_SLOTS_AT)
         magic, version, retired, size, expected = _HEADER.unpack_from(head)
         text = head[_HEADER.size : _HEADER.size + size]
         if magic == _MAGIC and version != VERSION:
@@ -80,23 +96,36 @@ class Store:
             raise ValueError("has a damaged header")
         if retired:
             raise ValueError("was given up, because its dataset did not repeat its samples")
-        return cls(file, json.loads(text))
+        return cls(file, json.loads(text), start)
+
+    def relabel(self, changes: dict[str, Any]) -> None:
+        self.label = {**self.label, **changes}
+        text = json.dumps(self.label).encode()
+        with _appending:
+            header = _HEADER.pack(_MAGIC, VERSION, 0, len(text), checksum(text))
+            self.file.open().write_at(self.start, header + text)
+
+    def filled(self) -> np.ndarray:
+        """The indices that have an entry."""
+        slots = self.file.map()[self.start + _SLOTS_AT : self._entries_at]
+        return np.flatnonzero(np.frombuffer(slots[: len(slots) // 8 * 8], "<u8")[1::3])
 
     def get(self, indices: list[int]) -> list[memoryview] | None:
         """The entries, if every one is there and intact."""
-        view, file_size = self._view, self.file.size()
+        file = self.file
+        view, file_size = file.view, file.size()
         if file_size < self._entries_at:
             return None
         if not self._entries_at <= len(view) <= file_size:  # Reading past the end is fatal.
-            view = self._view = self.file.map()
-        if self._retired or view[_RETIRED_AT]:
+            view = file.map()
+        if self._retired or view[self.start + _RETIRED_AT]:
             self._retired = True
             return None
-        entries, unpack, step = [], _SLOT.unpack_from, _SLOT.size
+        entries, unpack, step, slots_at = [], _SLOT.unpack_from, _SLOT.size, self.start + _SLOTS_AT
         for index in indices:
-            offset, size, expected = unpack(view, _SLOTS_AT + step * index)
+            offset, size, expected = unpack(view, slots_at + step * index)
             if len(view) < offset + size <= file_size:
-                view = self._view = self.file.map()
+                view = file.map()
             entry = view[offset : offset + size]
             if not size or checksum(entry, index) != expected:
                 return None
@@ -104,35 +133,46 @@ class Store:
         return entries
 
     def put(self, index: int, entry: bytes, limit: int) -> bool:
-        """Add an entry. False means that the file would outgrow `limit`."""
+        """Add an entry. False means that the store would outgrow `limit`."""
         if self._retired:
             return True
-        digest = checksum(entry, index)
+        opened, digest, start = self.file.open(), checksum(entry, index), self.start
         with _appending:
-            self._lock(_LOCK)
+            self._has_locks = self._has_locks and _lock(opened, _LOCK)
             try:
-                offset = max(self.file.size(), self._entries_at)
-                if offset + len(entry) > limit:
+                offset = max(opened.size(), self._entries_at)
+                taken = offset - self._entries_at + len(entry)
+                if self._shares_file:
+                    before = int.from_bytes(opened.read_at(start + _TAKEN_AT, 8), "little")
+                    taken = before + len(entry)
+                if self._entries_at - start + taken > limit:
                     return False
-                self.file.write_at(offset, entry)
+                opened.write_at(offset, entry)
                 slot = _SLOT.pack(offset, len(entry), digest)
-                self.file.write_at(_SLOTS_AT + _SLOT.size * index, slot)
+                opened.write_at(start + _SLOTS_AT + _SLOT.size * index, slot)
+                if self._shares_file:
+                    opened.write_at(start + _TAKEN_AT, taken.to_bytes(8, "little"))
             finally:
-                self._lock(_UNLOCK)
+                if self._has_locks:
+                    _lock(opened, _UNLOCK)
         return True
 
     def retire(self) -> None:
         """Stop every process, and every later run, from serving what is here."""
         self._retired = True
         with contextlib.suppress(OSError), _appending:
-            self.file.write_at(_RETIRED_AT, b"\1")
-
-    def _lock(self, operation: int) -> None:
-        if self._has_locks:
-            try:
-                fcntl.lockf(self.file.fd, operation)
-            except OSError as error:  # Some network file systems have none.
-                self._has_locks = error.errno == errno.EDEADLK
+            self.file.open().write_at(self.start + _RETIRED_AT, b"\1")
 
     def __reduce__(self) -> Any:
-        return Store, (self.file, self.label)
+        return Store, (self.file, self.label, self.start)
+
+
+def _lock(opened: Descriptor, operation: int) -> bool:
+    """False where there are no locks, as on some network file systems."""
+    if fcntl is None:
+        return False
+    try:
+        fcntl.lockf(opened.fd, operation)
+    except OSError as error:
+        return error.errno == errno.EDEADLK
+    return True

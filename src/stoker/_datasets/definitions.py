@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import Dataset
 
 _INERT = (str, bytes, int, float, type(None), types.ModuleType, np.ndarray, os.PathLike)
 _DEPTH = 12
@@ -33,23 +33,18 @@ def reachable(dataset: Any) -> list[Any]:
     return list(found.values())
 
 
-def code_digest(dataset: Any) -> str:
-    """Changes with the dataset's own code, but not with its comments, lines or file."""
-    prints = {type(dataset).__qualname__}
-    for value in reachable(dataset):
-        if isinstance(value, types.FunctionType) and _is_own(value):
-            prints.add(repr(_describe(value.__code__)))
-        elif isinstance(value, Subset):
-            prints.add(_indices_digest(value.indices))
-        elif isinstance(value, Dataset):  # It may come from an installed package.
-            prints.add(repr(_describe(getattr(type(value).__getitem__, "__code__", None))))
+def digest_of(prints: set[str]) -> str:
     return xxhash.xxh3_128_hexdigest("\0".join(sorted(prints)).encode(errors="replace"))
 
 
-def _indices_digest(indices: Any) -> str:
+def indices_digest(indices: Any) -> str:
     """Two folds of one dataset share most samples, so comparing a few would not do."""
     array = np.ascontiguousarray(indices)
     return xxhash.xxh3_128_hexdigest(array.tobytes()) if array.dtype.kind in "iu" else ""
+
+
+def describe_bytecode(code: types.CodeType | None) -> str:
+    return repr(_describe(code))
 
 
 def _describe(constant: Any) -> Any:
@@ -60,10 +55,13 @@ def _describe(constant: Any) -> Any:
     return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
 
 
-def _is_own(definition: Any) -> bool:
+def package_of(definition: Any) -> str:
+    return (getattr(definition, "__module__", None) or "").partition(".")[0]
+
+
+def is_own(definition: Any) -> bool:
     """Whether a class or function is the user's, rather than part of an installed library."""
-    name = getattr(definition, "__module__", None) or ""
-    package = name.partition(".")[0]
+    name, package = getattr(definition, "__module__", None) or "", package_of(definition)
     if package in ("torch", "stoker") or package in sys.stdlib_module_names:
         return False
     file = getattr(sys.modules.get(name), "__file__", None) or ""
@@ -83,7 +81,7 @@ def _parts(value: Any) -> Iterator[Any]:
     elif kind is functools.partial:
         yield from (value.func, *value.args, *value.keywords.values())
     elif issubclass(kind, type):
-        if _is_own(value):
+        if is_own(value):
             yield from value.__bases__
             yield from (item for name, item in vars(value).items() if _shapes_samples(name))
     elif kind in (list, tuple, dict, collections.OrderedDict):
@@ -91,7 +89,7 @@ def _parts(value: Any) -> Iterator[Any]:
             yield from list(value.values() if isinstance(value, dict) else value)
         elif kind is list and isinstance(value[0], Dataset):
             yield from value
-    elif _is_own(kind) or callable(value) or hasattr(kind, "__getitem__"):
+    elif is_own(kind) or callable(value) or hasattr(kind, "__getitem__"):
         yield kind
         yield inspect.getattr_static(kind, "__call__", None)
         try:
@@ -108,7 +106,7 @@ def _shapes_samples(name: str) -> bool:
 
 def _function_parts(function: types.FunctionType) -> Iterator[Any]:
     yield getattr(function, "__wrapped__", None)
-    if not _is_own(function):
+    if not is_own(function):
         return
     names = sorted(_names(function.__code__))
     for name in names:
@@ -116,7 +114,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
         yield value
         if isinstance(value, types.ModuleType):  # helpers.load(...)
             members = (vars(value).get(member) for member in names)
-            yield from (member for member in members if callable(member) and _is_own(member))
+            yield from (member for member in members if callable(member) and is_own(member))
     yield from function.__defaults__ or ()
     for cell in function.__closure__ or ():
         try:

@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
 from stoker._datasets import manifest, publishing
+from stoker._datasets.code_digest import code_digest, is_same_code, unproven
 from stoker._datasets.columns import pyarrow
-from stoker._datasets.definitions import code_digest
 from stoker._datasets.digests import sample_digest
 from stoker._datasets.draft import Draft
 from stoker._datasets.object_store import ObjectStore, locate
@@ -24,7 +24,7 @@ from stoker._datasets.pack_reading import Workers, frames, is_stream, stream_fra
 from stoker._datasets.packed import Packed
 from stoker._datasets.places import own_folder
 from stoker._datasets.plain import as_stored
-from stoker._datasets.probe import probe
+from stoker._datasets.probe import first_difference, probe, spread
 from stoker._errors import StokerError, warn
 
 
@@ -114,10 +114,12 @@ def _existing(dataset: Any, place: str) -> Packed:
     packed = Packed(place)
     if not is_stream(dataset) and len(dataset) != len(packed):
         difference = f"it has {len(packed):,} samples, not {len(dataset):,}"
-    elif packed._manifest.code != code_digest(dataset):
+    elif (same_code := is_same_code(packed._manifest.code, dataset)) is False:
         difference = "other code made it"
     else:
-        difference = _difference(dataset, len(packed), packed.__getitem__)
+        difference = _difference(dataset, len(packed), packed.__getitem__, not same_code)
+        if not (difference or same_code) and len(compared := spread(len(packed))) < len(packed):
+            warn(unproven(f"The pack at {place}", len(compared)))
     if difference:
         raise StokerError(
             f"{place} holds the pack of another dataset ({difference}): "
@@ -126,13 +128,18 @@ def _existing(dataset: Any, place: str) -> Packed:
     return packed
 
 
-def _difference(dataset: Any, count: int, stored: Callable[[int], Any]) -> str:
-    """How the first `count` samples differ from the stored ones, going by a few."""
-    if not is_stream(dataset):
-        digests = probe(dataset, count, as_stored).digests
-    else:
-        first = itertools.islice(dataset, min(count, 8))
+def _difference(dataset: Any, count: int, stored: Callable[[int], Any], many: bool = False) -> str:
+    """How the first `count` samples differ from the stored ones, going by a few or by `many`."""
+    if is_stream(dataset):
+        first = itertools.islice(dataset, len(spread(count)) if many else min(count, 8))
         digests = {index: sample_digest(as_stored(sample)) for index, sample in enumerate(first)}
+    else:
+        findings = probe(dataset, count, as_stored)
+        digests = findings.digests
+        if many and not findings.randomness:
+            index = first_difference(dataset, spread(count), as_stored, stored)
+            if index is not None:
+                return f"sample {index} differs"
     changed = [index for index, digest in digests.items() if sample_digest(stored(index)) != digest]
     return f"sample {changed[0]} differs" if changed else ""
 
@@ -158,13 +165,14 @@ def _fill(draft: Draft, dataset: Any, num_workers: Workers, threads: int, place:
 def _can_resume(draft: Draft, dataset: Any, about: dict[str, Any]) -> bool:
     if not draft.samples or about["length"] is None:  # A stream may not repeat its order.
         return False
+    same_code = is_same_code(draft.about["code"], dataset)
     if draft.about["length"] != about["length"]:
         difference = "its length differs"
     else:
-        difference = _difference(dataset, draft.samples, draft.sample)
+        difference = _difference(dataset, draft.samples, draft.sample, same_code is None)
     if difference:
         warn(f"pack: {draft.folder} was left by another dataset ({difference}). Starting anew.")
-    elif draft.about["code"] != about["code"]:  # Often the fix for what stopped the last attempt.
+    elif same_code is False:  # Often the fix for what stopped the last attempt.
         warn(
             f"pack: the dataset's code has changed, but the samples compared have not, so the "
             f"first {draft.samples:,} are kept. To read them again, remove {draft.folder}."

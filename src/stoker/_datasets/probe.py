@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -18,6 +19,7 @@ from stoker._datasets.draws import Generators, drawing, streams_kept
 # The first is read twice, which makes eight reads.
 _PLACES = (0.0, 0.146, 0.329, 0.472, 0.618, 0.854, 1.0)
 _SMALL = 64
+_MOST_COMPARED = 256
 
 
 @dataclasses.dataclass
@@ -74,6 +76,27 @@ def still_gives(dataset: Any, digests: dict[int, str]) -> bool:
             if sample_digest(source[index]) != digest:
                 return False
     return True
+
+
+def spread(length: int) -> list[int]:
+    """Many more places than a probe has, for a store whose code cannot be compared."""
+    return sorted(random.Random(length).sample(range(length), min(length, _MOST_COMPARED)))
+
+
+def first_difference(
+    dataset: Any,
+    indices: Iterable[int],
+    convert: Callable[[Any], Any],
+    stored: Callable[[int], Any],
+) -> int | None:
+    """The first index whose sample, after `convert`, is not the stored one. Errors do not count."""
+    source = _stand_in(dataset, {})
+    with streams_kept():
+        for index in indices:
+            with contextlib.suppress(Exception):
+                if sample_digest(convert(source[index])) != sample_digest(stored(index)):
+                    return index
+    return None
 
 
 def varying(index: int) -> str:

@@ -1,0 +1,209 @@
+"""Files that the processes of one host map together, and that cost few descriptors."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import errno
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
+from multiprocessing import reduction
+from typing import Any, ClassVar
+
+from stoker._datasets.mapping import map_part
+from stoker._probes import memfd
+
+_BINARY = getattr(os, "O_BINARY", 0)
+_MOST_OPEN = 128  # named files
+_ALONE_UP_TO = 32  # tenants of a pool
+
+
+class Descriptor:
+    """Stays open for as long as something refers to it."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        weakref.finalize(self, os.close, fd).atexit = False
+
+    def size(self) -> int:
+        if sys.platform == "win32":  # There the position is in use for reading and writing.
+            return os.fstat(self.fd).st_size
+        return os.lseek(self.fd, 0, os.SEEK_END)
+
+    def identity(self) -> tuple[int, int]:
+        status = os.fstat(self.fd)
+        return status.st_dev, status.st_ino
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        """Where the system lacks pread, threads must take turns."""
+        if hasattr(os, "pread"):
+            return os.pread(self.fd, size, offset)
+        os.lseek(self.fd, offset, os.SEEK_SET)
+        return os.read(self.fd, size)
+
+    def write_at(self, offset: int, data: Any) -> None:
+        """Write all of `data`. Where the system lacks pwrite, threads must take turns."""
+        done = 0
+        if type(data) is bytes and hasattr(os, "pwrite"):  # twice for each sample of a cache
+            done = os.pwrite(self.fd, data, offset)
+            if done == len(data):
+                return
+        rest = memoryview(data)
+        offset, rest = offset + done, rest.cast("B")[done:] if rest.nbytes else memoryview(b"")
+        while rest:
+            if hasattr(os, "pwrite"):
+                count = os.pwrite(self.fd, rest, offset)
+            else:
+                os.lseek(self.fd, offset, os.SEEK_SET)
+                count = os.write(self.fd, rest)
+            offset, rest = offset + count, rest[count:]
+
+
+class SharedFile:
+    """A file that follows its owner into child processes, under any start method."""
+
+    view = memoryview(b"")  # All of it, as of the last `map`.
+
+    def open(self) -> Descriptor:
+        raise NotImplementedError
+
+    def size(self) -> int:
+        return self.open().size()
+
+    def map(self) -> memoryview:
+        opened = self.open()
+        if size := opened.size():
+            self.view = map_part(opened.fd, 0, size)
+        return self.view
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a shared file travels only to child processes")
+
+
+class UnnamedFile(SharedFile):
+    """The system removes it when its last user ends, even by a kill."""
+
+    _held: ClassVar[MutableMapping[tuple[int, int], UnnamedFile]] = weakref.WeakValueDictionary()
+
+    def __init__(self, fd: int, path: str = "") -> None:
+        self._descriptor = Descriptor(fd)
+        self._path = path  # Windows hands no descriptors on, so a child opens the name.
+        self._held.setdefault(self._descriptor.identity(), self)
+
+    @classmethod
+    def in_memory(cls) -> UnnamedFile:
+        fd = memfd.create("stoker-data")
+        return cls.on_disk(None) if fd is None else cls(fd)
+
+    @classmethod
+    def on_disk(cls, folder: str | None) -> UnnamedFile:
+        fd, path = tempfile.mkstemp(prefix="stoker-", dir=folder)
+        if sys.platform == "win32":
+            os.close(fd)
+            return cls.reopen(path)
+        os.unlink(path)
+        return cls(fd)
+
+    @classmethod
+    def reopen(cls, address: str) -> UnnamedFile:
+        """The file that another process has open. No second descriptor is spent on one."""
+        status = os.stat(address)
+        flags = os.O_RDWR | _BINARY | getattr(os, "O_TEMPORARY", 0)
+        return cls._held.get((status.st_dev, status.st_ino)) or cls(
+            os.open(address, flags), address
+        )
+
+    def open(self) -> Descriptor:
+        return self._descriptor
+
+
+def _send_unnamed(file: UnnamedFile) -> Any:
+    if sys.platform == "win32":
+        return UnnamedFile.reopen, (file._path,)
+    return _receive_unnamed, (reduction.DupFd(file.open().fd),)
+
+
+def _receive_unnamed(handle: Any) -> UnnamedFile:
+    return UnnamedFile(handle.detach())
+
+
+class NamedFile(SharedFile):
+    """It is closed while many others are in use, and opened again by its path.
+
+    If another file has taken the path meanwhile, only what is mapped can still be read.
+    """
+
+    _open: ClassVar[collections.deque[Descriptor]] = collections.deque(maxlen=_MOST_OPEN)
+
+    def __init__(self, path: str, flags: int, identity: tuple[int, int] | None = None) -> None:
+        self._path, self._flags, self._identity = path, flags, identity
+        self._descriptor: Callable[[], Descriptor | None] = lambda: None
+
+    def open(self) -> Descriptor:
+        opened = self._descriptor()
+        if opened is None:
+            opened = Descriptor(os.open(self._path, self._flags | _BINARY, 0o666))
+            if self._identity not in (None, identity := opened.identity()):
+                raise OSError(errno.ENOENT, "its file was replaced")
+            self._identity, self._flags = identity, self._flags & ~(os.O_CREAT | os.O_EXCL)
+            self._descriptor = weakref.ref(opened)
+            self._open.append(opened)
+        return opened
+
+    def size(self) -> int:
+        try:
+            return self.open().size()
+        except OSError:
+            return len(self.view)
+
+    def __del__(self) -> None:
+        with contextlib.suppress(ValueError, RuntimeError):  # It is closed, or soon will be.
+            self._open.remove(self._descriptor())  # type: ignore[arg-type]
+
+
+def _send_named(file: NamedFile) -> Any:
+    return _receive_named, (file._path, file._flags, file._identity)
+
+
+def _receive_named(path: str, flags: int, identity: tuple[int, int]) -> NamedFile:
+    file = NamedFile(path, flags, identity)
+    with contextlib.suppress(OSError):
+        file.map()
+    return file
+
+
+class FilePool:
+    """Gives each of the first tenants an unnamed file, and puts later ones together.
+
+    A file's memory returns only when all its tenants are gone, so no file takes more than a
+    quarter of them. Ten thousand then need 60 files.
+    """
+
+    def __init__(self, make: Callable[[], UnnamedFile]) -> None:
+        self._make = make
+        self._tenants: weakref.WeakKeyDictionary[UnnamedFile, int] = weakref.WeakKeyDictionary()
+        self._spare: dict[int, weakref.ref[UnnamedFile]] = {}  # By the process that may fill it.
+
+    @contextlib.contextmanager
+    def next_file(self) -> Iterator[tuple[UnnamedFile, bool]]:
+        """A file for one more tenant, and whether others may use it too after this block."""
+        total = sum(self._tenants.values())
+        shares, spare = total >= _ALONE_UP_TO, self._spare.pop(os.getpid(), None)
+        file = (spare() if shares and spare else None) or self._make()
+        yield file, shares
+        self._tenants[file] = self._tenants.get(file, 0) + 1
+        if shares and self._tenants[file] < total // 4:
+            self._spare[os.getpid()] = weakref.ref(file)
+
+
+def next_start(file: Descriptor) -> int:
+    """The first offset past the file's end at which a mapping may begin."""
+    return -(-file.size() // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
+
+
+reduction.ForkingPickler.register(UnnamedFile, _send_unnamed)
+reduction.ForkingPickler.register(NamedFile, _send_named)
