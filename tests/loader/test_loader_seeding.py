@@ -8,6 +8,11 @@ import torch
 from loader_kit import MB, Calls, assert_same, everywhere, flat, under
 from torch.utils import data
 
+from stoker._engine import twisters
+from stoker._engine.seeding import Seeder
+from stoker._order import generators
+from stoker._speedups import native
+
 
 def draws(_index=None):
     return torch.tensor([torch.rand((), dtype=float), np.random.random(), random.random()])
@@ -187,3 +192,115 @@ def test_a_state_outlasts_an_iter_that_raises(load):
         iter(loader)
     loader.device = None
     assert flat(loader) == list(range(4, 32))
+
+
+class ReadsOn(data.Dataset):
+    """Each call takes the next record, and a late one is the first to draw."""
+
+    def __init__(self, draw):
+        self.draw, self.records = draw, iter(range(300))
+
+    def __len__(self):
+        return 300
+
+    def __getitem__(self, index):
+        record = next(self.records)
+        if index >= 200:
+            self.draw()
+        if index == 200:
+            raise OSError("unreadable")
+        return record
+
+
+@pytest.mark.parametrize("draw", [lambda: torch.rand(1), np.random.rand, random.random])
+def test_each_sample_is_loaded_once(load, reports, draw):
+    records = flat(load(ReadsOn(draw), num_workers=1, on_error="skip"))
+    assert records == [*range(200), *range(201, 300)]
+
+
+@pytest.fixture
+def seeded():
+    """What a function returns for each of some samples, seeded as in a worker."""
+
+    def run(function, count, key=lambda position: position):
+        torch.manual_seed(2**40 + 1)
+        seeder = Seeder(5, None)
+        return [seeder.load(function, position, key(position)) for position in range(count)]
+
+    with generators.preserved(generators.GLOBALS):
+        yield run
+
+
+@pytest.mark.parametrize("draw", [lambda: torch.rand((), dtype=float).item(), np.random.rand])
+def test_seeds_have_more_than_32_bits(seeded, draw):
+    """With 32, there would be seven pairs of equal draws."""
+    assert len(set(seeded(lambda _: draw(), 250_000))) == 250_000
+
+
+def test_every_bit_of_a_samples_first_draws_is_fair_and_independent(seeded):
+    def words(_):
+        ours = torch.randint(2**31, (2,)).tolist()
+        return [*ours, *np.random.randint(2**31, size=2), *map(random.getrandbits, [31, 31])]
+
+    drawn = np.array(seeded(words, 10_000, key=lambda position: 7))
+    bits = (drawn[:, :, None] >> np.arange(31) & 1).reshape(len(drawn), -1)
+    assert np.abs(bits.mean(0) - 0.5).max() < 0.025
+    with_the_next_sample = np.corrcoef(np.hstack([bits[:-1], bits[1:]]).T)
+    assert np.abs(with_the_next_sample - np.eye(2 * bits.shape[1])).max() < 0.055
+
+
+def leaves_something_behind(index):
+    drawn = [torch.randn(1).item(), *gaussians(index).tolist()]
+    assert torch.initial_seed() == 2**40 + 1
+    if index % 3 == 0:  # Whole turns of each twister, and then a draw that holds another back.
+        torch.rand(624), np.random.rand(312), random.getrandbits(32 * 624)
+    elif index % 3 == 1:
+        reseed(0)
+    return drawn
+
+
+def test_a_sample_leaves_nothing_to_the_next(seeded):
+    alone = []
+    for n in range(9):
+        torch.manual_seed(2**40 + 1)
+        alone.append(Seeder(5, None).load(leaves_something_behind, n, n))
+    assert seeded(leaves_something_behind, 9) == alone
+    assert_all_differ(torch.tensor(alone, dtype=float))
+
+
+def test_draws_do_not_depend_on_the_native_core_or_on_torchs_layout(seeded, monkeypatch):
+    def run():
+        keys = [0, -3, 2**70, "a", (1, 2), np.int64(9)]
+        return seeded(lambda _: leaves_something_behind(0), len(keys), keys.__getitem__)
+
+    expected = run()
+    if core := native.core():
+        try:
+            core.stoker_dispatch(False)
+            assert run() == expected
+        finally:
+            core.stoker_dispatch(True)
+    monkeypatch.setattr(native, "core", lambda: None)
+    assert run() == expected
+    monkeypatch.setattr(twisters, "twister_address", lambda generator: 0)
+    assert run() == expected
+
+
+@pytest.mark.skipif(not hasattr(np.random, "set_bit_generator"), reason="needs numpy 1.24")
+def test_another_engine_behind_numpys_generator_is_seeded_too(seeded):
+    before = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64())
+    try:
+        runs = [seeded(lambda _: np.random.rand(), 50) for _ in range(2)]
+    finally:
+        np.random.set_bit_generator(before)
+    assert runs[0] == runs[1] and len(set(runs[0])) == 50
+
+
+def test_a_state_that_a_sample_saves_can_be_restored(seeded):
+    def twice(_):
+        with generators.preserved(generators.GLOBALS):
+            first = draws()
+        return torch.equal(first, draws())
+
+    assert all(seeded(twice, 3))

@@ -92,8 +92,6 @@ class Fetcher:
         """Load row 0 now. The result replays the outcome, sample or exception, when called."""
         self._board.enter(task.id, 0)
         key = next(self._rows(task))[1]
-        if self._seeder is not None:
-            self._seeder.mark()
         try:
             with self.speedups:
                 sample = self._load(self.speedups.around(self._getter), task.position, key)
@@ -108,8 +106,6 @@ class Fetcher:
         threads = None if task.serial else self.read_ahead
         enter, load, get = self._board.enter, self._load, self.speedups.around(self._getter)
         task_id, position, excluded = task.id, task.position, task.excluded
-        if self._seeder is not None:
-            self._seeder.mark()
         for row, key in self._rows(task):
             if row in excluded:
                 self.skip(row, key, "it kills every worker that loads it")

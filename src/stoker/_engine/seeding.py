@@ -1,20 +1,24 @@
 """Seeding the global generators in a worker."""
 
+import ctypes
+import functools
+import hashlib
 import random
-import zlib
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from stoker._engine import tripwires
+from stoker._engine import twisters
 from stoker._order.generators import States, capture_globals
 from stoker._order.seeds import key_number, mix
+from stoker._speedups import native
+from stoker._transport.segment import address_of
 
 _LOW_WORD = (1 << 32) - 1
-_TRUSTED_AFTER = 64
-_ALL = (True, True, True)  # torch, numpy and random.
+_MASK = (1 << 64) - 1
 
 
 def seed_as_stock_does(base_seed: int, worker: int) -> None:
@@ -27,83 +31,84 @@ def seed_as_stock_does(base_seed: int, worker: int) -> None:
 class Seeder:
     """Seeds each sample from the base seed, or from whatever `worker_init_fn` seeded.
 
-    Seeding costs more than a light sample does. So a generator that many samples have left
-    alone is only watched, and a sample that does draw from it is loaded again, seeded.
+    The generators' own seeding costs more than a light sample does, and torch's uses only 32
+    bits. So a generator's whole state is written, as the epoch's table of random numbers times a
+    64-bit hash of the sample's position and key.
     """
 
     def __init__(self, base_seed: int, before_init: States | None) -> None:
-        self._origins = [base_seed] * 3
+        self._origins = [hashlib.shake_128(f"{n} {base_seed}".encode()) for n in range(3)]
         if before_init is not None:
             for number, (name, state) in enumerate(capture_globals().items()):
                 if state != before_init[name]:
-                    text = repr(state).encode()
-                    self._origins[number] = zlib.crc32(text) << 32 | zlib.adler32(text)
-        self._initial_seed = torch.initial_seed()
-        self._torch_words = tripwires.of_torch()
-        torch_wire = self._torch_words and self._torch_words[tripwires.TORCH_POSITION :]
-        wires = [torch_wire, tripwires.of_numpy(), tripwires.of_random()]
-        self._wires: list[Any] = [wire or [0] for wire in wires]
-        self._marks = [0, 0, 0]
-        self._drawn_from = [wire is None for wire in wires]  # And so seeded for every sample.
-        self._until_trust = _TRUSTED_AFTER
-        self._all_idle = False
+                    self._origins[number] = hashlib.shake_128(f"{number} {state!r}".encode())
+        self._initial_seed = seed = torch.initial_seed()
+        self._twisters = twisters.of_torch(seed), twisters.of_numpy(), twisters.of_random()
+        self._python = twisters.python_generator()
+        self._tables = np.zeros((3, twisters.WORDS // 2), np.uint64)
+        self._place, self._write_states = _state_writer(self._tables, self._twisters)
         self.begin(0)
 
     def begin(self, round: int) -> None:
-        self._salts = [mix(mix(origin, n), round) for n, origin in enumerate(self._origins)]
-
-    def mark(self) -> None:
-        """Call before `load`, whenever anything else may have used the generators."""
-        self._marks = [wire[0] for wire in self._wires]
+        for table, origin in zip(self._tables, self._origins, strict=True):
+            source = origin.copy()
+            source.update(f" {round}".encode())
+            # Odd, so that no product loses a bit of the hash.
+            table[:] = np.frombuffer(source.digest(table.nbytes), "<u8") | np.uint64(1)
 
     def load(self, get: Callable[[Any], Any], position: int, key: Any) -> Any:
         """`get(key)`, with the draws that belong to this position and key."""
-        if not self._all_idle:
-            seeded = _ALL if self._until_trust else self._drawn_from
-            self._seed(mix(position, key if type(key) is int else key_number(key)), seeded)
-            self.mark()
-        try:
-            sample = get(key)
-        except Exception:
-            if not self._missed_a_draw():
-                raise
-        else:
-            if self._all_idle:
-                first, second, third = self._wires
-                if [first[0], second[0], third[0]] == self._marks:
-                    return sample
-            if not self._missed_a_draw():
-                return sample
-        return self.load(get, position, key)
-
-    def _missed_a_draw(self) -> bool:
-        """Note what the last sample drew from, and say whether any of that was not seeded."""
-        missed = False
-        for number, wire in enumerate(self._wires):
-            if wire[0] != self._marks[number] and not self._drawn_from[number]:
-                self._drawn_from[number], missed = True, not self._until_trust
-        self._until_trust = max(0, self._until_trust - 1)
-        self._all_idle = not self._until_trust and not any(self._drawn_from)
-        return missed
+        place = self._place
+        place[0] = position
+        place[1] = (key if type(key) is int else key_number(key)) & _MASK
+        self._write_states()
+        self._python.gauss_next = None
+        return get(key)
 
     def seed_batch(self, position: int, keys: object, stage: int) -> None:
         """For `__getitems__` (stage 0) and `collate_fn` (stage 1)."""
-        self._seed(mix(-2 - 2 * position - stage, key_number(keys)), _ALL)
-
-    def _seed(self, bits: int, which: Sequence[bool]) -> None:
-        if which[0]:
-            torch.default_generator.manual_seed((bits ^ self._salts[0]) >> 1)
-            self.report_initial_seed()
-        if which[1]:
-            np.random.seed((bits ^ self._salts[1]) >> 32)
-        if which[2]:
-            random.seed(bits ^ self._salts[2])
+        self.load(int, (-2 - 2 * position - stage) & _MASK, key_number(keys))
 
     def report_initial_seed(self) -> None:
-        """Keep `torch.initial_seed()` at the worker's seed. It has no effect on the stream."""
-        if self._torch_words is not None:
-            self._torch_words[tripwires.TORCH_SEED] = self._initial_seed
-        else:
-            state = torch.default_generator.get_state()
-            state.numpy().data[:8] = np.uint64(self._initial_seed).tobytes()
-            torch.default_generator.set_state(state)
+        """Put `torch.initial_seed()` back at the worker's seed, between samples."""
+        if torch.initial_seed() != self._initial_seed:
+            torch.default_generator.manual_seed(self._initial_seed)
+
+
+def _state_writer(
+    tables: np.ndarray, targets: Sequence[twisters.Twister]
+) -> tuple[memoryview, Callable[[], None]]:
+    """Room for a sample's position and key, and a function that seeds the targets from them."""
+    core, resets = native.core(), [reset for target in targets for reset in target.resets]
+    if core is None or any(type(target.words) is not memoryview for target in targets):
+        return _numpy_writer(tables, targets, resets)
+    # The `Seeding` of _speedups/core/seed.c.
+    fields = [tables.ctypes.data, *(address_of(target.words) for target in targets), len(resets)]
+    fields += [number for field, value in resets for number in (address_of(field), value)]
+    seeding = bytearray(struct.pack(f"2Q{len(fields)}P", 0, 0, *fields))
+    write = ctypes.PYFUNCTYPE(None)(("stoker_seed", core))  # It keeps the GIL.
+    write.argtypes = None  # type: ignore[assignment]
+    argument = ctypes.byref(ctypes.c_char.from_buffer(seeding))
+    return memoryview(seeding)[:16].cast("Q"), functools.partial(write, argument)
+
+
+def _numpy_writer(
+    tables: np.ndarray, targets: Sequence[twisters.Twister], resets: list[tuple[memoryview, int]]
+) -> tuple[memoryview, Callable[[], None]]:
+    place = memoryview(bytearray(16)).cast("Q")
+    flat, factor, half = tables.reshape(-1), np.zeros((), np.uint64), np.array(32, np.uint64)
+    pairs, high = np.empty_like(flat), np.empty_like(flat)
+    states = pairs.view(np.uint32).reshape(len(targets), -1)
+    copies = [(target.words, state.data) for target, state in zip(targets, states, strict=True)]
+
+    def write() -> None:
+        factor[()] = mix(place[0], place[1])
+        np.multiply(flat, factor, pairs)
+        # A product's low bits depend on few bits of the hash.
+        np.bitwise_xor(pairs, np.right_shift(pairs, half, high), pairs)
+        for words, state in copies:
+            words[:] = state
+        for field, value in resets:
+            field[0] = value
+
+    return place, write
