@@ -165,6 +165,17 @@ def test_every_worker_has_a_task_and_an_equal_share_whatever_the_batch_size(work
         assert max(samples.values()) <= 1.05 * 480 * rows / workers, (rows, batch_bytes)
 
 
+@pytest.mark.parametrize(("batch_bytes", "in_flight"), [(40 * MB, 2), (300 * MB, 1)])
+def test_a_worker_that_is_done_with_its_half_goes_on_unless_batches_are_huge(
+    batch_bytes, in_flight
+):
+    scheduler = split_epoch(2, 64, batch_bytes, 10)
+    scheduler.hold()
+    while scheduler.admit():
+        pass
+    assert len({task.batch for task, _ in scheduler.tasks.values()}) == in_flight
+
+
 def batches_until_more_are_wanted(idle_seconds_of, is_uneven=False):
     """Each batch takes a second on four workers."""
     idleness = Idleness(4)

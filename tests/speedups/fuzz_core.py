@@ -120,13 +120,6 @@ def fuzz_look_up(rng):
     assert np.array_equal(target, expected)
 
 
-def fuzz_stream(rng):
-    source, offset = np.frombuffer(rng.randbytes(rng.randrange(400)), np.uint8), rng.randrange(64)
-    target = np.zeros(offset + source.size, np.uint8)
-    native.core().stoker_stream(target.ctypes.data + offset, source.ctypes.data, source.size)
-    assert target.tobytes() == bytes(offset) + source.tobytes()
-
-
 def main(library, first, count, *files):
     native.PATH, Image.MAX_IMAGE_PIXELS = library, 4_000_000
     warnings.simplefilter("ignore")
@@ -135,7 +128,7 @@ def main(library, first, count, *files):
     assert native.bind_jpeg(Image.core.__file__)
     for seed in range(int(first), int(first) + int(count)):
         print("seed", seed, flush=True)
-        for fuzz in (fuzz_jpeg, fuzz_resize, fuzz_look_up, fuzz_stream):
+        for fuzz in (fuzz_jpeg, fuzz_resize, fuzz_look_up):
             fuzz(random.Random(seed))
     print(*(f"{name}: {count}" for name, count in sorted(seen.items())), sep=", ")
 

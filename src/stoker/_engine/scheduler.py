@@ -11,6 +11,7 @@ from stoker._engine.messages import Done, Mode, Sized, Task
 from stoker._order.order import Ticket
 
 SPLIT_BYTES = 16 << 20
+HUGE_BYTES = 128 << 20  # One more batch this large can take more memory than torch's loader does.
 _PART_BYTES = 8 << 20  # Smaller parts would cost the trainer more messages than they are worth.
 _MOST_PARTS = 64
 _EVEN_FROM_ROWS = 64  # In a part; one row more or less then makes no difference.
@@ -119,8 +120,9 @@ class Scheduler:
         return max(1, self.depth() - self._is_frugal())
 
     def _is_frugal(self) -> bool:
-        """Never down to one batch in flight, whose early parts would wait for its slowest."""
-        return self.rules.frugal and self.parts > 1 and self.depth() - self.reserve > 2
+        """With one batch in flight, its early parts wait for its slowest. Few are worth that."""
+        leaves_two = self.depth() - self.reserve > 2
+        return self.rules.frugal and self.parts > 1 and (leaves_two or self.estimate > HUGE_BYTES)
 
     def batch_bytes(self) -> int:
         """Held now by batches in flight and by the one that the loop is using."""

@@ -115,7 +115,7 @@ def _fused(transforms: Any, fusion: _Fusion, image: Any) -> tuple[Any, int]:
     steps = transforms[fusion.converter :]
     settings = tuple(takewhile(bool, map(_settings, steps, fusion.attributes)))
     if settings and isinstance(image, Image.Image):
-        rows = _rows() if len(settings) == len(steps) else None
+        rows = _rows(transforms) if len(settings) == len(steps) else None
         tensor = conversions.convert(plan or image, steps[: len(settings)], settings, rows)
         if tensor is not NotImplemented:
             return tensor, fusion.converter + len(settings)
@@ -128,7 +128,7 @@ def _plain_plan(image: Image.Image) -> Plan | None:
     return deferred.plan_of(image) if is_plain else None
 
 
-def _rows() -> scope.Rows | None:
+def _rows(transforms: Any) -> scope.Rows | None:
     """The batch, if the result of this `Compose` is sure to go there and nowhere else.
 
     A tensor in a batch's memory must never reach the user's code, which might keep it.
@@ -142,6 +142,10 @@ def _rows() -> scope.Rows | None:
     if frame.f_code is not DatasetFolder.__getitem__.__code__:
         return None
     if frame.f_globals is not vars(sys.modules[DatasetFolder.__module__]):
+        return None
+    folder = frame.f_locals["self"]
+    users = folder.transform, folder.loader, folder.target_transform
+    if [getattr(user, "transforms", None) is transforms for user in users] != [True, False, False]:
         return None
     while (frame := frame.f_back).f_code in _PASSES_ON:
         pass

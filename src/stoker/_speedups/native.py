@@ -42,7 +42,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "jpeg_decode": (c_char_p, c_size_t, c_int, c_int, c_int, POINTER(_Pixels)),
     "resize": (POINTER(_Pixels), POINTER(_Pixels), c_int, c_int, POINTER(Axis)),
     "look_up": (POINTER(_Pixels), c_void_p, c_int, c_int, c_void_p),
-    "stream": (c_void_p, c_void_p, c_size_t),
 }
 
 

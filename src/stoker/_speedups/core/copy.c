@@ -1,4 +1,4 @@
-/* Copying pixels and samples to where they end up. */
+/* Copying pixels to where they end up. */
 #include <string.h>
 
 #include "core.h"
@@ -35,28 +35,4 @@ void stoker_look_up(const Pixels *source, const void *tables, int item_size, int
     else if (item_size == 1) look_up(source, tables, 1, planar, target);
     else if (item_size == 2) look_up(source, tables, 2, planar, target);
     else look_up(source, tables, 8, planar, target);
-}
-
-#if HAS_AVX2_KERNELS
-AVX2 static void stream_avx2(uint8_t *target, const uint8_t *source, size_t size) {
-    size_t done = -(uintptr_t)target % 64;
-    memcpy(target, source, done);
-    for (; done + 64 <= size; done += 64)
-        for (size_t at = done; at < done + 64; at += 32)
-            _mm256_stream_si256((__m256i *)(target + at),
-                                _mm256_loadu_si256((const __m256i *)(source + at)));
-    _mm_sfence();
-    memcpy(target + done, source + done, size - done);
-}
-#endif
-
-/* A `memcpy` that goes past the caches, for memory that this core will not read again. */
-void stoker_stream(void *target, const void *source, size_t size) {
-#if HAS_AVX2_KERNELS
-    if (use_avx2 && size >= 64) {
-        stream_avx2(target, source, size);
-        return;
-    }
-#endif
-    memcpy(target, source, size);
 }

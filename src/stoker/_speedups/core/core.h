@@ -54,6 +54,5 @@ EXPORT int stoker_resize(const Pixels *source, const Pixels *target, int filter,
 /* copy.c */
 EXPORT void stoker_look_up(const Pixels *source, const void *tables, int item_size, int planar,
                            void *target);
-EXPORT void stoker_stream(void *target, const void *source, size_t size);
 
 #endif
