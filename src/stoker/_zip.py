@@ -113,12 +113,6 @@ class Zip:
             over = progress.is_complete(positions, self._mode == "cycle")
         # After a timeout or an interrupt, some loaders are one batch ahead of the loop.
         for number, (position, count) in () if over else progress.before.items():
-            now = positions[number]
-            if position.live_cursor and (now is None or now.delivered != position.delivered):
-                raise StokerError(
-                    f"the Zip is in the middle of a step, and loader {self._names[number]!r} "
-                    "cannot take its batch back; take the state between steps"
-                )
             positions[number], restarts[number] = position, count
         if not (over or progress.steps):
             replay.forecast([one.order for one in positions if one and one.order])

@@ -9,7 +9,7 @@ import pytest
 import torch
 from loader_kinds import whole_numbers
 
-from stoker import DataLoader, StokerError
+from stoker import DataLoader, StokerError, Zip
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is replayed from")
 KINDS = {
@@ -66,6 +66,25 @@ def test_at_every_call_without_workers(kind, before):
                 assert sorted(seen + numbers(batches)) == list(range(8)), call
             except StokerError as error:
                 assert "interrupted" in str(error)
+        else:
+            break
+    assert call > 10
+
+
+@pytest.mark.parametrize("before", [1, 2], ids=["midway", "as a loader restarts"])
+@pytest.mark.parametrize("stream", [kit.Stream, kit.SavingStream])
+def test_at_every_call_of_a_zip_with_a_stream(stream, before):
+    def make():
+        return Zip([DataLoader(stream(4), 2), KINDS["map"]()], mode="cycle")
+
+    whole = numbers(make())
+    for call in range(2, 10_000, 1 if before == 1 else 5):
+        steps = iter(zipped := make())
+        seen = whole_numbers(kit.take(steps, before))
+        try:
+            at_call(call, steps.__next__, ctrl_c)
+        except KeyboardInterrupt:
+            assert seen + rest_from(make, zipped.state_dict()) == whole, call
         else:
             break
     assert call > 10

@@ -1,8 +1,6 @@
 """Loading in the training process itself, for `num_workers=0`."""
 
-import functools
 import os
-import weakref
 from typing import Any
 
 from stoker._engine import events
@@ -46,7 +44,7 @@ class InlineReader:
                 self._stream.open(position.cursors[0] if position.is_restored else None)
             self._is_continued = bool(ledger.continuation)
             self._undelivered = self._stream.batches - position.delivered
-            position.live_cursor = functools.partial(_cursor_of, weakref.ref(self))
+            position.live_cursor = self.cursor
         elif job.threads > 1:
             # They are idle between batches, so a fork finds none of them holding a lock.
             self._fetcher.read_ahead = ReadAhead(job.threads)
@@ -78,9 +76,11 @@ class InlineReader:
         """The stream's place once the loop has got so many batches."""
         stream, position = self._stream, self._epoch.position
         assert stream is not None
-        if position.before is not None and not position.finished and self._is_ahead_of(received):
+        is_unreceived = position.before is not None or received < position.delivered
+        if is_unreceived and not position.finished and self._is_ahead_of(received):
             return stream.cursor_before_batch()
-        return stream.cursor()
+        # Once this pass is closed, the dataset's own state may be that of the next.
+        return stream.cursor() if position.live_cursor else position.cursors[0]
 
     def _next(self) -> Any:
         epoch, self._ticket = self._epoch, None
@@ -214,9 +214,3 @@ class InlineReader:
         if self._fetcher.read_ahead is not None and self._pid == os.getpid():
             self._fetcher.read_ahead.close(wait=position.finished)
         self._epoch.close()
-
-
-def _cursor_of(reference: "weakref.ref[InlineReader]", received: int) -> Cursor:
-    reader = reference()
-    assert reader is not None
-    return reader.cursor(received)
