@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from loader_kit import Numbers, flat, printed, under
@@ -30,6 +31,38 @@ class Seeded(Numbers):
 
     def __getitem__(self, index):
         return self._seed
+
+
+class Slotted(Numbers):
+    __slots__ = ("step",)
+
+    def set_epoch(self, epoch):
+        self.step = epoch
+
+    def __getitem__(self, index):
+        return getattr(self, "step", 0)
+
+
+class Scale:
+    def __init__(self):
+        self.factor = 1
+
+
+class Scheduled(Numbers):
+    """Changes a transform, by way of another method."""
+
+    def __init__(self, length):
+        super().__init__(length)
+        self.scale = Scale()
+
+    def set_epoch(self, epoch):
+        self.reschedule(epoch)
+
+    def reschedule(self, factor):
+        self.scale.factor = factor
+
+    def __getitem__(self, index):
+        return self.scale.factor
 
 
 class Shuffled(IterableDataset):
@@ -62,7 +95,7 @@ class Counting(Shuffled):
 
 @under("fork", "spawn")
 def test_set_epoch_reaches_every_dataset_inside_wrappers(load):
-    parts = [Epochs(4), Seeded(4)]
+    parts = [Epochs(2), Seeded(2), Slotted(2), Scheduled(2)]
     loader = load(Subset(ConcatDataset(parts), range(8)), **PERSISTENT)
     for epoch in (0, 1, 1, 5, 0):
         for part in parts:
@@ -88,6 +121,57 @@ def test_a_set_epoch_that_shuffles_gives_all_workers_the_trainers_order(load):
         assert flat(loader) == loader.dataset.files
 
 
+def test_set_epoch_does_not_undo_the_sharding_of_worker_init_fn(load):
+    class Files(IterableDataset):
+        def set_epoch(self, epoch):
+            self.epoch, self.files = epoch, random.Random(epoch).sample(range(16), 16)
+
+        def __iter__(self):
+            return iter(self.files)
+
+    def shard(worker):
+        dataset = get_worker_info().dataset
+        dataset.files = dataset.files[worker::2]
+
+    loader = load(Files(), batch_size=1, worker_init_fn=shard, **PERSISTENT)
+    for epoch in range(3):
+        loader.dataset.set_epoch(epoch)
+        assert flat(loader) == loader.dataset.files
+
+
+def test_a_stream_that_only_notes_its_epoch_keeps_its_workers(load):
+    loader = load(Shuffled(), num_workers=1, worker_init_fn=int, **PERSISTENT)
+    list(batches := iter(loader))
+    workers = [worker.pid for worker in batches._workers]
+    loader.dataset.set_epoch(1)
+    batches = iter(loader)
+    assert flat(batches) == random.Random(1).sample(range(20), 20)
+    assert [worker.pid for worker in batches._workers] == workers
+
+
+@pytest.mark.parametrize(
+    ("generator", "seed", "draw"),
+    [
+        (random.Random(), random.Random.seed, random.Random.random),
+        (np.random.RandomState(), np.random.RandomState.seed, np.random.RandomState.rand),
+    ],
+    ids=["random", "numpy"],
+)
+def test_a_set_epoch_that_only_seeds_a_generator(load, generator, seed, draw):
+    class Drawn(IterableDataset):
+        def set_epoch(self, epoch):
+            seed(self.generator, epoch)
+
+        def __iter__(self):
+            yield draw(self.generator)
+
+    loader = load(Drawn(), num_workers=1, **PERSISTENT)
+    loader.dataset.generator = generator
+    for epoch in (0, 1, 5):
+        loader.dataset.set_epoch(epoch)
+        assert flat(loader) == [draw(generator)]
+
+
 @pytest.mark.parametrize("kind", [Shuffled, Counting])
 def test_a_resume_is_in_the_epoch_that_the_workers_were_in(load, kind):
     def set_epoch(loader):
@@ -103,23 +187,20 @@ def test_a_resume_is_in_the_epoch_that_the_workers_were_in(load, kind):
     assert seen + flat(set_epoch(again)) == random.Random(1).sample(range(20), 20) != first
 
 
-class Scale:
-    def __init__(self):
-        self.factor = 1
-
-
 @pytest.mark.parametrize(
     ("change", "name"),
     [
         (lambda dataset: setattr(dataset, "width", 9), "dataset.width"),
+        (lambda dataset: setattr(dataset, "size", (2, 2)), "dataset.size"),
+        (lambda dataset: setattr(dataset, "added", 1), "dataset.added"),
         (lambda dataset: setattr(dataset.steps[0], "factor", 2), "dataset.steps[0].factor"),
         (lambda dataset: dataset.weights.add_(1), "dataset.weights"),
         (lambda dataset: dataset.names.append("b"), "dataset.names"),
     ],
 )
 def test_a_change_that_workers_cannot_see_is_named(load, reports, change, name):
-    dataset = Numbers(8)
-    dataset.steps, dataset.weights, dataset.names = [Scale()], torch.ones(3), ["a"]
+    dataset = type("Sized", (Numbers,), {"size": (1, 1)})(8)
+    vars(dataset).update(width=1, steps=[Scale()], weights=torch.ones(3), names=["a"])
     list(loader := load(dataset, **PERSISTENT))
     list(loader)
     assert not reports.said()

@@ -47,12 +47,15 @@ class BatchIterator:
 
     def restart(self, settings: Settings, stream_length: int | None = None) -> None:
         """Begin the next epoch, on the same workers if they are persistent."""
-        served = None
+        served = changes = None
         if self._epoch is not None and self._engine is not None:
             stays = settings.persistent and self._engine.is_usable()
             if stays and self._ledger.loaded_state is None:
-                served = self._epoch.position
-                settings = dataclasses.replace(settings, job=self._epoch.job)
+                job, changes = self._epoch.job, self._changes.look()
+                # `set_epoch` could undo the sharding that a stream's `worker_init_fn` has done.
+                may_be_sharded = job.is_stream and job.worker_init_fn is not None
+                if not (may_be_sharded and changes and changes.go_beyond_the_epoch()):
+                    served, settings = self._epoch.position, dataclasses.replace(settings, job=job)
         if served is None:
             self._release()
         self._settings, self._stream_length = settings, stream_length
@@ -62,7 +65,7 @@ class BatchIterator:
         try:
             epoch = Epoch(settings, self._ledger, served)
             if served is not None:
-                epoch.changes = self._changes.look()
+                epoch.changes = changes
             elif settings.persistent:
                 self._changes = ChangeWatch(settings.job.roots())
             self._start(epoch)
@@ -130,7 +133,7 @@ class BatchIterator:
             self._request[0].before = None
             raise
         except BaseException:
-            position, position.before = self._request
+            self._request[0].before = self._request[1]
             self._interrupted = True
             raise
 

@@ -78,9 +78,8 @@ class Role:
 
     def _take_changes(self, changes: dataset_changes.Changes, round: int) -> None:
         try:
-            with (
-                globals_preserved()
-            ):  # A `set_epoch` that shuffles must do so alike in all workers.
+            # A `set_epoch` that shuffles must do so alike in all workers.
+            with globals_preserved():
                 seed_as_stock_does(self.base_seed + round, 0)
                 text = dataset_changes.apply(self.job.roots(), changes, self._changes)
         except Exception as error:
