@@ -37,6 +37,14 @@ def with_changed_header(rng, data):
     return bytes(data)
 
 
+def with_other_scan(rng, data):
+    """Sound headers, and then codes that no encoder writes: the longest, or any at all."""
+    values = rng.choice([range(255), [0xFE, 0xFD, 0x7F], [0, 0, 0, 0x55]])
+    scan = bytes(rng.choices(values, k=rng.choice([0, 9, 30_000])))
+    scan = scan.replace(b"\xfe", rng.choice([b"\xfe", b"\xff\0"]))
+    return data[: data.find(b"\xff\xda") + rng.choice([14, 14, 200])] + scan + b"\xff\xd9"
+
+
 def by_pillow(data):
     """The shape in the header, and the pixels; None for what Pillow cannot give."""
     shape = None
@@ -63,7 +71,8 @@ def decode(data, box, channels):
 def fuzz_jpeg(rng):
     data = rng.choice(given_files) if given_files and rng.random() < 0.5 else any_file(rng)
     for _ in range(rng.randrange(3)):
-        data = rng.choice([damaged, with_changed_header])(rng, data or b"\xff")
+        change = rng.choice([damaged, damaged, with_changed_header, with_other_scan])
+        data = change(rng, data or b"\xff")
     if rng.random() < 0.05:
         data = data[: rng.randrange(700)]
     shape, expected = by_pillow(data)
@@ -115,7 +124,6 @@ def fuzz_look_up(rng):
     expected = tables[np.arange(channels), source]
     expected = expected.transpose(2, 0, 1) if planar else expected
     target = np.empty(expected.shape, tables.dtype)
-    native.core().stoker_dispatch(rng.random() < 0.5)
     native.look_up(source, channels, tables.ctypes.data, item, planar, target.ctypes.data)
     assert np.array_equal(target, expected)
 
@@ -129,6 +137,7 @@ def main(library, first, count, *files):
     for seed in range(int(first), int(first) + int(count)):
         print("seed", seed, flush=True)
         for fuzz in (fuzz_jpeg, fuzz_resize, fuzz_look_up):
+            native.core().stoker_dispatch(seed % 2)
             fuzz(random.Random(seed))
     print(*(f"{name}: {count}" for name, count in sorted(seen.items())), sep=", ")
 
