@@ -14,11 +14,13 @@ def parse(
 ) -> tuple[argparse.Namespace, list[str]]:
     """Return the parser's options and the command to run, or exit with a usage error.
 
-    Everything after the target is the target's. Each option but help must take one value.
+    Everything after the target is the target's. Each option takes one value or none.
     """
+    switches = [name for each in parser._actions if each.nargs == 0 for name in each.option_strings]
     at = 0
     while at < len(arguments) and _is_option(arguments[at]):
-        at += 1 if "=" in arguments[at] or arguments[at] in ("-h", "--help") else 2
+        is_switch = any(name.startswith(arguments[at]) for name in switches)  # Perhaps shortened.
+        at += 1 if is_switch or "=" in arguments[at] else 2
     options, target = parser.parse_args(arguments[:at]), list(arguments[at:])
     if target in ([], ["--"], ["-m"]):
         parser.error("nothing to run: give a script, -m MODULE, or -- and a command")
