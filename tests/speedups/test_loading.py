@@ -278,8 +278,8 @@ def recipe_as_loader(folder):
             folder, transforms.Compose([recipe(False), Lagging(torch.as_tensor)])
         ),
         two_uses_of_one_recipe,
-        pytest.param(recipe_as_target_transform, marks=pytest.mark.xfail),
-        pytest.param(recipe_as_loader, marks=pytest.mark.xfail),
+        recipe_as_target_transform,
+        recipe_as_loader,
     ],
 )
 def test_a_dataset_may_keep_or_change_its_tensors(load, folder, make):
