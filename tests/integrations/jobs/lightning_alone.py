@@ -1,5 +1,6 @@
 """Lightning in one process."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -10,6 +11,7 @@ import lightning
 import torch
 from integration_data import Counting, Noisy, Numbers, Threaded, flat, plain
 from integration_kit import run_checks, same
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning_kit import (
     Hooks,
     Noting,
@@ -246,6 +248,23 @@ def check_a_step_that_a_checkpoint_interrupts_gets_its_batch_again():
         for steps in range(6):
             resumed = fit(make, f"inside-{steps}.ckpt", max_epochs=2)
             same((steps, resumed), (steps, module.trained[steps:]))
+
+
+def check_a_step_that_raised_gets_its_batch_again():
+    class Failing(Noting):
+        def training_step(self, batch, number):
+            if number == 2:
+                raise MemoryError
+            return super().training_step(batch, number)
+
+    def make():
+        return stoker.DataLoader(Numbers(10), 2, shuffle=True, generator=seeded())
+
+    with contextlib.suppress(MemoryError):
+        trainer(callbacks=[OnExceptionCheckpoint(".", "failed")], enable_checkpointing=True).fit(
+            Failing(), make()
+        )
+    same(fit(make, "failed.ckpt"), fit(make)[2:])
 
 
 if __name__ == "__main__":
