@@ -1,6 +1,7 @@
 """The trainer's side of a pool. It has no thread: all happens in `next()`, or as a batch dies."""
 
 import functools
+import heapq
 import itertools
 import os
 import threading
@@ -55,6 +56,10 @@ class Engine:
         self._budget = budget
         self._lanes: dict[int, Lane] = {}
         self._owners: dict[int, Lane] = {}
+        # A dispatch looks only at these lanes, since a Zip may have hundreds: those that something
+        # has happened to, and those that wait for memory.
+        self._unsettled: set[Lane] = set()
+        self._wanted: dict[int, int] = {}  # Bytes, by lane, as of its last dispatch.
         self._ids = (1 + number % (TASK_IDS - 1) for number in itertools.count())
         self._growth: dict[int, int] = {}
         self._growth_account = Account(budget)
@@ -79,6 +84,7 @@ class Engine:
                 earlier.abandon(workers_gone=False)
             lane = Lane(epoch, number, self.pool, self._budget, self._ids, self._owners, stager)
             self._lanes[number] = lane
+            self._wanted[number] = lane.wanted_bytes()
             lane.on_release = functools.partial(_released, weakref.ref(self), weakref.ref(lane))
             for worker in range(lane.job.workers):
                 lane.begin(worker)
@@ -90,6 +96,7 @@ class Engine:
                 order.open()
             if order is None or not order.waits_for_set_epoch():
                 lane.refill(0)
+                self._unsettled.add(lane)
                 self._guarded(self._dispatch)
             return lane
 
@@ -145,6 +152,7 @@ class Engine:
             self._collect()
             lane.stage_next()
         if not lane.is_grouped() or 4 * scheduler.vacancies() >= scheduler.depth():
+            self._unsettled.add(lane)
             self._dispatch()
 
     def _await(self, lane: Lane) -> Batch | None:
@@ -161,6 +169,7 @@ class Engine:
                     batch = lane.next_ready()
                 if batch is None and lane.job.is_stream:
                     lane.refill(1)
+                self._unsettled.add(lane)
                 self._dispatch()
                 batch = batch or lane.next_ready()
             self._torn = False
@@ -214,16 +223,22 @@ class Engine:
     def _dispatch(self) -> None:
         """The lane that is least far ahead goes first, so the next step's batches do."""
         while self._released:
-            self._released.pop().scheduler.release()
-        waiting = [lane for lane in self._lanes.values() if lane.scheduler.queued()]
+            (lane := self._released.pop()).scheduler.release()
+            self._unsettled.add(lane)
+        waiting = sorted([_turn(lane) for lane in self._unsettled if not lane.abandoned])  # A heap.
+        self._unsettled.clear()
         while waiting and self._fatal is None:
-            lane = waiting[0] if len(waiting) == 1 else min(waiting, key=_lead)
-            if not lane.admit():
-                waiting.remove(lane)
-        if self.pool.slots is not None:
-            wanted = sum([lane.wanted_bytes() for lane in self._lanes.values()])
-            if wanted:
-                self.pool.slots.trim(min(2 * wanted, self._budget.room()), keep_count=1)
+            lane = waiting[0][-1]
+            if lane.scheduler.queued() and lane.admit():
+                if len(waiting) > 1:
+                    heapq.heapreplace(waiting, _turn(lane))
+                continue
+            heapq.heappop(waiting)
+            self._wanted[lane.number] = lane.wanted_bytes()
+            if lane.scheduler.waits_for_memory():
+                self._unsettled.add(lane)
+        if self.pool.slots is not None and (wanted := sum(self._wanted.values())):
+            self.pool.slots.trim(min(2 * wanted, self._budget.room()), keep_count=1)
         self.pool.flush()
 
     def on_release(self, lane: Lane) -> None:
@@ -249,10 +264,12 @@ class Engine:
     def _handle(self, process: int, reply: Reply, slot: Slot | None) -> bool:
         if isinstance(reply, Done):
             self._supervisor.finished(process, reply.task)
-            self._owners[reply.task].receive(reply, slot)
+            self._unsettled.add(lane := self._owners[reply.task])
+            lane.receive(reply, slot)
             return True
         if isinstance(reply, Sized):
-            self._owners[reply.task].sized(reply)
+            self._unsettled.add(lane := self._owners[reply.task])
+            lane.sized(reply)
             return True
         if isinstance(reply, Note):
             self._lanes[reply.job].epoch.ledger.guards.note(reply)
@@ -286,7 +303,10 @@ class Engine:
         if self._budget.automatic:
             return
         limit = self._budget.limit
-        wanted = sum(lane.wanted_bytes() for lane in self._lanes.values()) or limit // 2
+        self._wanted.update(
+            (lane.number, lane.wanted_bytes()) for lane in self._unsettled if not lane.abandoned
+        )
+        wanted = sum(self._wanted.values()) or limit // 2
         share = int(0.9 * max(limit - wanted, limit // 4)) // self.pool.size
         if abs(share - self._allowances.get(process, -limit)) > share // 8:
             self._allowances[process] = share
@@ -353,6 +373,7 @@ class Engine:
                 self.pool.slots.trim(0)
             self._lanes.clear()
             self._owners.clear()
+            self._unsettled.clear()
 
     def __del__(self) -> Any:
         try:
@@ -361,8 +382,9 @@ class Engine:
             return raised_when_dropped(error)
 
 
-def _lead(lane: Lane) -> int:
-    return lane.scheduler.depth() - lane.scheduler.vacancies()
+def _turn(lane: Lane) -> tuple[int, int, Lane]:
+    """Sorts by how many batches the lane is ahead."""
+    return lane.scheduler.admitted(), lane.number, lane
 
 
 def _released(engine_ref: "weakref.ref[Engine]", lane_ref: "weakref.ref[Lane]") -> None:

@@ -96,6 +96,9 @@ class Scheduler:
     def queued(self) -> bool:
         return bool(self._queue or self._probed)
 
+    def admitted(self) -> int:
+        return self._admitted
+
     def vacancies(self) -> int:
         return self.depth() - self._admitted
 
@@ -164,7 +167,15 @@ class Scheduler:
             return False
         if self._admitted + (self._in_use() if self._is_frugal() else 0) >= self.depth():
             return False
-        return self.estimate * (1 if self._in_place else _COPIES_WHILE_LOADING) <= budget.room()
+        return self._fits()
+
+    def _fits(self) -> bool:
+        copies = 1 if self._in_place else _COPIES_WHILE_LOADING
+        return self.estimate * copies <= self._account.budget.room()
+
+    def waits_for_memory(self) -> bool:
+        """Whether memory that another loader frees might let the next batch start."""
+        return self.queued() and not self._fits()
 
     def _is_awaited(self, batch: Batch) -> bool:
         if self.rules.in_order:
