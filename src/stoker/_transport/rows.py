@@ -35,6 +35,8 @@ from stoker._transport.segment import WARMED_BYTES, Segment, copy_few_bytes, rou
 from stoker._transport.slots import Slot
 
 MOST_PARTS = 64
+_NO_FIELD = (None,) * 4
+_FEW_BYTES = 512  # Copying so few twice is quicker than making an array to copy them into.
 CLAIM_BYTES = 8 * MOST_PARTS  # The head of a slot that several workers fill.
 
 
@@ -85,6 +87,11 @@ class RowWriter:
         self.share = Share(layout, offsets, [], [[] for _ in layout.fields], {})
         self.segment = segment
         self._leaves = list(zip(layout.fields, offsets, self.share.columns, strict=True))
+        # Python unpacks one plain tuple far more quickly than a named one within another.
+        self._steps: list[Any] = [
+            (*(field or _NO_FIELD)[:4], field, offset, column)
+            for field, offset, column in self._leaves
+        ]
         self._views: dict[int, torch.Tensor] = {}
         tree = layout.tree
         is_flat = tree is not None and tree.keys is None and not any(tree.children)
@@ -110,21 +117,24 @@ class RowWriter:
 
     def add(self, row: int, sample: Any) -> None:
         """This runs for every sample, so it makes as few calls as it can."""
-        share, segment = self.share, self.segment
-        kind: Any
+        share, segment, steps = self.share, self.segment, self._steps
         leaves: Any
         try:
             if segment is None:
                 raise Mismatch
-            if type(sample) is self._flat_kind and len(sample) == len(self._leaves):
+            if type(sample) is self._flat_kind and len(sample) == len(steps):
                 leaves = sample
+            elif share.layout.tree is None:
+                leaves = (sample,)
             else:
                 leaves = flatten(share.layout.tree, sample, [])
-            for leaf, (field, offset, column) in zip(leaves, self._leaves):  # noqa: B905
+            at = 0  # Quicker than zip or enumerate, for a few leaves.
+            for leaf in leaves:
+                kind, dtype, shape, count, field, offset, column = steps[at]
+                at += 1
                 if field is None:
                     column.append(leaf if type(leaf) in SCALARS else snapshot(leaf))
                     continue
-                kind, dtype, shape, count, _ = field
                 offset += row * count
                 if type(leaf) is not kind:
                     raise Mismatch
@@ -165,10 +175,12 @@ def _require_dense(tensor: torch.Tensor) -> None:
 
 
 def _write_array(leaf: np.ndarray, field: Field, segment: Segment, offset: int) -> None:
-    _, dtype, shape, count, _ = field
-    if leaf.dtype != dtype or leaf.shape != shape or min(leaf.strides, default=0) < 0:
+    dtype, shape, count = field.dtype, field.shape, field.nbytes
+    if leaf.dtype != dtype or leaf.shape != shape or (shape and min(leaf.strides) < 0):
         raise Mismatch
-    if count > INLINE_BYTES and leaf.flags.c_contiguous:
+    if count <= _FEW_BYTES:
+        segment.view[offset : offset + count] = leaf.tobytes()
+    elif count > INLINE_BYTES and leaf.flags.c_contiguous:
         segment.write(offset, leaf.ctypes.data, count)
     else:
         segment.warm(offset, count)
