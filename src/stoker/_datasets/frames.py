@@ -14,7 +14,7 @@ _INDEX_NAME = re.compile(r"__index_level_\d+__")
 class Frame(NamedTuple):
     names: list[Any]
     columns: list[Any]  # of the library's own types
-    index: dict[Any, Any]  # the columns in which Parquet or Feather keeps pandas' index
+    saved_index: dict[Any, Any]  # the columns in which Parquet or Feather keeps pandas' index
 
 
 def is_a(value: Any, library: str, *kinds: str) -> bool:

@@ -103,7 +103,7 @@ def _index_levels(table: Any) -> Iterator[Any]:
     if is_a(table, "pandas", "Series", "DataFrame"):
         yield from map(table.index.get_level_values, range(table.index.nlevels))
     elif (frame := as_frame(table)) is not None:
-        yield from map(as_array, frame.index.values())
+        yield from map(as_array, frame.saved_index.values())
 
 
 def _as_times(level: Any) -> np.ndarray | None:

@@ -29,8 +29,8 @@ def read_table(source: Any, groups: Any, dtype: torch.dtype) -> Table:
     if frame is None:
         return _read_array(as_array(source), groups, dtype)
     names, columns, labels = frame.names, frame.columns, groups
-    if isinstance(groups, str) and groups in frame.index:
-        labels = frame.index[groups]
+    if isinstance(groups, str) and groups in frame.saved_index:
+        labels = frame.saved_index[groups]
     elif _names_a_column(groups, names):
         at = column_at(groups, names, None, "groups")
         labels = columns.pop(at)
