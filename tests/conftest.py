@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 import pytest
@@ -12,6 +13,8 @@ os.environ.update(
 )
 if os.path.isdir("/sys/class/net/lo"):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+# From Python 3.14 on, torch's own workers start by forkserver, and each would import torch again.
+multiprocessing.set_forkserver_preload(["torch"])
 
 
 @pytest.fixture(autouse=True)
