@@ -356,3 +356,23 @@ def test_a_path_that_differs_is_switched_off(load, folder, monkeypatch, workers,
     (warning,) = [each for each in caught if each.category is stoker.StokerWarning]
     assert re.match(f'The speedup "{path}" gave another result', str(warning.message))
     assert loader.stats().slow_paths == {f"{path} is switched off": 2 * COUNT}
+
+
+def test_a_pillow_that_the_hooks_do_not_fit_is_left_alone(tmp_path):
+    np.save(tmp_path / "array.npy", np.arange(3))
+    program = """
+import numpy, stoker
+from PIL import Image
+del Image.Transpose  # As before Pillow 9.1.
+
+class Both(list):
+    def __getitem__(self, index):
+        return numpy.array(Image.new("L", (9, 9), 7).resize((3, 1))) + numpy.load("array.npy")
+
+loader = stoker.DataLoader(Both(range(4)), 2, num_workers=1)
+print(sum(batch.sum().item() for batch in loader), loader.stats().speedups)
+"""
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "96 {'np.load': 4}\n", done.stderr
+    assert done.stderr.count("The speedups for PIL.Image do not fit") == 1

@@ -13,7 +13,7 @@ import types
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from stoker._speedups import scope
+from stoker._speedups import paths, scope
 
 # A library's module -> ours, which hooks it. Ours is imported only after the library is.
 _ADAPTERS = {
@@ -142,7 +142,13 @@ class _Installed:
         """Make the hooks of each library that has been imported by now."""
         for library in self._waiting.keys() & sys.modules.keys():
             if (adapter := self._waiting.pop(library, None)) is not None:
-                importlib.import_module(f"stoker._speedups.{adapter}")
+                try:
+                    importlib.import_module(f"stoker._speedups.{adapter}")
+                except Exception as error:  # An optional library may be of any version.
+                    paths.switched_off[library] = (
+                        f"The speedups for {library} do not fit the installed versions "
+                        f"({error!r}), so the library does that work alone."
+                    )
 
     def __enter__(self) -> None:
         self.prepare()
