@@ -1,5 +1,6 @@
 """Promise 2: a sample's random draws do not depend on the workers."""
 
+import functools
 import random
 
 import numpy as np
@@ -157,7 +158,9 @@ def test_worker_init_fn_sees_stocks_seeds(load):
         torch.manual_seed(3)
         return list(make(Calls(None, 2), batch_size=1, num_workers=2, worker_init_fn=init))
 
-    assert_same(seen(load), seen(data.DataLoader))
+    assert_same(
+        seen(load), seen(functools.partial(data.DataLoader, multiprocessing_context="fork"))
+    )
 
 
 def test_without_workers_samples_draw_from_the_trainers_generators(load):

@@ -49,7 +49,7 @@ def release_once_reported(reports, release):
     """Frees the stuck sample a while after the first report, leaving time for a second."""
 
     def run():
-        wait_until(lambda: reports.said(str(STUCK)), 20)
+        wait_until(lambda: reports.said(str(STUCK)))
         time.sleep(0.7)
         release.touch()
 
