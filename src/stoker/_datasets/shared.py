@@ -35,7 +35,7 @@ class Block:
     @classmethod
     def of(cls, pieces: Iterable[Any], writable: bool = False, always_share: bool = False) -> Block:
         """Join contiguous buffers, holding only one of them at a time."""
-        small, views = bytearray(), map(memoryview, pieces)
+        small, views = bytearray(), (memoryview(piece) for piece in pieces)
         for view in views:
             if len(small) + view.nbytes >= (1 if always_share else _SHARE_FROM):
                 block = cls(_write(itertools.chain([memoryview(small), view], views)), writable)

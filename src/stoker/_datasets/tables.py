@@ -75,7 +75,7 @@ def _is_bool(value: Any) -> bool:
 
 
 def _counts_from_the_end(name: Any, width: int | None) -> bool:
-    return width is not None and isinstance(name, int | np.integer) and name < 0
+    return width is not None and isinstance(name, int | np.integer) and int(name) < 0
 
 
 def column_at(name: Any, names: list[Any], width: int | None, argument: str) -> int:
