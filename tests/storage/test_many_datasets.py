@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import resource
+import subprocess
 import sys
 
 import numpy as np
@@ -146,3 +147,10 @@ def test_a_forked_child_and_a_nested_build_do_not_write_over_others(monkeypatch)
     assert [records[0] for records in kept] == list(range(203))
     kept.clear()
     assert psutil.Process().num_fds() <= before
+
+
+def test_a_cache_that_outlasts_stokers_modules_ends_quietly(tmp_path):
+    script = "import os, stoker, sys; os.cache = stoker.cached([1], sys.argv[1])"
+    script += "; sys.modules_kept = list(sys.modules.values())"  # Python then empties each one.
+    ended = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")

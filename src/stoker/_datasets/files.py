@@ -161,8 +161,10 @@ class NamedFile(SharedFile):
             return len(self.view)
 
     def __del__(self) -> None:
-        with contextlib.suppress(ValueError, RuntimeError):  # It is closed, or soon will be.
+        try:  # noqa: SIM105 (at exit, this module's imports may be gone)
             self._open.remove(self._descriptor())  # type: ignore[arg-type]
+        except (ValueError, RuntimeError):  # It is closed, or soon will be.
+            pass
 
 
 def _send_named(file: NamedFile) -> Any:
