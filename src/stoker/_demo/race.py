@@ -45,7 +45,7 @@ def both_loaders(
 def compare(loaders: dict[str, Any]) -> int:
     """Raise unless an epoch of each has the same bits. Returns the number of values compared."""
     count = 0
-    pairs = itertools.zip_longest(loaders["torch"], loaders["stoker"], fillvalue=())
+    pairs: Any = itertools.zip_longest(loaders["torch"], loaders["stoker"], fillvalue=())
     with tqdm(pairs, "comparing", len(loaders["torch"]), leave=False, disable=None) as progress:
         for number, (theirs, ours) in enumerate(progress):
             if list(map(_bits, theirs)) != list(map(_bits, ours)):
