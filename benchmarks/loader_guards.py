@@ -19,15 +19,15 @@ from harness import Figures, interleave, machine, median, table, touch, verdict
 from isolation import Meter, isolated
 
 from stoker import DataLoader
-from stoker._engine.vitals import VitalsWatch
-from stoker._engine.watch import SampleWatch
-from stoker._probes.leaks import KeptBatches
+from stoker._guards.leaks import KeptBatches
+from stoker._worker.sample_guards import SampleGuards
+from stoker._worker.vitals import VitalsWatch
 
 HOOKS = [
-    (SampleWatch, "__init__"),
-    (SampleWatch, "first_sample"),
-    (SampleWatch, "all_samples"),
-    (SampleWatch, "after_batch"),
+    (SampleGuards, "__init__"),
+    (SampleGuards, "first_sample"),
+    (SampleGuards, "all_samples"),
+    (SampleGuards, "after_batch"),
     (VitalsWatch, "__init__"),
     (VitalsWatch, "after_task"),
     (KeptBatches, "add"),

@@ -12,7 +12,7 @@ import psutil
 import ray
 from ray.cluster_utils import Cluster
 
-from stoker._integrations.ray.session import on_loopback
+from stoker._backends.ray.session import on_loopback
 
 STORE_BYTES = 600 << 20
 

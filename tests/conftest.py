@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from stoker._probes.memory import release_free_heap
+from stoker._system.memory import release_free_heap
 
 # Every client that a test starts stays on loopback, and reports to nobody.
 os.environ.update(

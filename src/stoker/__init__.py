@@ -3,20 +3,21 @@
 import importlib as _importlib
 import typing as _typing
 
-from stoker._errors import StokerError, StokerWarning
+from stoker._compat import serve_former_paths as _serve_former_paths
 from stoker._integrations import watch_frameworks as _watch_frameworks
+from stoker._util.errors import StokerError, StokerWarning
 
 if _typing.TYPE_CHECKING:
-    from stoker._datasets.cache import cached
-    from stoker._datasets.packed import Packed
-    from stoker._datasets.packing import pack
+    from stoker._datasets.caches.cached import cached
+    from stoker._datasets.packs.packed import Packed
+    from stoker._datasets.packs.packing import pack
     from stoker._datasets.records import Records
     from stoker._datasets.windows import Windows
     from stoker._doctor.api import doctor
     from stoker._integrations.install import install
-    from stoker._loader import DataLoader
-    from stoker._order.mix import Mix
-    from stoker._zip import Zip
+    from stoker._loader.data_loader import DataLoader
+    from stoker._loader.zip import Zip
+    from stoker._sampling.mix import Mix
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,16 +37,16 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
-    "DataLoader": "_loader",
-    "Mix": "_order.mix",
-    "Packed": "_datasets.packed",
+    "DataLoader": "_loader.data_loader",
+    "Mix": "_sampling.mix",
+    "Packed": "_datasets.packs.packed",
     "Records": "_datasets.records",
     "Windows": "_datasets.windows",
-    "Zip": "_zip",
-    "cached": "_datasets.cache",
+    "Zip": "_loader.zip",
+    "cached": "_datasets.caches.cached",
     "doctor": "_doctor.api",
     "install": "_integrations.install",
-    "pack": "_datasets.packing",
+    "pack": "_datasets.packs.packing",
 }
 
 
@@ -60,5 +61,6 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *_HOMES})
 
 
+_serve_former_paths()
 # Now, not at the first loader: Lightning reads a checkpoint before it asks for one.
 _watch_frameworks()

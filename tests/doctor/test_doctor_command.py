@@ -9,7 +9,7 @@ import time
 import pytest
 from doctor_kit import Command
 
-from stoker._doctor import command
+from stoker._cli import doctor as command
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sends signals, and reads /proc")
 

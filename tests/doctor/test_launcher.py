@@ -20,7 +20,7 @@ options, command = target.parse(parser, sys.argv[1:])
 environment = hooks.hooked_environment(options.hook)
 if options.how == "become":
     process.become(command, environment)
-with process.Child(command, environment) as child:
+with process.CommandProcess(command, environment) as child:
     while child.wait(0.1) is None:
         pass
 sys.exit(child.status)

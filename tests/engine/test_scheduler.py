@@ -8,9 +8,9 @@ import pytest
 
 from stoker._engine.budget import Account, Budget
 from stoker._engine.idleness import Idleness
-from stoker._engine.messages import Done, Failure, Mode, Sized
 from stoker._engine.scheduler import Rules, Scheduler
-from stoker._order.order import Ticket
+from stoker._protocol.messages import Done, Failure, Mode, Sized
+from stoker._sampling.sampler_iterator import IndexBatch
 
 MB = 1 << 20
 FAILURE = Failure(None, "ValueError", "bad sample")
@@ -45,7 +45,7 @@ class Simulation:
         scheduler = self.scheduler
         while self.unsent and scheduler.pending() <= max(scheduler.depth(), 2 * len(self.queues)):
             number, keys = self.unsent.popleft()
-            scheduler.add(Ticket(number, keys[0], len(keys), keys, None))
+            scheduler.add(IndexBatch(number, keys[0], len(keys), keys, None))
         while tasks := scheduler.admit():
             for task in tasks:
                 self.queues[task.worker].append(task)
@@ -90,12 +90,12 @@ class Simulation:
             rules = scheduler.rules
             assert scheduler.depth() <= rules.prefetch * rules.workers + rules.frugal
         scheduler.take(batch)
-        parts = [done.parcel for _, done in sorted(batch.results.items())]
+        parts = [done.serialized for _, done in sorted(batch.results.items())]
         if None in parts:
-            return batch.ticket.number, FAILURE
+            return batch.index_batch.number, FAILURE
         scheduler.hold()
         self.held += 1
-        return batch.ticket.number, [key for part in parts for key in part]
+        return batch.index_batch.number, [key for part in parts for key in part]
 
     def run(self):
         delivered = []
@@ -142,7 +142,7 @@ def split_epoch(workers, rows, batch_bytes, batches):
     scheduler = Scheduler(rules, Account(Budget(1 << 50)), itertools.count(1))
     scheduler.presume(batch_bytes, True)
     for number in range(batches):
-        scheduler.add(Ticket(number, number * rows, rows, list(range(rows)), None))
+        scheduler.add(IndexBatch(number, number * rows, rows, list(range(rows)), None))
     return scheduler
 
 

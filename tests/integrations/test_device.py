@@ -19,7 +19,7 @@ from torch.utils.data import default_collate
 
 import stoker
 from stoker._transport import device as staging
-from stoker._transport.placing import place, tensors_of
+from stoker._transport.to_device import place, tensors_of
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -7,7 +7,7 @@ import torch
 from integration_kit import HERE, python
 
 import stoker
-from stoker._transport.link import Link
+from stoker._transport.device_copier import DeviceCopier
 
 DEVICE = os.environ.get("STOKER_TEST_DEVICE", "cuda")
 ON_GPU = DEVICE == "cuda"
@@ -70,7 +70,7 @@ def test_the_loops_own_late_copies_are_safe(workers, pin_memory):
 @pytest.fixture
 def direct_copies(monkeypatch):
     """Counts the copies on the side stream, and makes each of them late."""
-    send, sent = Link.send, []
+    send, sent = DeviceCopier.send, []
 
     def send_late(link, tensors):
         if link._stream is not None:
@@ -79,7 +79,7 @@ def direct_copies(monkeypatch):
         sent.append(len(tensors))
         return send(link, tensors)
 
-    monkeypatch.setattr(Link, "send", send_late)
+    monkeypatch.setattr(DeviceCopier, "send", send_late)
     return sent
 
 

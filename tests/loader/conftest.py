@@ -62,7 +62,7 @@ def tally(tmp_path):
 
 
 @pytest.fixture(scope="package")
-def _template_keepers():
+def _fork_server_keepers():
     """Loaders that keep the template process alive, so that it imports torch only once."""
     keepers = {}
     yield keepers
@@ -71,7 +71,7 @@ def _template_keepers():
 
 
 @pytest.fixture
-def load(request, monkeypatch, _template_keepers):
+def load(request, monkeypatch, _fork_server_keepers):
     """Builds loaders, by default with two workers and batches of four. See `loader_kit.under`."""
     setting = getattr(request, "param", "fork")
     platform, context = SETTINGS[setting]
@@ -87,10 +87,10 @@ def load(request, monkeypatch, _template_keepers):
         made.add(loader)
         return loader
 
-    if context in ("spawn", "forkserver") and setting not in _template_keepers:
+    if context in ("spawn", "forkserver") and setting not in _fork_server_keepers:
         keeper = stoker.DataLoader(Numbers(1), num_workers=1, multiprocessing_context=context)
         list(keeper)
-        _template_keepers[setting] = keeper
+        _fork_server_keepers[setting] = keeper
     yield load
     for loader in list(made):
         loader.close()

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader as Stock
 
 import stoker
 from stoker._engine.settings import DEFAULT_OPTIONS
-from stoker._probes import host
+from stoker._system import host
 
 EXTRAS = {"threads": 1, "memory": "auto", "device": None, "on_error": "raise"}
 

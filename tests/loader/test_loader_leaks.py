@@ -9,7 +9,7 @@ import torch
 from loader_kit import MB, Calls, Numbers, assert_same, flat, in_child, under
 from torch.utils.data import ConcatDataset
 
-from stoker._probes.memory import release_free_heap
+from stoker._system.memory import release_free_heap
 
 SEEN_PAGES = []
 

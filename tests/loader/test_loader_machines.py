@@ -15,9 +15,9 @@ import pytest
 import torch
 from loader_kit import MB, Calls, Numbers, flat, in_child, python, rows
 
-from stoker._engine.local import pool
-from stoker._probes import memory, stacks
-from stoker._probes.host import usable_cores
+from stoker._backends.local import pool
+from stoker._system import memory, stacks
+from stoker._system.host import usable_cores
 from stoker._transport import linux
 from stoker._transport.platform import current_platform, platform_named
 
@@ -93,12 +93,16 @@ def test_spawned_workers_can_use_cuda_after_the_script_asked_for_it(tmp_path):
 
 @pytest.mark.parametrize(
     ("method", "way"),
-    [("spawn", pool.Way.SPAWN), ("forkserver", pool.Way.TEMPLATE), ("fork", pool.Way.FORK)],
+    [
+        ("spawn", pool.StartMethod.SPAWN),
+        ("forkserver", pool.StartMethod.TEMPLATE),
+        ("fork", pool.StartMethod.FORK),
+    ],
 )
 def test_macos_forks_only_when_asked_to(monkeypatch, method, way):
     monkeypatch.setattr(pool, "sys", types.SimpleNamespace(platform="darwin"))
-    warmth = pool.Warmth(platform_named("portable"))
-    assert pool.way_for(multiprocessing.get_context(method), warmth) is way
+    resources = pool.PoolResources(platform_named("portable"))
+    assert pool.way_for(multiprocessing.get_context(method), resources) is way
 
 
 def as_on_macos(monkeypatch):
@@ -159,7 +163,7 @@ import os
 given = os.sched_getaffinity(0)
 os.environ["OMP_PROC_BIND"] = "true"
 import stoker, torch
-from stoker._probes.host import usable_cores
+from stoker._system.host import usable_cores
 
 def cores_of_worker():
     options = {"num_workers": 1, "multiprocessing_context": "fork"}

@@ -26,7 +26,7 @@ from loader_kit import (
     under,
 )
 
-from stoker._probes.memory import release_free_heap
+from stoker._system.memory import release_free_heap
 
 WIDTH = 32_768  # A batch of four is 1 MB: too large to be copied out of its slot.
 WAYS = {

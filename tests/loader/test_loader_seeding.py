@@ -9,10 +9,9 @@ import torch
 from loader_kit import MB, Calls, assert_same, everywhere, flat, under
 from torch.utils import data
 
-from stoker._engine import twisters
-from stoker._engine.seeding import Seeder
-from stoker._order import generators
+from stoker._rng import generators, twisters
 from stoker._speedups import native
+from stoker._worker.seeding import Seeder
 
 
 def draws(_index=None):

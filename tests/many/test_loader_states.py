@@ -13,7 +13,7 @@ from many_kit import Numbers
 from torch.utils import data
 
 from stoker import DataLoader, Mix, StokerError, StokerWarning, Zip
-from stoker._order import plain
+from stoker._util import plain_values
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
 
@@ -169,7 +169,7 @@ def test_a_state_that_is_dear_is_taken_seldom_and_still_exact():
 
 def test_a_samplers_state_is_copied_before_the_sampler_changes_it():
     state = {"order": [3, 1], "rows": np.arange(2), "rng": random.Random(1), "at": torch.zeros(1)}
-    copy = plain.copy_of(state)
+    copy = plain_values.copy_of(state)
     state["order"].pop(), state["rows"].fill(7), state["at"].add_(1)
     assert state["rng"].random() == copy.pop("rng").random()
     assert kit.listed(copy) == {"order": [3, 1], "rows": [0, 1], "at": [0]}
@@ -316,7 +316,7 @@ def test_a_state_loads_after_going_through_json():
 
 def test_a_users_own_values_come_back_as_they_were():
     values = [b"\xff", np.float32(1.5), {1, 2}, (np.arange(4).reshape(2, 2),), {3: torch.ones(2)}]
-    assert repr(plain.decode(kit.stored(plain.encode(values)))) == repr(values)
+    assert repr(plain_values.decode(kit.stored(plain_values.encode(values)))) == repr(values)
 
 
 def released():

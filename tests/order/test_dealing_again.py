@@ -8,7 +8,7 @@ import torch
 from torch.utils import data
 
 from stoker import DataLoader, Mix, StokerError
-from stoker._order.dealing import deal, remainder
+from stoker._sampling.rank_shares import deal, remainder
 
 
 def loaders(dataset, world, batch_size, state=None, epoch=None, **options):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from stoker._probes import host
+from stoker._system import host
 
 GB = 10**9
 
@@ -136,7 +136,7 @@ def test_bound_ranks_still_share_a_quota(monkeypatch, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="binds a process")
 def test_the_launcher_is_found_behind_a_ranks_wrapper():
     cores = os.sched_getaffinity(0)
-    program = "from stoker._probes import host; print(host._cores_of_job())"
+    program = "from stoker._system import host; print(host._cores_of_job())"
     wrapper = ["taskset", "-c", str(min(cores)), "sh", "-c", '"$0" -c "$1"; true']
     printed = subprocess.check_output(
         [*wrapper, sys.executable, program], env=os.environ | TORCHRUN

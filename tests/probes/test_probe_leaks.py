@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset
 
-from stoker._probes.leaks import KeptBatches, LeakWatch
-from stoker._probes.memory import MB, PrivateGrowth
-from stoker._probes.walk import walk
+from stoker._guards.leaks import KeptBatches, LeakWatch
+from stoker._inspect.walk import walk
+from stoker._system.memory import MB, PrivateGrowth
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
 SEEN = {}

@@ -10,8 +10,8 @@ import types
 
 import pytest
 
-from stoker._probes.handles import fragile_handles, reopen_read_files
-from stoker._probes.stacks import arm_stack_dumps, request_stack, waits_on_own_lock
+from stoker._inspect.handles import fragile_handles, reopen_read_files
+from stoker._system.stacks import arm_stack_dumps, request_stack, waits_on_own_lock
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
 

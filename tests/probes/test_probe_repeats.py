@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
-from stoker._probes.generators import GeneratorWatch, RepeatedRandomness
-from stoker._probes.repeats import STREAM_DIGESTS, RepeatedStream, SetEpochWatch, digest
+from stoker._guards.cloned_generators import GeneratorWatch, RepeatedRandomness
+from stoker._guards.repeats import STREAM_DIGESTS, RepeatedStream, SetEpochWatch, digest
 
 
 def reseed_numpy(rng, seed):

@@ -52,7 +52,7 @@ class Cluster:
         import ray
         from ray import cluster_utils
 
-        from stoker._integrations.ray.session import on_loopback
+        from stoker._backends.ray.session import on_loopback
 
         with contextlib.ExitStack() as stack:
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))

@@ -51,7 +51,7 @@ def test_under_torchrun_a_stream_sees_its_rank(idle_cluster, tmp_path, monkeypat
         import json, os, pathlib
         import torch, torch.distributed as dist
         import stoker
-        from stoker._datasets.object_store import ObjectStore
+        from stoker._datasets.packs.object_store import ObjectStore
 
         class Sharded(torch.utils.data.IterableDataset):
             store = None

@@ -26,9 +26,9 @@ from sample_kit import (
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import stoker
-from stoker._datasets import cache_home
-from stoker._datasets.cache_store import Store
-from stoker._probes import memfd
+from stoker._datasets.caches import location
+from stoker._datasets.caches.store import Store
+from stoker._system import memfd
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 
@@ -72,7 +72,7 @@ def test_a_later_run_reuses_a_path(source, tmp_path):
 
 @pytest.mark.parametrize("free_memory", [1 << 40, 1000])
 def test_without_a_path_nothing_is_left(source, tmp_path, monkeypatch, free_memory):
-    monkeypatch.setattr(cache_home, "available_memory", lambda: free_memory)
+    monkeypatch.setattr(location, "available_memory", lambda: free_memory)
     dataset = stoker.cached(source)
     assert ("memory" in repr(dataset)) == (free_memory > 1000 and memfd.works())
     source.check(dataset)
@@ -164,7 +164,7 @@ def test_a_writer_killed_in_mid_entry_costs_one_read(source, tmp_path):
 @pytest.mark.parametrize("while_open", [False, True])
 def test_damage_anywhere_costs_only_reads(source, tmp_path, while_open):
     warnings.filterwarnings("ignore", "The cache in")
-    rng, file = random.Random(0), tmp_path / "cache" / cache_home.FILE_NAME
+    rng, file = random.Random(0), tmp_path / "cache" / location.FILE_NAME
     for _ in range(40):
         file.unlink(missing_ok=True)
         dataset = stoker.cached(source, file.parent)
@@ -248,7 +248,7 @@ def test_what_cannot_be_cached_is_passed_through():
 
 def test_a_cache_of_another_version_is_replaced(source, tmp_path):
     source.check(stoker.cached(source, tmp_path))
-    with (tmp_path / cache_home.FILE_NAME).open("r+b") as file:
+    with (tmp_path / location.FILE_NAME).open("r+b") as file:
         file.write(b"STOKERCA\2")
     with pytest.warns(stoker.StokerWarning, match="format version 2"):
         dataset = stoker.cached(source, tmp_path)

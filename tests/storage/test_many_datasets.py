@@ -15,7 +15,8 @@ from sample_kit import Logged, in_child
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import stoker
-from stoker._datasets import cache_home, files, shared
+from stoker._datasets import files, shared
+from stoker._datasets.caches import location
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 
@@ -61,7 +62,7 @@ def test_many_caches_keep_their_own_samples(tmp_path, monkeypatch):
     log, expected = Logged(tmp_path / "log", width=1), list(range(1200))
 
     def cache(n):  # In memory, on the disk and at a path, in turn.
-        monkeypatch.setattr(cache_home, "available_memory", lambda: 1 if n % 3 else 1 << 40)
+        monkeypatch.setattr(location, "available_memory", lambda: 1 if n % 3 else 1 << 40)
         return stoker.cached(Pair(2 * n), tmp_path / str(n) if n % 3 == 2 else None)
 
     def run():

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import stoker
 from stoker._cli import main
-from stoker._datasets import draft, object_store, pack_reading
+from stoker._datasets.packs import draft, object_store, reading
 
 pytest.importorskip("pyarrow")
 s3fs = pytest.importorskip("s3fs")
@@ -41,7 +41,7 @@ def port(tmp_path_factory):
         }.items():
             patch.setenv(name, value)
         patch.setattr(draft, "SHARD_BYTES", 82_500)
-        patch.setattr(pack_reading, "_MOST_SAMPLES", 1)
+        patch.setattr(reading, "_MOST_SAMPLES", 1)
         with s3_server.seaweedfs() as port:
             patch.setenv("AWS_ENDPOINT_URL", f"http://{s3_server.HOST}:{port}")
             assert len(stoker.pack(SOURCE, URL, num_workers=0)._manifest.shards) == SHARDS

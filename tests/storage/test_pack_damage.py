@@ -10,8 +10,8 @@ import torch
 from sample_kit import assert_same, in_child, picture
 
 import stoker
-from stoker._datasets import manifest
-from stoker._datasets.shard import Shard
+from stoker._datasets.packs import manifest
+from stoker._datasets.packs.shard import Shard
 
 pytest.importorskip("pyarrow")
 SHARD = "shard-00000.arrow"

@@ -29,8 +29,8 @@ from torch.utils.data import DataLoader, default_collate
 
 import stoker
 from stoker._cli import main
-from stoker._datasets import draft
-from stoker._probes import reseeds
+from stoker._datasets.packs import draft
+from stoker._rng import reseeds
 
 pa = pytest.importorskip("pyarrow")
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")

@@ -16,7 +16,7 @@ from sample_kit import assert_same, quick, random_samples
 from torch.utils.data import DataLoader, Dataset
 
 import stoker
-from stoker._probes import memfd
+from stoker._system import memfd
 
 
 @quick

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sample_kit import quick
 
 import stoker
-from stoker._datasets.shard_sampler import ShardSampler
+from stoker._datasets.packs.shard_sampler import ShardSampler
 
 
 class Shards(list):

@@ -9,8 +9,8 @@ import pytest
 from sample_kit import Logged
 
 import stoker
-from stoker._datasets import draft, publishing
-from stoker._datasets.cache_home import FILE_NAME
+from stoker._datasets.caches.location import FILE_NAME
+from stoker._datasets.packs import draft, publishing
 
 pytest.importorskip("pyarrow")
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")

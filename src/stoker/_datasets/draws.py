@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from stoker._datasets.definitions import reachable
-from stoker._torch_private import TWISTER_MARK, twister_address
+from stoker._util.torch_private import TWISTER_MARK, twister_address
 
 _OWN_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 # Enough of a Mersenne Twister to change with every draw: its position, and a few of its words.

@@ -15,7 +15,7 @@ from multiprocessing import reduction
 from typing import Any, ClassVar
 
 from stoker._datasets.mapping import map_part
-from stoker._probes import memfd
+from stoker._system import memfd
 
 _BINARY = getattr(os, "O_BINARY", 0)
 _MOST_OPEN = 128  # named files

@@ -7,7 +7,7 @@ import tempfile
 
 import psutil
 
-from stoker._errors import StokerError
+from stoker._util.errors import StokerError
 
 
 def scratch_folder() -> str:

@@ -16,7 +16,7 @@ from stoker._datasets.frames import index_names, is_a
 from stoker._datasets.keys import position
 from stoker._datasets.pickling import Pickler, Unpickler
 from stoker._datasets.shared import Block
-from stoker._errors import StokerError
+from stoker._util.errors import StokerError
 
 _BOUNDS = struct.Struct("=qq")
 _PIECE_BYTES = 1 << 22

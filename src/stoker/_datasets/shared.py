@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from stoker._datasets.files import FilePool, UnnamedFile, next_start
 from stoker._datasets.mapping import map_part
-from stoker._errors import StokerError
+from stoker._util.errors import StokerError
 
 _SHARE_FROM = 1 << 18  # A smaller block is cheaper to copy than to map.
 _pool = FilePool(UnnamedFile.in_memory)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from stoker._datasets.frames import as_array, as_frame, as_list, is_a
-from stoker._errors import StokerError, warn
+from stoker._util.errors import StokerError, warn
 
 _NAMES_SHOWN = 8
 _NO_HEADER = re.compile(r"(Unnamed: \d+(\.\d+)?)?")  # What readers of CSV call such a column.

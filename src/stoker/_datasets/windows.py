@@ -14,7 +14,7 @@ from stoker._datasets.groups import aligned, check_time_order, group_numbers
 from stoker._datasets.keys import position, positions
 from stoker._datasets.shared import Block
 from stoker._datasets.tables import read_table, target_columns
-from stoker._errors import warn
+from stoker._util.errors import warn
 
 
 class _Views(NamedTuple):

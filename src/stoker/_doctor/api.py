@@ -16,15 +16,15 @@ import torch
 from torch.utils.data import DataLoader
 
 import stoker
-from stoker import _torch_private
 from stoker._doctor import processes, trace
 from stoker._doctor.agent import loaders, patches
 from stoker._doctor.agent.starts import Summons
 from stoker._doctor.report import Report
 from stoker._doctor.run import Run
 from stoker._doctor.watch import TICK, Watch
+from stoker._inspect.walk import attributes
 from stoker._launch.process import end_processes
-from stoker._probes.walk import attributes
+from stoker._util import torch_private
 
 SECONDS = 6.0
 
@@ -73,7 +73,7 @@ def _twin(original: Any, folder: str, in_zip: bool = False) -> Any:
         twins = [_twin(one, folder, in_zip=True) for one in original._loaders]
         return stoker.Zip(twins, mode=original._mode)
     loader = copy.copy(original)
-    _torch_private.take_persistent_iterator(loader)
+    torch_private.take_persistent_iterator(loader)
     loaders.copy_creation(original, loader)
     if (in_zip or isinstance(loader, stoker.DataLoader)) and loader.num_workers:
         loader.worker_init_fn = Summons(folder, loader.worker_init_fn)
@@ -100,7 +100,7 @@ def _read(original: Any, watcher: "_Watcher") -> None:
         if isinstance(loader, stoker.DataLoader | stoker.Zip):
             loader.close()
         else:
-            _torch_private.take_persistent_iterator(loader)
+            torch_private.take_persistent_iterator(loader)
 
 
 class _Watcher:

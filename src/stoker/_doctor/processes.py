@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from stoker._doctor import trace
-from stoker._probes.stacks import request_stack
+from stoker._system.stacks import request_stack
 
 _AGENT = os.path.join("stoker", "_doctor", "")
 _MOST_STACK_BYTES = 1 << 17

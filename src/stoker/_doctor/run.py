@@ -6,8 +6,8 @@ from typing import Any
 
 from stoker._doctor.timeline import Timeline
 from stoker._doctor.trace import Sighting
-from stoker._probes.generators import GLOBAL_NAMES, Draws, RepeatedRandomness
-from stoker._probes.repeats import RepeatedStream
+from stoker._guards.cloned_generators import GLOBAL_NAMES, Draws, RepeatedRandomness
+from stoker._guards.repeats import RepeatedStream
 
 Message = dict[str, Any]
 Totals = defaultdict[str, float]

@@ -7,7 +7,7 @@ import psutil
 
 from stoker._doctor.processes import Traced, cpu_seconds, is_alive
 from stoker._doctor.run import Message, Run, Stall
-from stoker._probes.stacks import waits_on_own_lock
+from stoker._system.stacks import waits_on_own_lock
 
 HANG_SECONDS = 30.0  # With no progress for this long, the run is ended.
 

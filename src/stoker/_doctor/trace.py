@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stoker._probes.stacks import STACK_SIGNAL
+from stoker._system.stacks import STACK_SIGNAL
 
 FOLDER_VARIABLE = "STOKER_DOCTOR_TRACE"
 DUMP_SIGNAL = STACK_SIGNAL - 1 if STACK_SIGNAL > 32 else STACK_SIGNAL

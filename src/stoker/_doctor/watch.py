@@ -9,7 +9,7 @@ from stoker._doctor import processes, trace
 from stoker._doctor.processes import Traced
 from stoker._doctor.run import Message, Run, add
 from stoker._doctor.stalls import StallWatch
-from stoker._probes.host import available_memory, memory_limit
+from stoker._system.host import available_memory, memory_limit
 
 TICK = 0.25
 

@@ -1,1 +1,1 @@
-"""Who does the work: scheduler, pool, worker loop, start-up, supervision."""
+"""Scheduling and supervision, in the training process."""

@@ -3,7 +3,7 @@
 import os
 import time
 
-from stoker._probes import host
+from stoker._system import host
 
 _AUTO_SHARE = 0.5  # Of the memory that is free; the rest is left to the model and the page cache.
 _REVIEW_SECONDS = 5

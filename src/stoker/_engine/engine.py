@@ -11,11 +11,14 @@ from collections.abc import Callable
 from multiprocessing import util
 from typing import Any
 
-from stoker._engine.board import TASK_IDS
+from stoker._backends.pool import Pool
 from stoker._engine.budget import Account, Budget
+from stoker._engine.dispatcher import EpochDispatcher
 from stoker._engine.epoch import END, Epoch
-from stoker._engine.lane import Lane
-from stoker._engine.messages import (
+from stoker._engine.notices import log
+from stoker._engine.scheduler import Batch
+from stoker._engine.supervisor import Supervisor
+from stoker._protocol.messages import (
     Allowance,
     CannotStart,
     Died,
@@ -26,15 +29,12 @@ from stoker._engine.messages import (
     Sized,
     Vitals,
 )
-from stoker._engine.notices import log
-from stoker._engine.pool import Pool
-from stoker._engine.scheduler import Batch
-from stoker._engine.supervisor import Supervisor
-from stoker._errors import StokerError
-from stoker._interrupts import INTERRUPTS, raised_when_dropped
-from stoker._probes.host import format_bytes
+from stoker._protocol.worker_status import TASK_IDS
+from stoker._system.host import format_bytes
 from stoker._transport.device import Stager
 from stoker._transport.slots import Slot
+from stoker._util.errors import StokerError
+from stoker._util.interrupts import INTERRUPTS, raised_when_dropped
 
 _TICK_SECONDS = 0.25
 _NAP_SECONDS = 0.003  # Lets tiny batches pile up, where waking for each would cost more than it.
@@ -47,19 +47,19 @@ INTERRUPTED = (
 
 
 class Engine:
-    """Serves one loader, or the several of a `Zip`, each in a lane of its own."""
+    """Serves one loader, or the several of a `Zip`, each in a dispatcher of its own."""
 
     def __init__(self, pool: Pool, budget: Budget) -> None:
         self.pool = pool
         self.closed = False
         self._pid = os.getpid()
         self._budget = budget
-        self._lanes: dict[int, Lane] = {}
-        self._owners: dict[int, Lane] = {}
-        # A dispatch looks only at these lanes, since a Zip may have hundreds: those that something
+        self._dispatchers: dict[int, EpochDispatcher] = {}
+        self._owners: dict[int, EpochDispatcher] = {}
+        # A dispatch looks only at these dispatchers, since a Zip may have hundreds: those that something
         # has happened to, and those that wait for memory.
-        self._unsettled: set[Lane] = set()
-        self._wanted: dict[int, int] = {}  # Bytes, by lane, as of its last dispatch.
+        self._unsettled: set[EpochDispatcher] = set()
+        self._wanted: dict[int, int] = {}  # Bytes, by dispatcher, as of its last dispatch.
         self._ids = (1 + number % (TASK_IDS - 1) for number in itertools.count())
         self._growth: dict[int, int] = {}
         self._growth_account = Account(budget)
@@ -69,36 +69,40 @@ class Engine:
         self._torn = False  # An exception left the bookkeeping half done.
         self._fatal: str | None = None
         self._hurried = False
-        self._released: list[Lane] = []
+        self._released: list[EpochDispatcher] = []
         self._supervisor = Supervisor(pool, self._owners)
         _close_at_exit(self)
 
     def is_usable(self) -> bool:
         return not (self.closed or self._torn or self._fatal) and self._pid == os.getpid()
 
-    def open_lane(self, number: int, epoch: Epoch, stager: Stager | None) -> Lane:
+    def open_dispatcher(self, number: int, epoch: Epoch, stager: Stager | None) -> EpochDispatcher:
         """Start an epoch, dropping what is left of the same loader's last one."""
         with self._lock:
             self._inside = self._torn = True
-            if (earlier := self._lanes.get(number)) is not None:
+            if (earlier := self._dispatchers.get(number)) is not None:
                 earlier.abandon(workers_gone=False)
-            lane = Lane(epoch, number, self.pool, self._budget, self._ids, self._owners, stager)
-            self._lanes[number] = lane
-            self._wanted[number] = lane.wanted_bytes()
-            lane.on_release = functools.partial(_released, weakref.ref(self), weakref.ref(lane))
-            for worker in range(lane.job.workers):
-                lane.begin(worker)
-                self._allow(lane.process_of(worker))
+            dispatcher = EpochDispatcher(
+                epoch, number, self.pool, self._budget, self._ids, self._owners, stager
+            )
+            self._dispatchers[number] = dispatcher
+            self._wanted[number] = dispatcher.wanted_bytes()
+            dispatcher.on_release = functools.partial(
+                _released, weakref.ref(self), weakref.ref(dispatcher)
+            )
+            for worker in range(dispatcher.spec.workers):
+                dispatcher.begin(worker)
+                self._allow(dispatcher.process_of(worker))
                 self.pool.flush()
             self._inside = self._torn = False
             order = epoch.order
             if order is not None and epoch.position.opens_twice:
                 order.open()
             if order is None or not order.waits_for_set_epoch():
-                lane.refill(0)
-                self._unsettled.add(lane)
+                dispatcher.refill(0)
+                self._unsettled.add(dispatcher)
                 self._guarded(self._dispatch)
-            return lane
+            return dispatcher
 
     def _guarded(self, action: Callable[[], None]) -> None:
         self._inside = self._torn = True
@@ -108,8 +112,8 @@ class Engine:
         finally:
             self._inside = False
 
-    def next(self, lane: Lane) -> Any:
-        """The lane's next batch, or END."""
+    def next(self, dispatcher: EpochDispatcher) -> Any:
+        """The dispatcher's next batch, or END."""
         if self._pid != os.getpid():
             raise StokerError("a DataLoader's iterator cannot be used in a forked process")
         with self._lock:
@@ -119,19 +123,19 @@ class Engine:
             is_waiting = False
             try:
                 self._inside = True
-                lane.refill(1)
-                lane.scheduler.ask()
+                dispatcher.refill(1)
+                dispatcher.scheduler.ask()
                 is_waiting = True
-                batch = self._await(lane)
+                batch = self._await(dispatcher)
                 is_waiting = False
-                lane.epoch.ledger.notices.flush()
+                dispatcher.epoch.loader_state.notices.flush()
                 if batch is None:
                     return END
                 try:
-                    return lane.deliver(batch)
+                    return dispatcher.deliver(batch)
                 finally:
                     self._torn = True
-                    self._after_delivery(lane)
+                    self._after_delivery(dispatcher)
                     self._torn = False
             except INTERRUPTS:
                 self._hurried = True
@@ -146,34 +150,34 @@ class Engine:
         if self._torn:
             raise StokerError(INTERRUPTED)
 
-    def _after_delivery(self, lane: Lane) -> None:
-        scheduler = lane.scheduler
-        if lane.stages():
+    def _after_delivery(self, dispatcher: EpochDispatcher) -> None:
+        scheduler = dispatcher.scheduler
+        if dispatcher.stages():
             self._collect()
-            lane.stage_next()
-        if not lane.is_grouped() or 4 * scheduler.vacancies() >= scheduler.depth():
-            self._unsettled.add(lane)
+            dispatcher.stage_next()
+        if not dispatcher.is_grouped() or 4 * scheduler.vacancies() >= scheduler.depth():
+            self._unsettled.add(dispatcher)
             self._dispatch()
 
-    def _await(self, lane: Lane) -> Batch | None:
+    def _await(self, dispatcher: EpochDispatcher) -> Batch | None:
         """Between rounds the books are whole, so a timeout or an interrupt loses nothing."""
-        timeout, notices = lane.epoch.settings.timeout, lane.epoch.ledger.notices
+        timeout, notices = dispatcher.epoch.settings.timeout, dispatcher.epoch.loader_state.notices
         started = ticked = heard = 0.0
-        naps, stall_reported = lane.is_grouped(), False
+        naps, stall_reported = dispatcher.is_grouped(), False
         while True:
             self._torn = True
-            batch = lane.next_ready()
+            batch = dispatcher.next_ready()
             if batch is None:
                 if self._collect():
                     heard = time.monotonic()
-                    batch = lane.next_ready()
-                if batch is None and lane.job.is_stream:
-                    lane.refill(1)
-                self._unsettled.add(lane)
+                    batch = dispatcher.next_ready()
+                if batch is None and dispatcher.spec.is_stream:
+                    dispatcher.refill(1)
+                self._unsettled.add(dispatcher)
                 self._dispatch()
-                batch = batch or lane.next_ready()
+                batch = batch or dispatcher.next_ready()
             self._torn = False
-            if batch is not None or not lane.scheduler.pending():
+            if batch is not None or not dispatcher.scheduler.pending():
                 return batch
             if self._fatal is not None:
                 self.close()
@@ -183,16 +187,16 @@ class Engine:
                 started = ticked = heard = now
             if timeout and now - heard >= timeout:
                 self._hurried = True
-                account = self._supervisor.account(self._awaited(lane))
+                account = self._supervisor.account(self._awaited(dispatcher))
                 raise StokerError(f"DataLoader timed out after {timeout} seconds. {account}")
             if now - ticked >= _TICK_SECONDS:
                 self._torn = True
-                self._free_stuck_workers(lane)
+                self._free_stuck_workers(dispatcher)
                 self._torn = False
                 if self._fatal is not None:
                     continue  # A worker is gone, and none could take its place.
                 if not timeout and not stall_reported:
-                    awaited = self._awaited(lane)
+                    awaited = self._awaited(dispatcher)
                     stall_reported = self._supervisor.check_stalls(awaited, now - ticked, notices)
                     self._hurried |= stall_reported
                 ticked = now
@@ -202,48 +206,54 @@ class Engine:
                 time.sleep(_NAP_SECONDS)
             else:
                 self.pool.wait(min(_TICK_SECONDS, heard + timeout - now if timeout else 1))
-                if lane.scheduler.room_to_deepen():
-                    lane.idleness.add(self._idle_workers(lane), time.monotonic() - now)
+                if dispatcher.scheduler.room_to_deepen():
+                    dispatcher.idleness.add(self._idle_workers(dispatcher), time.monotonic() - now)
 
-    def _idle_workers(self, lane: Lane) -> list[int]:
+    def _idle_workers(self, dispatcher: EpochDispatcher) -> list[int]:
         busy = self._busy_processes()
-        return [worker for worker in range(lane.job.workers) if lane.process_of(worker) not in busy]
+        return [
+            worker
+            for worker in range(dispatcher.spec.workers)
+            if dispatcher.process_of(worker) not in busy
+        ]
 
     def _busy_processes(self) -> set[int]:
         return {owner.process_of(task.worker) for owner, task in self._unanswered()}
 
-    def _awaited(self, lane: Lane) -> list[int]:
-        """The processes that the lane's next batch waits for."""
-        tasks = [task for task, _ in lane.scheduler.tasks.values()]
-        if lane.epoch.settings.in_order and tasks:
+    def _awaited(self, dispatcher: EpochDispatcher) -> list[int]:
+        """The processes that the dispatcher's next batch waits for."""
+        tasks = [task for task, _ in dispatcher.scheduler.tasks.values()]
+        if dispatcher.epoch.settings.in_order and tasks:
             oldest = min(task.batch for task in tasks)
             tasks = [task for task in tasks if task.batch == oldest]
-        return sorted({lane.process_of(task.worker) for task in tasks})
+        return sorted({dispatcher.process_of(task.worker) for task in tasks})
 
     def _dispatch(self) -> None:
-        """The lane that is least far ahead goes first, so the next step's batches do."""
+        """The dispatcher that is least far ahead goes first, so the next step's batches do."""
         while self._released:
-            (lane := self._released.pop()).scheduler.release()
-            self._unsettled.add(lane)
-        waiting = sorted([_turn(lane) for lane in self._unsettled if not lane.abandoned])  # A heap.
+            (dispatcher := self._released.pop()).scheduler.release()
+            self._unsettled.add(dispatcher)
+        waiting = sorted(
+            [_turn(dispatcher) for dispatcher in self._unsettled if not dispatcher.abandoned]
+        )  # A heap.
         self._unsettled.clear()
         while waiting and self._fatal is None:
-            lane = waiting[0][-1]
-            if lane.scheduler.queued() and lane.admit():
+            dispatcher = waiting[0][-1]
+            if dispatcher.scheduler.queued() and dispatcher.admit():
                 if len(waiting) > 1:
-                    heapq.heapreplace(waiting, _turn(lane))
+                    heapq.heapreplace(waiting, _turn(dispatcher))
                 continue
             heapq.heappop(waiting)
-            self._wanted[lane.number] = lane.wanted_bytes()
-            if lane.scheduler.waits_for_memory():
-                self._unsettled.add(lane)
+            self._wanted[dispatcher.number] = dispatcher.wanted_bytes()
+            if dispatcher.scheduler.waits_for_memory():
+                self._unsettled.add(dispatcher)
         if self.pool.slots is not None and (wanted := sum(self._wanted.values())):
             self.pool.slots.trim(min(2 * wanted, self._budget.room()), keep_count=1)
         self.pool.flush()
 
-    def on_release(self, lane: Lane) -> None:
+    def on_release(self, dispatcher: EpochDispatcher) -> None:
         """The loop has dropped a batch, so its slot can be filled again at once."""
-        self._released.append(lane)
+        self._released.append(dispatcher)
         if self.is_usable() and self._lock.acquire(blocking=False):
             try:
                 if not self._inside and not self._torn:
@@ -264,15 +274,15 @@ class Engine:
     def _handle(self, process: int, reply: Reply, slot: Slot | None) -> bool:
         if isinstance(reply, Done):
             self._supervisor.finished(process, reply.task)
-            self._unsettled.add(lane := self._owners[reply.task])
-            lane.receive(reply, slot)
+            self._unsettled.add(dispatcher := self._owners[reply.task])
+            dispatcher.receive(reply, slot)
             return True
         if isinstance(reply, Sized):
-            self._unsettled.add(lane := self._owners[reply.task])
-            lane.sized(reply)
+            self._unsettled.add(dispatcher := self._owners[reply.task])
+            dispatcher.sized(reply)
             return True
         if isinstance(reply, Note):
-            self._lanes[reply.job].epoch.ledger.guards.note(reply)
+            self._dispatchers[reply.spec].epoch.loader_state.guards.note(reply)
         elif isinstance(reply, Vitals):
             self._take_vitals(process, reply)
         elif isinstance(reply, CannotStart):
@@ -288,10 +298,12 @@ class Engine:
     def _take_vitals(self, process: int, vitals: Vitals) -> None:
         self._set_growth(process, vitals.growth)
         self._allow(process)
-        if len(self._lanes) == 1:
-            (lane,) = self._lanes.values()
-            ledger = lane.epoch.ledger
-            ledger.guards.vitals(lane.job, vitals, time.monotonic(), ledger.waited())
+        if len(self._dispatchers) == 1:
+            (dispatcher,) = self._dispatchers.values()
+            loader_state = dispatcher.epoch.loader_state
+            loader_state.guards.vitals(
+                dispatcher.spec, vitals, time.monotonic(), loader_state.waited()
+            )
 
     def _set_growth(self, process: int, growth: int) -> None:
         change = growth - self._growth.get(process, 0)
@@ -304,7 +316,9 @@ class Engine:
             return
         limit = self._budget.limit
         self._wanted.update(
-            (lane.number, lane.wanted_bytes()) for lane in self._unsettled if not lane.abandoned
+            (dispatcher.number, dispatcher.wanted_bytes())
+            for dispatcher in self._unsettled
+            if not dispatcher.abandoned
         )
         wanted = sum(self._wanted.values()) or limit // 2
         share = int(0.9 * max(limit - wanted, limit // 4)) // self.pool.size
@@ -318,60 +332,69 @@ class Engine:
         text = (
             f"DataLoader worker {died.how}, while {doing}. It is restarted, and no sample is lost."
         )
-        self._lanes_on(process)[0].epoch.ledger.notices.report("restart", text)
+        self._dispatchers_on(process)[0].epoch.loader_state.notices.report("restart", text)
         self._replace(process)
 
-    def _lanes_on(self, process: int) -> list[Lane]:
-        return [lane for lane in self._lanes.values() if lane.workers_on(process)]
+    def _dispatchers_on(self, process: int) -> list[EpochDispatcher]:
+        return [
+            dispatcher
+            for dispatcher in self._dispatchers.values()
+            if dispatcher.workers_on(process)
+        ]
 
-    def _free_stuck_workers(self, lane: Lane) -> None:
+    def _free_stuck_workers(self, dispatcher: EpochDispatcher) -> None:
         for process in self._supervisor.stuck_from_fork(sorted(self._busy_processes())):
-            self._supervisor.unstick(process, lane.epoch.ledger.notices)
+            self._supervisor.unstick(process, dispatcher.epoch.loader_state.notices)
             try:
                 self._replace(process)
             except StokerError as error:
                 self._fatal = f"A forked worker is stuck on a lock that it inherited, and {error}"
                 return
 
-    def _unanswered(self) -> list[tuple[Lane, Any]]:
+    def _unanswered(self) -> list[tuple[EpochDispatcher, Any]]:
         """In the order that they were sent."""
-        return [(lane, lane.scheduler.tasks[task][0]) for task, lane in self._owners.items()]
+        return [
+            (dispatcher, dispatcher.scheduler.tasks[task][0])
+            for task, dispatcher in self._owners.items()
+        ]
 
     def _replace(self, process: int) -> None:
         self.pool.restart(process)
         self._supervisor.replaced(process)
         self._set_growth(process, 0)
         self._allowances.pop(process, None)
-        for lane in self._lanes_on(process):
-            lane.epoch.ledger.stats.restarts += 1
-            for worker in lane.workers_on(process):
-                lane.begin(worker, replaces=True)
+        for dispatcher in self._dispatchers_on(process):
+            dispatcher.epoch.loader_state.stats.restarts += 1
+            for worker in dispatcher.workers_on(process):
+                dispatcher.begin(worker, replaces=True)
         self._allow(process)
-        for lane, task in self._unanswered():
-            if lane.process_of(task.worker) != process:
+        for dispatcher, task in self._unanswered():
+            if dispatcher.process_of(task.worker) != process:
                 continue
-            if lane.abandoned:
-                lane.receive(Done(task.id, None), None)
+            if dispatcher.abandoned:
+                dispatcher.receive(Done(task.id, None), None)
             else:
-                lane.send(task)
+                dispatcher.send(task)
 
     def close(self) -> None:
         if self.closed or self._pid != os.getpid():
             return
         self.closed = True
-        lanes = {*self._lanes.values(), *self._owners.values()}
+        dispatchers = {*self._dispatchers.values(), *self._owners.values()}
         idle = not (self._owners or self._torn or self._fatal)
         try:
             self.pool.close(_HURRIED_GRACE_SECONDS if self._hurried else _GRACE_SECONDS, idle)
         finally:
             self._growth_account.charge(0)
-            for lane in lanes:
-                lane.abandon(workers_gone=True)
+            for dispatcher in dispatchers:
+                dispatcher.abandon(workers_gone=True)
             # Warm slots are kept only for a loader that is read to its end.
-            finished = any(lane.epoch.position.finished for lane in self._lanes.values())
+            finished = any(
+                dispatcher.epoch.position.finished for dispatcher in self._dispatchers.values()
+            )
             if self.pool.slots is not None and not finished:
                 self.pool.slots.trim(0)
-            self._lanes.clear()
+            self._dispatchers.clear()
             self._owners.clear()
             self._unsettled.clear()
 
@@ -382,15 +405,17 @@ class Engine:
             return raised_when_dropped(error)
 
 
-def _turn(lane: Lane) -> tuple[int, int, Lane]:
-    """Sorts by how many batches the lane is ahead."""
-    return lane.scheduler.admitted(), lane.number, lane
+def _turn(dispatcher: EpochDispatcher) -> tuple[int, int, EpochDispatcher]:
+    """Sorts by how many batches the dispatcher is ahead."""
+    return dispatcher.scheduler.admitted(), dispatcher.number, dispatcher
 
 
-def _released(engine_ref: "weakref.ref[Engine]", lane_ref: "weakref.ref[Lane]") -> None:
-    engine, lane = engine_ref(), lane_ref()
-    if engine is not None and lane is not None and not lane.abandoned:
-        engine.on_release(lane)
+def _released(
+    engine_ref: "weakref.ref[Engine]", dispatcher_ref: "weakref.ref[EpochDispatcher]"
+) -> None:
+    engine, dispatcher = engine_ref(), dispatcher_ref()
+    if engine is not None and dispatcher is not None and not dispatcher.abandoned:
+        engine.on_release(dispatcher)
 
 
 _engines: dict[int, "weakref.WeakSet[Engine]"] = {}

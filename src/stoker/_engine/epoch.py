@@ -4,15 +4,15 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+from stoker._checkpoint.position import Position
 from stoker._engine import checkpoint
-from stoker._engine.dataset_changes import Changes
-from stoker._engine.ledger import Ledger
-from stoker._engine.messages import Skip
+from stoker._engine.loader_state import LoaderState
 from stoker._engine.settings import Settings
 from stoker._engine.skipping import Skipping
-from stoker._order.order import Ticket
-from stoker._order.passes import PassLog
-from stoker._order.position import Position
+from stoker._guards.dataset_changes import Changes
+from stoker._protocol.messages import Skip
+from stoker._sampling.passes import PassLog
+from stoker._sampling.sampler_iterator import IndexBatch
 from stoker._speedups import session
 
 END = object()  # In the place of a batch, once the epoch has none left.
@@ -20,24 +20,26 @@ _NO_ROWS: frozenset[int] = frozenset()
 
 
 class Epoch:
-    def __init__(self, settings: Settings, ledger: Ledger, served: Position | None = None) -> None:
+    def __init__(
+        self, settings: Settings, loader_state: LoaderState, served: Position | None = None
+    ) -> None:
         self.settings = settings
-        self.job = settings.job
-        self.ledger = ledger
-        ledger.has_begun = True
-        self.position = checkpoint.begin_epoch(settings, ledger, served)
+        self.spec = settings.spec
+        self.loader_state = loader_state
+        loader_state.has_begun = True
+        self.position = checkpoint.begin_epoch(settings, loader_state, served)
         self.order = self.position.order
         self.skipping: Skipping | None = None
-        if self.job.skips_errors:
-            self.skipping = Skipping(self.job, ledger, settings.skip_limit)
+        if self.spec.skips_errors:
+            self.skipping = Skipping(self.spec, loader_state, settings.skip_limit)
         # An end may show only when it is read, so a state can have been taken after the last batch.
         self.may_be_over = self.position.may_be_over
-        self._log = ledger.log = PassLog(self.order, self.job.dataset)
+        self._log = loader_state.log = PassLog(self.order, self.spec.dataset)
         self.changes: Changes | None = None  # For workers that persist.
         self._checks_set_epoch = True
         self._requested = self._closing = False
-        ledger.guards.begin_epoch(self.job)
-        if self.job.speedups:
+        loader_state.guards.begin_epoch(self.spec)
+        if self.spec.speedups:
             session.prepare()  # Once here, instead of in each forked worker.
 
     def is_repeat(self) -> None:
@@ -49,57 +51,62 @@ class Epoch:
         if self._requested:
             return
         self._requested = True
-        self.ledger.continuation.catch_up()  # The script may have restored its generators by now.
-        if self.ledger.position is self.position:
-            self.ledger.loaded_state = None
-        iterates = getattr(self.job.dataset, "__iter__", None) if self.order is None else None
-        if not self.job.workers and inspect.isgeneratorfunction(iterates):
+        self.loader_state.continuation.catch_up()  # The script may have restored its generators by now.
+        if self.loader_state.position is self.position:
+            self.loader_state.loaded_state = None
+        iterates = getattr(self.spec.dataset, "__iter__", None) if self.order is None else None
+        if not self.spec.workers and inspect.isgeneratorfunction(iterates):
             self.position.note_stream_epoch()  # Only now does that stream begin.
         if self._checks_set_epoch:
-            text = self.ledger.guards.set_epoch.begin_epoch(self.settings.index_sampler)
-            self.ledger.notices.once("set_epoch", text)
+            text = self.loader_state.guards.set_epoch.begin_epoch(self.settings.index_sampler)
+            self.loader_state.notices.once("set_epoch", text)
 
-    def consumed(self, ticket: Ticket) -> None:
+    def consumed(self, index_batch: IndexBatch) -> None:
         """Delivered, or raised in its turn."""
         self.may_be_over = False
         if self.order is not None:
-            self.position.advance(ticket)
+            self.position.advance(index_batch)
 
     def delivered(
-        self, ticket: Ticket, batch: Any, rows: int, skips: Sequence[Skip], substitute: bool
+        self,
+        index_batch: IndexBatch,
+        batch: Any,
+        rows: int,
+        skips: Sequence[Skip],
+        substitute: bool,
     ) -> None:
-        ledger = self.ledger
-        ledger.stats.batches += 1
-        ledger.stats.samples += rows
+        loader_state = self.loader_state
+        loader_state.stats.batches += 1
+        loader_state.stats.samples += rows
         if substitute:
             self._log.add_substitute(rows)
         else:
             skipped = frozenset(skip.row for skip in skips) if skips else _NO_ROWS
-            self._log.add(ticket, rows, skipped, self.job.batched)
-        if text := ledger.guards.kept_batches.add(batch):
-            ledger.notices.once("kept batches", text)
+            self._log.add(index_batch, rows, skipped, self.spec.batched)
+        if text := loader_state.guards.kept_batches.add(batch):
+            loader_state.notices.once("kept batches", text)
 
     def warn_of_stop_iteration(self, story: str) -> None:
-        self.ledger.notices.once(
+        self.loader_state.notices.once(
             "StopIteration",
             "StopIteration was raised while a batch was loading. As with torch's loader, a for "
             f"loop takes it for the end of the epoch, and the other batches are lost.\n{story}",
         )
-        self.ledger.notices.flush()
+        self.loader_state.notices.flush()
 
     def add_source_times(self, times: dict[int, tuple[int, float]]) -> None:
-        self.ledger.stats._add_sources(self.job.dataset._names, times)
+        self.loader_state.stats._add_sources(self.spec.dataset._names, times)
 
     def add_speedups(self, usage: session.Usage) -> None:
-        self.ledger.stats._add_speedups(usage.taken, usage.declined)
+        self.loader_state.stats._add_speedups(usage.taken, usage.declined)
         for text in session.new_warnings(usage):
-            self.ledger.notices.once(text, text)
+            self.loader_state.notices.once(text, text)
 
     def finish(self) -> None:
         self.position.finished = True
         if self.may_be_over:
             self.position.hand_epoch_back()
-        self.ledger.guards.set_epoch.end_epoch()
+        self.loader_state.guards.set_epoch.end_epoch()
         if self.skipping is not None:
             self.skipping.sum_up(may_warn=not self._closing)
 

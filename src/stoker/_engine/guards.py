@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from stoker._engine.messages import Job, Note, Vitals
+from stoker._checkpoint.cursor import Cursor
 from stoker._engine.notices import Notices
-from stoker._order.cursor import Cursor
-from stoker._probes.generators import RepeatedRandomness
-from stoker._probes.leaks import KeptBatches, LeakWatch
-from stoker._probes.repeats import RepeatedStream, SetEpochWatch
+from stoker._guards.cloned_generators import RepeatedRandomness
+from stoker._guards.leaks import KeptBatches, LeakWatch
+from stoker._guards.repeats import RepeatedStream, SetEpochWatch
+from stoker._protocol.messages import Note, Vitals, WorkerSpec
 
 _IDLE_EVIDENCE_SECONDS = 3.0
 _IDLE_EVIDENCE_REPORTS = 8
@@ -27,17 +27,17 @@ class Guards:
         self._idle_since: tuple[float, float] | None = None
         self._idle_reports = self._reports = 0
 
-    def trainer_leaks(self, job: Job) -> LeakWatch:
-        self._leaks = self._leaks or LeakWatch(job.roots(), in_worker=False)
+    def trainer_leaks(self, spec: WorkerSpec) -> LeakWatch:
+        self._leaks = self._leaks or LeakWatch(spec.roots(), in_worker=False)
         return self._leaks
 
-    def begin_epoch(self, job: Job) -> None:
+    def begin_epoch(self, spec: WorkerSpec) -> None:
         self._epochs += 1
         self._streams = RepeatedStream()
-        if job.is_stream and job.threads > 1:
+        if spec.is_stream and spec.threads > 1:
             self._notices.once(
                 "stream threads",
-                f"threads={job.threads} has no effect: an IterableDataset gives its items one "
+                f"threads={spec.threads} has no effect: an IterableDataset gives its items one "
                 "after another. Use more workers, or a map-style dataset.",
             )
 
@@ -51,9 +51,9 @@ class Guards:
             text = note.content
         self._notices.once((topic, text) if topic == "warning" else topic, text)
 
-    def vitals(self, job: Job, vitals: Vitals, now: float, waited: float) -> None:
+    def vitals(self, spec: WorkerSpec, vitals: Vitals, now: float, waited: float) -> None:
         """`waited` is the loop's total time in `next()` up to `now`."""
-        if job.threads > 1 or vitals.busy_seconds < 0.2:
+        if spec.threads > 1 or vitals.busy_seconds < 0.2:
             return
         if self._idle_since is None:
             self._idle_since, self._idle_reports, self._reports = (now, waited), 0, 0
@@ -66,7 +66,7 @@ class Guards:
         if waited > elapsed / 2 and self._idle_reports >= 0.8 * self._reports:
             fix = (
                 "Use more workers, or copy the data to faster storage."
-                if job.is_stream
+                if spec.is_stream
                 else "Pass threads=16 or so, if __getitem__ is thread-safe, to overlap the waits; "
                 "or wrap the dataset in stoker.cached() to read each sample only once."
             )

@@ -3,57 +3,59 @@
 import os
 from typing import Any
 
-from stoker._engine import events
-from stoker._engine.board import Board
+from stoker._checkpoint.cursor import Cursor
 from stoker._engine.epoch import END, Epoch
-from stoker._engine.failures import Blame, add_note, summary
-from stoker._engine.fetcher import Fetcher
 from stoker._engine.inline_stalls import InlineStalls
-from stoker._engine.messages import Task
-from stoker._engine.read_ahead import ReadAhead
-from stoker._engine.stream import Stream
-from stoker._engine.watch import SampleWatch
-from stoker._order.cursor import Cursor
-from stoker._order.order import Ticket
+from stoker._protocol.messages import Task
+from stoker._protocol.worker_status import WorkerStatus
+from stoker._sampling.sampler_iterator import IndexBatch
 from stoker._transport.device import Stager
 from stoker._transport.layout import weigh
+from stoker._util import events
+from stoker._worker.failures import SampleError, add_note, summary
+from stoker._worker.fetcher import Fetcher
+from stoker._worker.read_ahead import ReadAhead
+from stoker._worker.sample_guards import SampleGuards
+from stoker._worker.stream import StreamReader
 
 _NOTHING = NotImplemented
 
 
 class InlineReader:
     def __init__(self, epoch: Epoch, stager: Stager | None) -> None:
-        job, ledger = epoch.job, epoch.ledger
+        spec, loader_state = epoch.spec, epoch.loader_state
         self._epoch = epoch
-        self._job = job
+        self._spec = spec
         self._stager = stager
         self._pid = os.getpid()
-        board = Board(memoryview(bytearray(Board.size(job.threads))))
-        self._fetcher = Fetcher(job, board, None)
-        self._watch = SampleWatch(job, ledger.notices.once, ledger.guards.trainer_leaks(job))
-        self._stalls = InlineStalls(job, ledger)
-        self._stream: Stream | None = None
+        status = WorkerStatus(memoryview(bytearray(WorkerStatus.size(spec.threads))))
+        self._fetcher = Fetcher(spec, status, None)
+        self._watch = SampleGuards(
+            spec, loader_state.notices.once, loader_state.guards.trainer_leaks(spec)
+        )
+        self._stalls = InlineStalls(spec, loader_state)
+        self._stream: StreamReader | None = None
         self._batches = 0
-        self._ticket: Ticket | None = None
+        self._index_batch: IndexBatch | None = None
         self._is_continued = False  # A resumed stream draws as it would in an unbroken run.
-        if job.is_stream:
-            self._stream = Stream(job, board, self._fetcher.speedups, in_worker=False)
+        if spec.is_stream:
+            self._stream = StreamReader(spec, status, self._fetcher.speedups, in_worker=False)
             position = epoch.position
-            self._draws_before = ledger.continuation.draws
-            with ledger.continuation.in_force():
+            self._draws_before = loader_state.continuation.draws
+            with loader_state.continuation.in_force():
                 self._stream.open(position.cursors[0] if position.is_restored else None)
-            self._is_continued = bool(ledger.continuation)
+            self._is_continued = bool(loader_state.continuation)
             self._undelivered = self._stream.batches - position.delivered
             position.live_cursor = self.cursor
-        elif job.threads > 1:
+        elif spec.threads > 1:
             # They are idle between batches, so a fork finds none of them holding a lock.
-            self._fetcher.read_ahead = ReadAhead(job.threads)
+            self._fetcher.read_ahead = ReadAhead(spec.threads)
 
     def next(self) -> Any:
         self._stalls.before_batch()
         if not self._is_continued:
             return self._next()
-        continuation = self._epoch.ledger.continuation
+        continuation = self._epoch.loader_state.continuation
         with continuation.in_force():
             batch = self._next()
         self._is_continued = continuation.draws > self._draws_before and bool(continuation)
@@ -64,8 +66,8 @@ class InlineReader:
         order, delivered = self._epoch.order, self._epoch.position.delivered
         if order is None:
             return not self._is_ahead_of(delivered)
-        if self._ticket is not None and order.pulled - len(order.waiting) > delivered:
-            order.waiting.appendleft(self._ticket)
+        if self._index_batch is not None and order.pulled - len(order.waiting) > delivered:
+            order.waiting.appendleft(self._index_batch)
         return not order.was_interrupted and order.pulled - len(order.waiting) == delivered
 
     def _is_ahead_of(self, delivered: int) -> bool:
@@ -83,88 +85,92 @@ class InlineReader:
         return stream.cursor() if position.live_cursor else position.cursors[0]
 
     def _next(self) -> Any:
-        epoch, self._ticket = self._epoch, None
-        if epoch.ledger.notices.pending:
-            epoch.ledger.notices.flush()
+        epoch, self._index_batch = self._epoch, None
+        if epoch.loader_state.notices.pending:
+            epoch.loader_state.notices.flush()
         if epoch.order is None:
-            ticket: Ticket | None = Ticket(0, 0, self._job.batch_size or 1, None, None)
+            index_batch: IndexBatch | None = IndexBatch(
+                0, 0, self._spec.batch_size or 1, None, None
+            )
         else:
-            ticket = self._ticket = epoch.order.pull()
-        if ticket is None:
+            index_batch = self._index_batch = epoch.order.pull()
+        if index_batch is None:
             return END
         if events.observers:
-            events.emit("task_begin", name=self._job.name, keys=ticket.keys)
+            events.emit("task_begin", name=self._spec.name, keys=index_batch.keys)
         try:
             with self._fetcher.speedups:
-                while (batch := self._deliver(ticket)) is _NOTHING:
+                while (batch := self._deliver(index_batch)) is _NOTHING:
                     pass  # Every item of a stream's batch was skipped.
                 return batch
-        except Blame as blame:
-            error = blame.error
-            add_note(error, blame.note)
+        except SampleError as sample_error:
+            error = sample_error.error
+            add_note(error, sample_error.note)
             if isinstance(error, StopIteration):
-                epoch.warn_of_stop_iteration(f"{blame.note} {summary(error)}")
+                epoch.warn_of_stop_iteration(f"{sample_error.note} {summary(error)}")
         finally:
             if usage := self._fetcher.speedups.take_usage():
                 epoch.add_speedups(usage)
             if events.observers:
-                events.emit("task_end", name=self._job.name)
+                events.emit("task_end", name=self._spec.name)
         try:
             raise error
         finally:
             del error  # Or this frame and its traceback would keep each other alive.
 
-    def _deliver(self, ticket: Ticket) -> Any:
+    def _deliver(self, index_batch: IndexBatch) -> Any:
         epoch, source = self._epoch, self._stream or self._fetcher
         source.skips, self._fetcher.skips = [], []
         try:
-            batch, count = self._load(ticket, ticket.keys)
+            batch, count = self._load(index_batch, index_batch.keys)
         except Exception:
-            self._consume(ticket)
+            self._consume(index_batch)
             raise
         if self._stream is not None and self._fetcher.skips:
             self._stream.skip_rows(self._fetcher.skips)
         if batch is _NOTHING and self._stream is not None:
             if epoch.skipping is not None:
-                epoch.skipping.record(ticket, source.skips, 0)
+                epoch.skipping.record(index_batch, source.skips, 0)
             self._undelivered += not self._stream.ended
             return END if self._stream.ended else _NOTHING
-        self._consume(ticket)
+        self._consume(index_batch)
         skips, substitute = source.skips, False
         if epoch.skipping is not None:
-            epoch.skipping.record(ticket, skips, count)
+            epoch.skipping.record(index_batch, skips, count)
             if substitute := batch is _NOTHING:
-                batch, count = self._substitute(ticket)
+                batch, count = self._substitute(index_batch)
         if times := self._fetcher.take_source_times():
             epoch.add_source_times(times)
-        self._watch.after_batch(ticket.keys)
+        self._watch.after_batch(index_batch.keys)
         if not self._batches % 64:
-            epoch.ledger.stats.peak_bytes = max(epoch.ledger.stats.peak_bytes, weigh(batch))
+            epoch.loader_state.stats.peak_bytes = max(
+                epoch.loader_state.stats.peak_bytes, weigh(batch)
+            )
         self._batches += 1
         if self._stager is not None:
             batch = self._stager.finish(self._stager.start(batch, None))
-        epoch.delivered(ticket, batch, count, skips, substitute)
+        epoch.delivered(index_batch, batch, count, skips, substitute)
         return batch
 
-    def _consume(self, ticket: Ticket) -> None:
-        self._epoch.consumed(ticket)
+    def _consume(self, index_batch: IndexBatch) -> None:
+        self._epoch.consumed(index_batch)
         self._epoch.position.delivered += self._stream is not None
 
-    def _substitute(self, ticket: Ticket) -> tuple[Any, int]:
+    def _substitute(self, index_batch: IndexBatch) -> tuple[Any, int]:
         skipping, order = self._epoch.skipping, self._epoch.order
         assert skipping is not None and order is not None
         for keys in skipping.substitutes(later.keys for later in [order.peek()] if later):
             self._fetcher.skips = []
-            batch, count = self._load(ticket, keys)
+            batch, count = self._load(index_batch, keys)
             if batch is not _NOTHING:
-                skipping.report_substitute(ticket, keys)
+                skipping.report_substitute(index_batch, keys)
                 return batch, count
-        raise skipping.no_substitute(ticket)
+        raise skipping.no_substitute(index_batch)
 
-    def _load(self, ticket: Ticket, keys: Any) -> tuple[Any, int]:
-        job, fetcher = self._job, self._fetcher
-        size = len(keys) if job.batched and type(keys) is list else ticket.rows
-        task = Task(1, 0, ticket.number, 0, keys, ticket.position, size)
+    def _load(self, index_batch: IndexBatch, keys: Any) -> tuple[Any, int]:
+        spec, fetcher = self._spec, self._fetcher
+        size = len(keys) if spec.batched and type(keys) is list else index_batch.rows
+        task = Task(1, 0, index_batch.number, 0, keys, index_batch.position, size)
         rows = None
         if self._stream is not None:
             samples = self._stream.take()
@@ -177,16 +183,16 @@ class InlineReader:
             if samples is NotImplemented or (fetcher.skips and rows == []):
                 return _NOTHING, 0
         if events.observers:
-            events.emit("task_fetched", name=job.name)
-        offered = len(samples) + len(fetcher.skips) if fetcher.by_sample or job.is_stream else size
-        batch = fetcher.collate(task, samples if job.batched else samples[0], rows)
+            events.emit("task_fetched", name=spec.name)
+        offered = len(samples) + len(fetcher.skips) if fetcher.by_sample or spec.is_stream else size
+        batch = fetcher.collate(task, samples if spec.batched else samples[0], rows)
         return batch, offered - len(fetcher.skips)
 
     def _fetch(self, task: Task) -> tuple[Any, list[int] | None]:
         fetcher, threads = self._fetcher, self._fetcher.read_ahead
-        if fetcher.by_sample and threads is None and not self._job.skips_errors:
+        if fetcher.by_sample and threads is None and not self._spec.skips_errors:
             samples: list[Any] = []
-            keys = iter(task.keys if self._job.batched else [task.keys])
+            keys = iter(task.keys if self._spec.batched else [task.keys])
             if self._batches < 2 and task.size > 1:
                 fetcher.extend(samples, [next(keys)])
                 self._watch.first_sample(samples[0])

@@ -12,29 +12,29 @@ import weakref
 from types import FrameType
 from typing import Any
 
-from stoker._engine.fetcher import Fetcher
-from stoker._engine.ledger import Ledger
-from stoker._engine.messages import Job
+from stoker._engine.loader_state import LoaderState
 from stoker._engine.notices import log
-from stoker._engine.stream import Stream
 from stoker._engine.supervisor import stall_seconds
-from stoker._engine.wrappers import describe_sample
+from stoker._protocol.messages import WorkerSpec
+from stoker._worker.fetcher import Fetcher
+from stoker._worker.stream import StreamReader
+from stoker._worker.wrappers import describe_sample
 
 _LONGEST_TICK = 1.0
 _FRAMES_SHOWN = 12
 _DEBUGGERS = "bdb", "pdb", "pydevd", "_pydevd_bundle"
 # Each of these has the sample that it is loading in `key`, or the items so far in `items`.
 _LOADING = {one.__code__ for one in (Fetcher.extend, Fetcher.samples, Fetcher._get_in_thread)}
-_READING = {one.__code__ for one in (Stream.take, Stream.items)}
+_READING = {one.__code__ for one in (StreamReader.take, StreamReader.items)}
 
 
 class InlineStalls:
     """Watches one epoch."""
 
-    def __init__(self, job: Job, ledger: Ledger) -> None:
+    def __init__(self, spec: WorkerSpec, loader_state: LoaderState) -> None:
         self.limit = stall_seconds()
-        self._job = job
-        self._ledger = ledger
+        self._spec = spec
+        self._loader_state = loader_state
         self._thread = 0
         self._activity: Any = None
         self._seconds = 0.0
@@ -53,7 +53,7 @@ class InlineStalls:
 
     def look(self, waited: float) -> None:
         """In the watchdog's thread."""
-        asked = self._ledger.waiting_since
+        asked = self._loader_state.waiting_since
         frames = _stack(sys._current_frames().get(self._thread)) if asked else []
         doing, progress = self._describe(frames)
         if not frames or (asked, doing, progress) != self._activity or any(map(_debugs, frames)):
@@ -73,20 +73,23 @@ class InlineStalls:
             if frame.f_code not in _LOADING and frame.f_code not in _READING:
                 continue
             names = frame.f_locals
-            if names["self"].job is not self._job:
+            if names["self"].spec is not self._spec:
                 continue  # A dataset may use a loader of its own.
             if frame.f_code in _READING:
                 count = names.get("count", len(names.get("items", ())))
-                return f"reading item {count} of a batch from {type(self._job.dataset).__name__}", 0
+                return (
+                    f"reading item {count} of a batch from {type(self._spec.dataset).__name__}",
+                    0,
+                )
             if "key" in names:
-                doing = f"loading {describe_sample(self._job.dataset, names['key'])}"
+                doing = f"loading {describe_sample(self._spec.dataset, names['key'])}"
                 return doing, names.get("row", len(names.get("samples", ())))
         return "making a batch", 0
 
     def _busy_frame(self, frames: list[FrameType], doing: str) -> FrameType:
         """With `threads`, the loop only waits for the thread that has the sample."""
         others = (top for ident, top in sys._current_frames().items() if ident != self._thread)
-        if self._job.threads > 1 and doing.startswith("loading"):
+        if self._spec.threads > 1 and doing.startswith("loading"):
             return next(
                 (top for top in others if self._describe(_stack(top))[0] == doing), frames[0]
             )
@@ -94,7 +97,7 @@ class InlineStalls:
 
     def _report(self, text: str) -> None:
         try:
-            self._ledger.notices.report_at_once("stall", text)
+            self._loader_state.notices.report_at_once("stall", text)
         except Warning:  # Filters make it an error, which nobody could catch in this thread.
             log.warning("%s", text)
 

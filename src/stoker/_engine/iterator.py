@@ -10,30 +10,30 @@ from typing import Any, NoReturn
 import torch
 
 from stoker._engine.backends import make_engine
-from stoker._engine.dataset_changes import ChangeWatch
 from stoker._engine.engine import INTERRUPTED, Engine
 from stoker._engine.epoch import END, Epoch
 from stoker._engine.inline import InlineReader
-from stoker._engine.ledger import Ledger
+from stoker._engine.loader_state import LoaderState
 from stoker._engine.settings import Settings
-from stoker._errors import StokerError
-from stoker._interrupts import INTERRUPTS, raised_when_dropped
-from stoker._torch_private import profiler_enabled
+from stoker._guards.dataset_changes import ChangeWatch
 from stoker._transport.device import Stager, stager_for
+from stoker._util.errors import StokerError
+from stoker._util.interrupts import INTERRUPTS, raised_when_dropped
+from stoker._util.torch_private import profiler_enabled
 
 
 class BatchIterator:
-    """Owns its engine, unless it is lent a lane of a `Zip`'s."""
+    """Owns its engine, unless it is lent a dispatcher of a `Zip`'s."""
 
     def __init__(
         self,
         settings: Settings,
-        ledger: Ledger,
+        loader_state: LoaderState,
         stream_length: int | None = None,
         lent: tuple[Engine, int] | None = None,
     ) -> None:
         self.rolls_over = True
-        self._ledger = ledger
+        self._loader_state = loader_state
         self._lent = lent
         self._engine: Engine | None = None
         self._inline: InlineReader | None = None
@@ -42,7 +42,7 @@ class BatchIterator:
         self._handles: list[Any] = []
         self._changes = ChangeWatch({})
         self._closed = self._spent = False
-        ledger.iterators.add(self)
+        loader_state.iterators.add(self)
         self.restart(settings, stream_length)
 
     def restart(self, settings: Settings, stream_length: int | None = None) -> None:
@@ -50,47 +50,50 @@ class BatchIterator:
         served = changes = None
         if self._epoch is not None and self._engine is not None:
             stays = settings.persistent and self._engine.is_usable()
-            if stays and self._ledger.loaded_state is None:
-                job, changes = self._epoch.job, self._changes.look()
+            if stays and self._loader_state.loaded_state is None:
+                spec, changes = self._epoch.spec, self._changes.look()
                 # `set_epoch` could undo the sharding that a stream's `worker_init_fn` has done.
-                may_be_sharded = job.is_stream and job.worker_init_fn is not None
+                may_be_sharded = spec.is_stream and spec.worker_init_fn is not None
                 if not (may_be_sharded and changes and changes.go_beyond_the_epoch()):
-                    served, settings = self._epoch.position, dataclasses.replace(settings, job=job)
+                    served, settings = (
+                        self._epoch.position,
+                        dataclasses.replace(settings, spec=spec),
+                    )
         if served is None:
             self._release()
         self._settings, self._stream_length = settings, stream_length
         self._yielded = 0
         self._closed = self._spent = self._interrupted = False
-        loaded = self._ledger.loaded_state
+        loaded = self._loader_state.loaded_state
         try:
-            epoch = Epoch(settings, self._ledger, served)
+            epoch = Epoch(settings, self._loader_state, served)
             if served is not None:
                 epoch.changes = changes
             elif settings.persistent:
-                self._changes = ChangeWatch(settings.job.roots())
+                self._changes = ChangeWatch(settings.spec.roots())
             self._start(epoch)
-            self._ledger.notices.flush()
+            self._loader_state.notices.flush()
         except BaseException:
             self.close()
             if loaded is not None:  # Or the next try would start the epoch over, in silence.
-                self._ledger.position, self._ledger.loaded_state = None, loaded
+                self._loader_state.position, self._loader_state.loaded_state = None, loaded
             raise
 
     def _start(self, epoch: Epoch) -> None:
         settings, self._epoch = epoch.settings, epoch
         if self._stager is None:
-            ahead = settings.job.workers > 0
+            ahead = settings.spec.workers > 0
             self._stager = stager_for(
                 settings.pin_memory, settings.pin_memory_device, settings.device, ahead
             )
-        if not settings.job.workers:
+        if not settings.spec.workers:
             self._inline = InlineReader(epoch, self._stager)
             return
         self._engine, number = self._lent or (
-            self._engine or make_engine([settings], self._ledger),
+            self._engine or make_engine([settings], self._loader_state),
             0,
         )
-        self._lane = self._engine.open_lane(number, epoch, self._stager)
+        self._dispatcher = self._engine.open_dispatcher(number, epoch, self._stager)
         self._handles = getattr(self._engine.pool, "handles", list)()
 
     @property
@@ -107,10 +110,10 @@ class BatchIterator:
         if self._interrupted:
             self._recover()
         self._begin_request()
-        ledger = self._ledger
+        loader_state = self._loader_state
         try:
             try:
-                ledger.waiting_since = time.perf_counter()
+                loader_state.waiting_since = time.perf_counter()
                 if profiler_enabled():
                     with torch.autograd.profiler.record_function(
                         "enumerate(DataLoader)#stoker.__next__"
@@ -119,9 +122,9 @@ class BatchIterator:
                 else:
                     batch = self._read()
             finally:
-                since, ledger.waiting_since = ledger.waiting_since, None
+                since, loader_state.waiting_since = loader_state.waiting_since, None
                 now = time.perf_counter()
-                ledger.stats.wait_seconds += now - (since or now)
+                loader_state.stats.wait_seconds += now - (since or now)
             if batch is END:
                 raise StopIteration
             self._yielded += 1
@@ -160,7 +163,7 @@ class BatchIterator:
             batch = self._inline.next()
         else:
             assert self._engine is not None
-            batch = self._engine.next(self._lane)
+            batch = self._engine.next(self._dispatcher)
         if batch is not END:
             return batch
         epoch.finish()
@@ -171,16 +174,16 @@ class BatchIterator:
         self._spent = True
         if not self._settings.persistent:
             self._release()
-        self._ledger.notices.flush()
+        self._loader_state.notices.flush()
         return END
 
     def _warn_of_length(self) -> None:
         text = (
-            f"Length of IterableDataset {self._settings.job.dataset} was reported to be "
+            f"Length of IterableDataset {self._settings.spec.dataset} was reported to be "
             f"{self._stream_length} (when accessing len(dataloader)), but {self._yielded} samples "
             "have been fetched."
         )
-        if self._settings.job.workers:
+        if self._settings.spec.workers:
             text += (  # torch's own tests look for the first words.
                 " For multiprocessing data-loading, this usually means that each worker's copy "
                 "of the dataset yields more than its own share."

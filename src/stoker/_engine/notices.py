@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Hashable
 
-from stoker._errors import warn
+from stoker._util.errors import warn
 
 log = logging.getLogger("stoker")
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stoker._engine.budget import Account
-from stoker._engine.messages import Done, Mode, Sized, Task
-from stoker._order.order import Ticket
+from stoker._protocol.messages import Done, Mode, Sized, Task
+from stoker._sampling.sampler_iterator import IndexBatch
 
 SPLIT_BYTES = 16 << 20
 HUGE_BYTES = 128 << 20  # One more batch this large can take more memory than torch's loader does.
@@ -20,7 +20,7 @@ _COPIES_WHILE_LOADING = 3
 
 
 class Rules(NamedTuple):
-    job: int
+    spec: int
     workers: int
     prefetch: int  # Tasks that each worker is given ahead.
     in_order: bool = True
@@ -33,7 +33,7 @@ class Rules(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Batch:
-    ticket: Ticket
+    index_batch: IndexBatch
     keys: Any
     worker: int = -1
     running: int = 0
@@ -55,7 +55,9 @@ class Scheduler:
         self.rules = rules
         self.estimate = 0  # Bytes of the larger recent batches; 0 until one is seen.
         self.parts = 1
-        self.stretch = 0  # Further tasks ahead per worker, for batches that take next to no time.
+        self.extra_prefetch = (
+            0  # Further tasks ahead per worker, for batches that take next to no time.
+        )
         self.reserve = 0  # Further split batches in flight, for samples whose times vary.
         self.ended: set[int] = set()  # Workers whose stream is used up.
         self.tasks: dict[int, tuple[Task, Batch]] = {}
@@ -80,11 +82,11 @@ class Scheduler:
         self._probes_left = 0
         self._settle(nbytes, divisible)
 
-    def add(self, ticket: Ticket) -> None:
-        batch = self._batches[ticket.number] = Batch(ticket, ticket.keys)
+    def add(self, index_batch: IndexBatch) -> None:
+        batch = self._batches[index_batch.number] = Batch(index_batch, index_batch.keys)
         self._queue.append(batch)
         if not self._first_rows:
-            self._first_rows = max(1, ticket.rows)
+            self._first_rows = max(1, index_batch.rows)
             self.parts = min(self.parts, self._first_rows)
 
     def pending(self) -> int:
@@ -104,7 +106,7 @@ class Scheduler:
 
     def depth(self) -> int:
         """The most batches that are loading or waiting for the loop."""
-        tasks = (self.rules.prefetch + self.stretch) * (self.rules.workers - len(self.ended))
+        tasks = (self.rules.prefetch + self.extra_prefetch) * (self.rules.workers - len(self.ended))
         return tasks if self.parts == 1 else -(-tasks // self.parts) + self.reserve
 
     def room_to_deepen(self) -> int:
@@ -159,7 +161,7 @@ class Scheduler:
             return True  # The loop is never made to wait for memory that only it can free.
         budget = self._account.budget
         if not self.estimate:
-            first_round = self.rules.workers * (1 + self.stretch)
+            first_round = self.rules.workers * (1 + self.extra_prefetch)
             return self._admitted < (first_round if budget.automatic else 1)
         if not self._admitted and not self._in_use():
             return True
@@ -185,7 +187,7 @@ class Scheduler:
     def _assign(self, batch: Batch) -> bool:
         workers, prefetch = self.rules.workers, self.rules.prefetch
         if self.rules.in_order and not self.rules.is_stream:
-            self._turn = batch.ticket.number % workers
+            self._turn = batch.index_batch.number % workers
         for step in range(workers):
             worker = (self._turn + step) % workers
             if worker not in self.ended and (self.rules.in_order or self._load[worker] < prefetch):
@@ -201,9 +203,9 @@ class Scheduler:
         self._recharge()
 
     def _task(self, batch: Batch, worker: int, keys: Any, **details: Any) -> Task:
-        number, position, rows = batch.ticket[:3]
+        number, position, rows = batch.index_batch[:3]
         task = Task(
-            next(self._ids), self.rules.job, number, worker, keys, position, rows, **details
+            next(self._ids), self.rules.spec, number, worker, keys, position, rows, **details
         )
         self.tasks[task.id] = task, batch
         batch.running += 1
@@ -219,14 +221,14 @@ class Scheduler:
         return [self._task(batch, batch.worker, batch.keys, mode=Mode.PROBE.value, large=large)]
 
     def _divide(self, batch: Batch) -> list[Task]:
-        rows = batch.ticket.rows
+        rows = batch.index_batch.rows
         parts = min(self.parts, rows)
         if parts < 2 or not isinstance(batch.keys, list | tuple):
             return [self._task(batch, batch.worker, batch.keys)]
         batch.split = True
         workers = self.rules.workers
         # A probe's worker holds row 0. After that a worker keeps to the same rows of every slot.
-        first = batch.worker if batch.sized else batch.ticket.number * parts
+        first = batch.worker if batch.sized else batch.index_batch.number * parts
         turns = 0
         if rows % parts and rows < _EVEN_FROM_ROWS * parts and not batch.sized:
             # Unless the parts are unequal: then the workers take turns at the longer ones.
@@ -269,14 +271,14 @@ class Scheduler:
         task, batch = self.tasks.pop(result.task)
         batch.results[task.part] = result
         batch.running -= 1
-        if result.parcel is not None:
+        if result.serialized is not None:
             self.estimate = max(result.nbytes, 1, self.estimate - self.estimate // 64)
             self._in_place = result.in_place
         if result.cursor is not None and result.cursor.ended:
             self.ended.add(task.worker)
             if len(self.ended) == self.rules.workers:
                 for unneeded in self._queue:
-                    del self._batches[unneeded.ticket.number]
+                    del self._batches[unneeded.index_batch.number]
                 self._queue.clear()
         if not batch.running:
             self._loading -= 1
@@ -323,7 +325,7 @@ class Scheduler:
         return task
 
     def take(self, batch: Batch, delivered: bool = True) -> None:
-        del self._batches[batch.ticket.number]
+        del self._batches[batch.index_batch.number]
         if not self.rules.in_order:
             self._arrived.popleft()
         self._admitted -= 1

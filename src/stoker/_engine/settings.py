@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from stoker._engine.messages import Job
-from stoker._order.source_batches import SourceBatches, index_sampler_for
-from stoker._probes import host
+from stoker._protocol.messages import WorkerSpec
+from stoker._sampling.source_batches import SourceBatches, index_sampler_for
 from stoker._speedups import session
+from stoker._system import host
 
 DEFAULT_OPTIONS = {
     "threads": 1,
@@ -78,7 +78,7 @@ def index_sampler_of(loader: DataLoader[Any]) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    job: Job
+    spec: WorkerSpec
     index_sampler: Any
     generator: torch.Generator | None
     prefetch: int
@@ -109,7 +109,7 @@ def read_settings(loader: DataLoader[Any]) -> Settings:
         raise AssertionError("prefetch_factor must be greater than 0 with workers")
     if not workers and loader.timeout:
         raise AssertionError("a timeout needs workers: with num_workers=0 it must be 0")
-    job = Job(
+    spec = WorkerSpec(
         name=id(loader),
         dataset=loader.dataset,
         collate_fn=loader.collate_fn,
@@ -123,12 +123,12 @@ def read_settings(loader: DataLoader[Any]) -> Settings:
         skips_errors=options["on_error"] == "skip",
         speedups=options["speedups"] and session.are_allowed(),
     )
-    if isinstance(index_sampler, SourceBatches) and not job.batched:
-        job.batched = True
-        if job.collate_fn is torch.utils.data.default_convert:
-            job.collate_fn = torch.utils.data.default_collate
+    if isinstance(index_sampler, SourceBatches) and not spec.batched:
+        spec.batched = True
+        if spec.collate_fn is torch.utils.data.default_convert:
+            spec.collate_fn = torch.utils.data.default_collate
     return Settings(
-        job=job,
+        spec=spec,
         index_sampler=index_sampler,
         generator=loader.generator,
         prefetch=prefetch,

@@ -5,13 +5,13 @@ import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-from stoker._engine.ledger import Ledger
-from stoker._engine.messages import Job, Skip
+from stoker._engine.loader_state import LoaderState
 from stoker._engine.notices import log
-from stoker._engine.wrappers import describe_batch, show_key
-from stoker._errors import StokerError
-from stoker._order.mix import Mix
-from stoker._order.order import Ticket
+from stoker._protocol.messages import Skip, WorkerSpec
+from stoker._sampling.mix import Mix
+from stoker._sampling.sampler_iterator import IndexBatch
+from stoker._util.errors import StokerError
+from stoker._worker.wrappers import describe_batch, show_key
 
 _TOLERATED_FAILURES = 10
 _SMALL_DATASET = 200  # A smaller one may lose as many samples as one of this size, up to those ten.
@@ -43,9 +43,9 @@ class _Cause:
 class Skipping:
     """One epoch's account."""
 
-    def __init__(self, job: Job, ledger: Ledger, limit: float) -> None:
-        self._job = job
-        self._ledger = ledger
+    def __init__(self, spec: WorkerSpec, loader_state: LoaderState, limit: float) -> None:
+        self._spec = spec
+        self._loader_state = loader_state
         self._limit = limit
         self._tolerated = min(_TOLERATED_FAILURES, round(limit * _SMALL_DATASET))
         self._failures = self._read = self._substitutes = 0
@@ -55,18 +55,20 @@ class Skipping:
         self._is_summary_due = False
         self._next_summary = _FIRST_SUMMARY
 
-    def record(self, ticket: Ticket, skips: Sequence[Skip], loaded: int, worker: int = 0) -> None:
+    def record(
+        self, index_batch: IndexBatch, skips: Sequence[Skip], loaded: int, worker: int = 0
+    ) -> None:
         """Raises once too many samples have failed. A negative `loaded` takes some back."""
         self._read += loaded + len(skips)
         self._failures += len(skips)
         for skip in skips:
-            self._report(ticket, skip, worker)
-        if loaded > 0 and not self._job.is_stream:
+            self._report(index_batch, skip, worker)
+        if loaded > 0 and not self._spec.is_stream:
             rows = {skip.row for skip in skips}
             self._last_good = [
-                [key for row, key in enumerate(ticket.keys) if row not in rows]
+                [key for row, key in enumerate(index_batch.keys) if row not in rows]
                 if rows
-                else ticket.keys
+                else index_batch.keys
             ]
         if self._failures >= self._next_summary:
             self._next_summary = 10 * self._failures
@@ -80,37 +82,37 @@ class Skipping:
 
     def _judged(self) -> int:
         with contextlib.suppress(TypeError, NotImplementedError):
-            return max(self._read, min(len(self._job.dataset), _LEAST_SAMPLES_JUDGED))
+            return max(self._read, min(len(self._spec.dataset), _LEAST_SAMPLES_JUDGED))
         return self._read
 
-    def _report(self, ticket: Ticket, skip: Skip, worker: int) -> None:
-        ledger = self._ledger
+    def _report(self, index_batch: IndexBatch, skip: Skip, worker: int) -> None:
+        loader_state = self._loader_state
         identity: Hashable
-        if self._job.is_stream:
+        if self._spec.is_stream:
             index, identity = skip.row, (worker, skip.row, skip.reason)
-            name = f"item {index} in worker {worker}" if self._job.workers else f"item {index}"
+            name = f"item {index} in worker {worker}" if self._spec.workers else f"item {index}"
         else:
-            index = ticket.keys[skip.row] if self._job.batched else ticket.keys
+            index = index_batch.keys[skip.row] if self._spec.batched else index_batch.keys
             index = index.tolist() if hasattr(index, "tolist") else index
             name, identity = f"sample {show_key(index)}", _identity(index)
         cause = _cause_of(skip.reason) if len(self._causes) < _MOST_CAUSES else ""
         self._causes.setdefault(cause, _Cause(skip.reason)).add(name)
-        if identity in ledger.skipped_before and identity not in self._new:
+        if identity in loader_state.skipped_before and identity not in self._new:
             return
-        if self._job.is_stream:  # A replaced worker may count its items from 0 again.
+        if self._spec.is_stream:  # A replaced worker may count its items from 0 again.
             self._new.add(identity)
-        self._is_summary_due |= bool(ledger.skipped_before)
-        ledger.skipped_before.add(identity)
-        ledger.stats.skipped.append(index)
+        self._is_summary_due |= bool(loader_state.skipped_before)
+        loader_state.skipped_before.add(identity)
+        loader_state.stats.skipped.append(index)
         text = f"Skipped {skip.where}: {skip.reason}\nFurther skips are summed up after the epoch."
-        ledger.notices.once("skip", text)
+        loader_state.notices.once("skip", text)
 
     def sum_up(self, may_warn: bool) -> None:
         """Report the epoch's skips so far, if one of them has not been reported yet."""
         if not self._is_summary_due:
             return
         if may_warn:
-            self._ledger.notices.report("skips", self._summary())
+            self._loader_state.notices.report("skips", self._summary())
         else:
             log.warning("%s", self._summary())
 
@@ -131,22 +133,22 @@ class Skipping:
         yield from self._last_good or ()
         yield from upcoming
         with contextlib.suppress(TypeError, NotImplementedError):
-            dataset = self._job.dataset
+            dataset = self._spec.dataset
             for index in range(min(len(dataset), 2 * _TOLERATED_FAILURES)):
                 key = dataset._locate(index, 0, False) if isinstance(dataset, Mix) else index
-                yield [key] if self._job.batched else key
+                yield [key] if self._spec.batched else key
 
-    def report_substitute(self, ticket: Ticket, keys: Any) -> None:
+    def report_substitute(self, index_batch: IndexBatch, keys: Any) -> None:
         self._substitutes += 1
-        self._ledger.notices.once(
+        self._loader_state.notices.once(
             "substitute",
-            f"Every sample of batch {ticket.number} was skipped. So that all ranks keep the same "
+            f"Every sample of batch {index_batch.number} was skipped. So that all ranks keep the same "
             f"number of batches, {describe_batch(keys)} is repeated as its substitute.",
         )
 
-    def no_substitute(self, ticket: Ticket) -> StokerError:
+    def no_substitute(self, index_batch: IndexBatch) -> StokerError:
         return StokerError(
-            f"every sample of batch {ticket.number} failed, and so did all that were tried as its "
+            f"every sample of batch {index_batch.number} failed, and so did all that were tried as its "
             f"substitute.\n{self._summary()}"
         )
 

@@ -5,13 +5,14 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from stoker._engine import board, wrappers
-from stoker._engine.failures import failure_of
-from stoker._engine.lane import Lane
-from stoker._engine.messages import Died, Done, Task
+from stoker._backends.pool import Pool
+from stoker._engine.dispatcher import EpochDispatcher
 from stoker._engine.notices import Notices
-from stoker._engine.pool import Pool
-from stoker._errors import StokerError
+from stoker._protocol import worker_status
+from stoker._protocol.messages import Died, Done, Task
+from stoker._util.errors import StokerError
+from stoker._worker import wrappers
+from stoker._worker.failures import failure_of
 
 _STRIKES = 3  # Deaths on one sample, or while starting, before the loader stops trying.
 _DEATHS_IN_A_ROW = 10  # Of one worker, on whatever, with no task finished in between.
@@ -29,8 +30,8 @@ def stall_seconds() -> float:
 
 
 class Supervisor:
-    def __init__(self, pool: Pool, owners: dict[int, Lane]) -> None:
-        """`owners` has the lane of every unanswered task."""
+    def __init__(self, pool: Pool, owners: dict[int, EpochDispatcher]) -> None:
+        """`owners` has the dispatcher of every unanswered task."""
         self._pool = pool
         self._owners = owners
         self._stall_seconds = stall_seconds()
@@ -55,25 +56,27 @@ class Supervisor:
         self._locked_since.pop(process, None)
         self._unchanged.pop(process, None)
 
-    def _task(self, task_id: int) -> tuple[Lane, Task] | None:
-        lane = self._owners.get(task_id)
-        return None if lane is None else (lane, lane.scheduler.tasks[task_id][0])
+    def _task(self, task_id: int) -> tuple[EpochDispatcher, Task] | None:
+        dispatcher = self._owners.get(task_id)
+        return None if dispatcher is None else (dispatcher, dispatcher.scheduler.tasks[task_id][0])
 
     def describe(self, activity: Iterable[tuple[int, int]]) -> str:
         """Such as "loading sample 7 of Photos"."""
         for task_id, row in activity:
-            if row == board.STARTING:
+            if row == worker_status.STARTING:
                 return "starting up"
             if (found := self._task(task_id)) is None:
                 continue
-            job, task = found[0].job, found[1]
-            if job.is_stream and row >= 0:
-                return f"reading item {row} of a batch from {type(job.dataset).__name__}"
+            spec, task = found[0].spec, found[1]
+            if spec.is_stream and row >= 0:
+                return f"reading item {row} of a batch from {type(spec.dataset).__name__}"
             if row >= 0:
-                key = task.keys[row - task.first_row] if job.batched else task.keys
-                return f"loading {wrappers.describe_sample(job.dataset, key)}"
-            verb = {board.WHOLE_BATCH: "loading", board.COLLATING: "collating"}.get(row, "sending")
-            return f"{verb} {'a batch' if job.is_stream else wrappers.describe_batch(task.keys)}"
+                key = task.keys[row - task.first_row] if spec.batched else task.keys
+                return f"loading {wrappers.describe_sample(spec.dataset, key)}"
+            verb = {worker_status.WHOLE_BATCH: "loading", worker_status.COLLATING: "collating"}.get(
+                row, "sending"
+            )
+            return f"{verb} {'a batch' if spec.is_stream else wrappers.describe_batch(task.keys)}"
         return "between batches"
 
     def judge(self, process: int, died: Died, doing: str) -> None:
@@ -83,17 +86,17 @@ class Supervisor:
         text = f"DataLoader worker {died.how}, while {doing}."
         suspects = [(found, row) for task, row in died.activity if (found := self._task(task))]
         if len(suspects) == 1:
-            (lane, task), row = suspects[0]
+            (dispatcher, task), row = suspects[0]
             self._strikes[task.id, row] += 1
             if self._strikes[task.id, row] >= _STRIKES:
                 self._deaths_in_a_row[process] = 0
                 verdict = f"{text} That has now killed {_STRIKES} workers in a row.{words}"
-                _convict(lane, task, row, verdict)
+                _convict(dispatcher, task, row, verdict)
                 return
-        for (lane, task), row in suspects:
-            if len(suspects) > 1 or row == board.WHOLE_BATCH:
-                lane.scheduler.amend(task._replace(serial=True))
-        if any(row == board.STARTING for _, row in died.activity):
+        for (dispatcher, task), row in suspects:
+            if len(suspects) > 1 or row == worker_status.WHOLE_BATCH:
+                dispatcher.scheduler.amend(task._replace(serial=True))
+        if any(row == worker_status.STARTING for _, row in died.activity):
             self._failed_starts[process] += 1
         deaths = self._deaths_in_a_row[process]
         if self._failed_starts[process] >= _STRIKES or deaths >= _DEATHS_IN_A_ROW:
@@ -134,7 +137,7 @@ class Supervisor:
             self._unchanged[process] = activity, seconds
             if seconds >= self._stall_seconds and self._reported.get(process) != activity:
                 self._reported[process] = activity
-                is_loading = any(row != board.STARTING for _, row in activity)
+                is_loading = any(row != worker_status.STARTING for _, row in activity)
                 notices.report(
                     ("stall", is_loading),  # A slow start does not use up the warning.
                     f"The DataLoader has stalled: no progress for {seconds:.0f} s. It keeps "
@@ -155,10 +158,10 @@ class Supervisor:
         return "\n".join(filter(None, lines))
 
 
-def _convict(lane: Lane, task: Task, row: int, verdict: str) -> None:
-    if lane.job.is_stream:
+def _convict(dispatcher: EpochDispatcher, task: Task, row: int, verdict: str) -> None:
+    if dispatcher.spec.is_stream:
         raise StokerError(f"{verdict}\nA stream cannot be read past that point.")
-    if lane.job.skips_errors and row >= 0:
-        lane.scheduler.exclude(task, row)
+    if dispatcher.spec.skips_errors and row >= 0:
+        dispatcher.scheduler.exclude(task, row)
     else:
-        lane.receive(Done(task.id, None, failure=failure_of(StokerError, verdict)), None)
+        dispatcher.receive(Done(task.id, None, failure=failure_of(StokerError, verdict)), None)

@@ -6,17 +6,17 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.data import DataLoader as StockLoader
 
-from stoker._engine import events
+from stoker._checkpoint.position import Position
 from stoker._engine.backends import make_engine
 from stoker._engine.engine import Engine
 from stoker._engine.epoch import END
 from stoker._engine.iterator import BatchIterator
-from stoker._engine.ledger import Ledger, ledger_of
+from stoker._engine.loader_state import LoaderState, loader_state_of
 from stoker._engine.settings import Settings, read_settings
-from stoker._errors import StokerError
-from stoker._order import generators
-from stoker._order.position import Position
-from stoker._order.seeds import mix
+from stoker._rng import generators
+from stoker._rng.seeds import mix
+from stoker._util import events
+from stoker._util.errors import StokerError
 
 
 @dataclasses.dataclass
@@ -45,7 +45,7 @@ class Progress:
 def settings_in_zip(loaders: list[StockLoader[Any]]) -> list[Settings]:
     """Workers that are shared persist only if all loaders want them to."""
     members = [read_settings(loader) for loader in loaders]
-    if all(one.persistent for one in members if one.job.workers):
+    if all(one.persistent for one in members if one.spec.workers):
         return members
     return [dataclasses.replace(one, persistent=False) for one in members]
 
@@ -57,16 +57,16 @@ class ZipIterator:
         ours: list[bool],
         keyed: bool,
         mode: str,
-        ledger: Ledger,
+        loader_state: LoaderState,
     ) -> None:
         """`ours` says of each loader whether stoker's engine can stand in for its `__iter__`."""
         self._names, self._loaders, self._ours = list(loaders), list(loaders.values()), ours
         self._keyed, self._cycles = keyed, mode == "cycle"
-        self._ledger = ledger
-        self._ledger.iterators.add(self)
+        self._loader_state = loader_state
+        self._loader_state.iterators.add(self)
         self._engine: Engine | None = None
         self._members: list[Any] = [None] * len(self._loaders)
-        self._lanes: dict[int, int] = {}
+        self._dispatchers: dict[int, int] = {}
         self._settings: list[Settings] = []
         self._step: dict[int, Any] = {}
         self._closed = self.persistent = False
@@ -94,15 +94,15 @@ class ZipIterator:
         pooled = {
             number: settings
             for number, settings in enumerate(self._settings)
-            if self._ours[number] and settings.job.workers and not settings.job.is_stream
+            if self._ours[number] and settings.spec.workers and not settings.spec.is_stream
         }
         backend = next((settings.backend for settings in pooled.values()), None)
         pooled = {number: one for number, one in pooled.items() if one.backend == backend}
         if pooled or not self.persistent:
             self._release()
-        self._lanes = {number: lane for lane, number in enumerate(pooled)}
-        self._engine = make_engine(list(pooled.values()), self._ledger) if pooled else None
-        self._ledger.notices.flush()
+        self._dispatchers = {number: dispatcher for dispatcher, number in enumerate(pooled)}
+        self._engine = make_engine(list(pooled.values()), self._loader_state) if pooled else None
+        self._loader_state.notices.flush()
 
     def _position(self, number: int) -> Position | None:
         member = self._members[number]
@@ -118,9 +118,13 @@ class ZipIterator:
             if (member := self._members[number]) is not None:
                 member.restart(settings)
             else:
-                lane = self._lanes.get(number)
-                lent = None if lane is None or self._engine is None else (self._engine, lane)
-                member = BatchIterator(settings, ledger_of(loader), None, lent)
+                dispatcher = self._dispatchers.get(number)
+                lent = (
+                    None
+                    if dispatcher is None or self._engine is None
+                    else (self._engine, dispatcher)
+                )
+                member = BatchIterator(settings, loader_state_of(loader), None, lent)
                 member.rolls_over, self._members[number] = False, member
         finally:
             events.emit("iter_end", loader=loader)
@@ -176,7 +180,7 @@ class ZipIterator:
             if self._ours[number]:
                 member.epoch.may_be_over = self._may_be_over
                 member.epoch.finish()
-                ledger_of(self._loaders[number]).notices.flush()
+                loader_state_of(self._loaders[number]).notices.flush()
         if not self.persistent:
             self._release()
 

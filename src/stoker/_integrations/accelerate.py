@@ -13,10 +13,10 @@ import torch.utils.data
 from torch.utils.data import DistributedSampler
 
 import stoker
-from stoker._errors import warn
 from stoker._integrations import is_adopted
-from stoker._integrations.patching import divert, wrap
-from stoker._order.samplers import sharder, shuffles
+from stoker._sampling.samplers import sharder, shuffles
+from stoker._util.errors import warn
+from stoker._util.patching import divert, wrap
 
 _ALONE = {"split_batches": False, "dispatch_batches": False}
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import stoker
-from stoker._integrations.patching import divert
+from stoker._util.patching import divert
 
 
 def adapt(module: str) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader as StockLoader
 
-from stoker import _loader, _torch_private
-from stoker._engine.ledger import ledger_of
+from stoker._engine.loader_state import loader_state_of
 from stoker._engine.settings import DEFAULT_OPTIONS
-from stoker._integrations import fallback
 from stoker._integrations.install import run_options
+from stoker._loader import data_loader, fallback
+from stoker._util import torch_private
 
 
 class _Option:
@@ -22,7 +22,7 @@ class _Option:
         return self if loader is None else loader._stoker_options()[self._name]
 
 
-class DataLoader(_loader.DataLoader[Any]):
+class DataLoader(data_loader.DataLoader[Any]):
     """Keeps its options apart: code written for torch may have a `device` or `backend` of its own.
 
     It has torch's class's name, which shows in messages and logs.
@@ -39,14 +39,14 @@ class DataLoader(_loader.DataLoader[Any]):
 
     def _stoker_resumes_unasked(self) -> bool:
         """Whether resuming is sure to work, and at once. The script did not ask for it."""
-        position = ledger_of(self).position
+        position = loader_state_of(self).position
         order = None if position is None else position.order
-        plain = type(self).__iter__ is _loader.DataLoader.__iter__
+        plain = type(self).__iter__ is data_loader.DataLoader.__iter__
         return plain and order is not None and order.predictable
 
     def _stoker_before_iter(self) -> None:
         fallback.check_caller(self)
-        if _torch_private.is_datapipe(self.dataset):
+        if torch_private.is_datapipe(self.dataset):
             fallback.announce(type(self), "its dataset is a DataPipe")
 
 
@@ -57,7 +57,7 @@ def class_to_make(kind: Any) -> Any:
     """What a call of `kind`, torch's loader or a subclass, is to return an instance of."""
     if kind is StockLoader:
         return DataLoader
-    if not issubclass(kind, _loader.DataLoader) and not fallback.applies_to_class(kind):
+    if not issubclass(kind, data_loader.DataLoader) and not fallback.applies_to_class(kind):
         _rebase(kind)
     return kind
 
@@ -79,8 +79,8 @@ def _rebase(kind: type) -> None:
 
 def iterate_adopted(loader: Any, stock_iter: Callable[[Any], Any]) -> Any:
     """In place of torch's `__iter__`: a loader may be older than `install`, or call it by name."""
-    if not isinstance(loader, _loader.DataLoader):
+    if not isinstance(loader, data_loader.DataLoader):
         loader.__class__ = class_to_make(type(loader))
-    if not isinstance(loader, _loader.DataLoader) or _loader.uses_stock_engine(loader):
+    if not isinstance(loader, data_loader.DataLoader) or data_loader.uses_stock_engine(loader):
         return stock_iter(loader)
-    return _loader.DataLoader.__iter__(loader)
+    return data_loader.DataLoader.__iter__(loader)

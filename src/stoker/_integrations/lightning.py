@@ -11,7 +11,7 @@ from typing import Any
 
 import stoker
 from stoker._integrations import lightning_checkpoints
-from stoker._integrations.patching import divert, wrap
+from stoker._util.patching import divert, wrap
 
 
 def adapt(trainer_module: str) -> None:

@@ -7,10 +7,10 @@ a loader that the script made as stoker's, so what `stoker run` saves also loads
 from collections.abc import Callable
 from typing import Any
 
-from stoker._errors import StokerError, warn
 from stoker._integrations import is_adopted, is_disabled
 from stoker._integrations.lightning_places import Tracker, is_ours, stateful_loaders
-from stoker._integrations.patching import wrap
+from stoker._util.errors import StokerError, warn
+from stoker._util.patching import wrap
 
 _VERSION = 1
 _KEY, _LIGHTNINGS_KEY = "stoker", "combined_loader"

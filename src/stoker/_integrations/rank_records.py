@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from stoker._torch_private import default_store
+from stoker._util.torch_private import default_store
 
 _PIECE_BYTES = 4 << 20  # The store drops a client that sends over 8 MiB at once.
 _runs = itertools.count()

@@ -10,18 +10,18 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from stoker._errors import StokerError
+from stoker._util.errors import StokerError
 
 _POSIX = os.name == "posix"
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _FORWARDED = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-_WITNESS = os.path.join(os.path.dirname(__file__), "witness.py")
+_WITNESS = os.path.join(os.path.dirname(__file__), "signal_listener.py")
 
 
 def become(command: Sequence[str], environment: Mapping[str, str]) -> int:
     """Replace this process by the command. Windows cannot, and returns its status instead."""
     if not _POSIX:
-        with Child(command, environment) as child:
+        with CommandProcess(command, environment) as child:
             while child.wait(0.2) is None:
                 pass
         return child.status
@@ -35,7 +35,7 @@ def become(command: Sequence[str], environment: Mapping[str, str]) -> int:
         raise StokerError(f"cannot run {command[0]}: {error.strerror}") from None
 
 
-class Child:
+class CommandProcess:
     """A command that runs beside the launcher, in its process group and on its streams.
 
     A signal for the launcher is noted in `signals`, and `wait` passes it on unless the whole
@@ -58,7 +58,7 @@ class Child:
         self.pid = self._process.pid
         self._witness = _start_witness(self.pid) if _POSIX else None
 
-    def __enter__(self) -> "Child":
+    def __enter__(self) -> "CommandProcess":
         return self
 
     def __exit__(self, *_: object) -> None:

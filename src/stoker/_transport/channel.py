@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 
-from stoker._errors import StokerError
+from stoker._util.errors import StokerError
 
 _LENGTH = struct.Struct("<Q")
 _DESCRIPTORS_AT_ONCE = 200  # The kernel takes 253.

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stoker._errors import StokerError, warn
-from stoker._transport.link import Link, Transfer, accelerator_type, link_to
-from stoker._transport.placing import place, tensors_of
+from stoker._transport.device_copier import DeviceCopier, Transfer, accelerator_type, link_to
 from stoker._transport.slots import Slot
+from stoker._transport.to_device import place, tensors_of
+from stoker._util.errors import StokerError, warn
 
 _MOST_TRANSFERS = 3  # Each holds a slot, so a slow device must not let them pile up.
 
@@ -24,7 +24,7 @@ class _Pinning:
         self.batch = batch
         self.future: Future[None] | None = None
 
-    def pin(self, link: Link) -> None:
+    def pin(self, link: DeviceCopier) -> None:
         self.batch = link.pin(self.batch)  # This frees the slot.
 
 
@@ -39,7 +39,7 @@ class Stager:
     Pinned memory from torch's allocator is safe to hand out: torch tracks copies from it.
     """
 
-    def __init__(self, link: Link | None, device: torch.device | None, ahead: bool) -> None:
+    def __init__(self, link: DeviceCopier | None, device: torch.device | None, ahead: bool) -> None:
         self._link = link  # None where nothing is pinned.
         self._device = device
         self._ahead = ahead
@@ -87,7 +87,7 @@ class DirectStager(Stager):
     A pinned slot must never reach the user, whose own copy from it nothing would track.
     """
 
-    def __init__(self, link: Link, device: torch.device) -> None:
+    def __init__(self, link: DeviceCopier, device: torch.device) -> None:
         super().__init__(link, device, ahead=True)
         self._bus = link
         self._works = True
@@ -148,7 +148,7 @@ class DirectStager(Stager):
 _last_users: dict[Slot, DirectStager] = {}
 
 
-def _unpin(link: Link, slot: Slot) -> None:
+def _unpin(link: DeviceCopier, slot: Slot) -> None:
     if _last_users.pop(slot, None) is not None:
         slot.unpin = None
         link.unregister(slot.segment.address)

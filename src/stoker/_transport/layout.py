@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker._torch_private import custom_collate_types, is_plain_subclass
-from stoker._transport.parcel import DTYPE_NAMES, is_dense
+from stoker._transport.serialization import DTYPE_NAMES, is_dense
+from stoker._util.torch_private import custom_collate_types, is_plain_subclass
 
 SCALARS = frozenset({int, float, bool, str, bytes})
 # A Python number's format in `struct`, and the dtype that the default collate gives it.

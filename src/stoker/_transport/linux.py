@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from stoker._probes import memfd
-from stoker._probes.stacks import arm_stack_dumps, request_stack
+from stoker._system import memfd
+from stoker._system.stacks import arm_stack_dumps, request_stack
 from stoker._transport.segment import PAGE, WARMED_BYTES, Handle, Segment, copy_bytes, round_up
 
 _READ_WRITE, _MAP_SHARED, _MAP_PRIVATE = 3, 1, 2

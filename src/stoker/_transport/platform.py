@@ -6,9 +6,9 @@ import socket
 from collections.abc import Callable
 from typing import Protocol
 
-from stoker._errors import StokerError
-from stoker._probes import memfd
+from stoker._system import memfd
 from stoker._transport.segment import Handle, Segment
+from stoker._util.errors import StokerError
 
 
 class Platform(Protocol):

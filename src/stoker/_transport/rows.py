@@ -22,7 +22,8 @@ from stoker._transport.layout import (
     flatten,
     snapshot,
 )
-from stoker._transport.parcel import (
+from stoker._transport.segment import WARMED_BYTES, Segment, copy_few_bytes, round_up
+from stoker._transport.serialization import (
     ALIGNMENT,
     INLINE_BYTES,
     TORCH_DTYPES,
@@ -31,7 +32,6 @@ from stoker._transport.parcel import (
     is_dense,
     read_span,
 )
-from stoker._transport.segment import WARMED_BYTES, Segment, copy_few_bytes, round_up
 from stoker._transport.slots import Slot
 
 MOST_PARTS = 64
@@ -40,7 +40,7 @@ _FEW_BYTES = 512  # Copying so few twice is quicker than making an array to copy
 CLAIM_BYTES = 8 * MOST_PARTS  # The head of a slot that several workers fill.
 
 
-class Share(NamedTuple):
+class PartialBatch(NamedTuple):
     """The rows of a batch that one worker produced."""
 
     layout: Layout
@@ -84,7 +84,7 @@ class RowWriter:
     """Fills rows in `segment`. With no segment, every row stays loose."""
 
     def __init__(self, layout: Layout, offsets: list[int], segment: Segment | None) -> None:
-        self.share = Share(layout, offsets, [], [[] for _ in layout.fields], {})
+        self.share = PartialBatch(layout, offsets, [], [[] for _ in layout.fields], {})
         self.segment = segment
         self._leaves = list(zip(layout.fields, offsets, self.share.columns, strict=True))
         # Python unpacks one plain tuple far more quickly than a named one within another.
@@ -199,7 +199,7 @@ def _row_view(field: Field, segment: Segment, offset: int) -> Any:
     return torch.frombuffer(row, dtype=dtype).view(field.shape)
 
 
-def is_complete(shares: Sequence[Share]) -> bool:
+def is_complete(shares: Sequence[PartialBatch]) -> bool:
     """Whether the rows lie in the slot as one batch, with no gap and none loose."""
     expected = 0
     for share in shares:
@@ -211,7 +211,7 @@ def is_complete(shares: Sequence[Share]) -> bool:
     return True
 
 
-def join(shares: Sequence[Share], slot: Slot | None = None) -> Any:
+def join(shares: Sequence[PartialBatch], slot: Slot | None = None) -> Any:
     """The batch of complete shares. Without `slot`, its fields are left to be packed."""
     layout, offsets = shares[0].layout, shares[0].offsets
     size = shares[-1].placed[-1] + 1
@@ -229,7 +229,7 @@ def join(shares: Sequence[Share], slot: Slot | None = None) -> Any:
     return build(layout.tree, iter(collated), as_batch=True)
 
 
-def as_samples(shares: Sequence[Share], segment: Segment | None) -> dict[int, Any]:
+def as_samples(shares: Sequence[PartialBatch], segment: Segment | None) -> dict[int, Any]:
     """Every row as a sample again, in order, for ordinary collation. They alias `segment`."""
     samples = {}
     for layout, offsets, placed, columns, loose in shares:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from stoker import _interrupts
 from stoker._transport.platform import Platform
 from stoker._transport.segment import Segment, round_up
+from stoker._util import interrupts
 
 _HEADROOM = 1.25  # Costs nothing until it is written to, and spares ragged batches a new slot.
 _LINGERING = 3  # Batches after which a field that is still held counts as kept.
@@ -48,7 +48,7 @@ class Slot:
         owner = np.frombuffer(self.segment.view, np.uint8, count, offset)
         self._claims.add(offset)
         self._lent_fields += 1
-        self.loans[offset] = (weakref.ref(owner, _interrupts.callback(self._repay, offset)), count)
+        self.loans[offset] = (weakref.ref(owner, interrupts.callback(self._repay, offset)), count)
         return owner
 
     def release(self) -> None:

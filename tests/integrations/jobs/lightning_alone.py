@@ -42,7 +42,7 @@ def with_options(kind=None):
 
 
 def as_if_fresh(function):
-    assert "stoker._loader" not in sys.modules
+    assert "stoker._loader.data_loader" not in sys.modules
     process = multiprocessing.get_context("fork").Process(target=function)
     process.start()
     process.join()

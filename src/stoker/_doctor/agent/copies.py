@@ -8,9 +8,9 @@ from typing import Any
 from stoker._doctor.agent.lines import last_name, use
 from stoker._doctor.agent.places import Place
 from stoker._doctor.agent.state import careful
-from stoker._probes.census import payload
-from stoker._probes.memory import MB, PrivateGrowth, anonymous_bytes
-from stoker._probes.walk import ANY, attributes, is_a, package_of, walk
+from stoker._inspect.footprint import payload
+from stoker._inspect.walk import ANY, attributes, is_a, package_of, walk
+from stoker._system.memory import MB, PrivateGrowth, anonymous_bytes
 
 _NOTABLE = 30 * MB
 _PAGE = 4096

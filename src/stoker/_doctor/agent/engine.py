@@ -14,7 +14,7 @@ from stoker._doctor.agent import starts, state
 from stoker._doctor.agent.meter import Meter, meter_in_trainer
 from stoker._doctor.agent.state import State, careful
 from stoker._doctor.agent.wrapping import replace
-from stoker._engine.board import WHOLE_BATCH
+from stoker._protocol.worker_status import WHOLE_BATCH
 
 _TASKS_KEPT = 64
 
@@ -58,15 +58,15 @@ def _remove(path: str) -> None:
 
 @careful
 def _install(agent: State) -> _Tasks:
-    from stoker._engine.board import Board
-    from stoker._engine.fetcher import Fetcher
-    from stoker._engine.stream import Stream
+    from stoker._protocol.worker_status import WorkerStatus
+    from stoker._worker.fetcher import Fetcher
+    from stoker._worker.stream import StreamReader
 
-    replace(Board, "enter", _entering)
-    replace(Board, "leave", _leaving)
+    replace(WorkerStatus, "enter", _entering)
+    replace(WorkerStatus, "leave", _leaving)
     replace(Fetcher, "_rows", _noting_rows)
     replace(Fetcher, "extend", _tracking_keys)
-    replace(Stream, "items", _watching_items)
+    replace(StreamReader, "items", _watching_items)
     agent.tasks = agent.tasks or _Tasks()
     return agent.tasks
 
@@ -94,14 +94,14 @@ def _iter_begin(agent: State, loader: Any, **_: Any) -> None:
         meter.begin_epoch()
 
 
-def _jobs_pickled(agent: State, seconds: float, nbytes: int, **_: Any) -> None:
+def _specs_pickled(agent: State, seconds: float, nbytes: int, **_: Any) -> None:
     if watched := agent.calling.loader:
         watched.pickled = True
         watched.totals.add({"pickling": seconds, "pickled_bytes": nbytes, "pickled": 1})
 
 
 @careful
-def _worker_begin(agent: State, name: int, worker: int, job: Any) -> None:
+def _worker_begin(agent: State, name: int, worker: int, spec: Any) -> None:
     path = _ticket_file(agent, os.getppid(), name)
     if not os.path.exists(path):
         import psutil
@@ -122,8 +122,8 @@ def _worker_begin(agent: State, name: int, worker: int, job: Any) -> None:
     starts.announce_worker(agent, phases)
     if earlier := tasks.meters.get(name):  # Where nothing can fork, a process serves many epochs.
         earlier.retire()
-    meter = tasks.meters[name] = Meter(agent, job.roots(), ticket, worker)
-    meter.threaded, meter.batch_size = job.threads > 1, job.batch_size or 1
+    meter = tasks.meters[name] = Meter(agent, spec.roots(), ticket, worker)
+    meter.threaded, meter.batch_size = spec.threads > 1, spec.batch_size or 1
 
 
 @careful
@@ -192,7 +192,7 @@ def _leaving(original: Any) -> Any:
 def _noting_rows(original: Any) -> Any:
     def rows(fetcher: Any, task: Any) -> Any:
         if tasks := state.current and state.current.tasks:
-            keys = task.keys if fetcher.job.batched else [task.keys]
+            keys = task.keys if fetcher.spec.batched else [task.keys]
             tasks.first_rows[task.id] = keys if type(keys) in (list, tuple) else (), task.first_row
             if len(tasks.first_rows) > _TASKS_KEPT:
                 del tasks.first_rows[next(iter(tasks.first_rows))]
@@ -226,7 +226,7 @@ def _watching_items(original: Any) -> Any:
 
 _RARE_EVENTS: dict[str, Any] = {
     "iter_begin": _iter_begin,
-    "jobs_pickled": _jobs_pickled,
+    "specs_pickled": _specs_pickled,
     "worker_begin": _worker_begin,
     "worker_ready": _worker_ready,
 }

@@ -8,10 +8,10 @@ from typing import Any
 from stoker._doctor.agent.lines import StoreTracer, general
 from stoker._doctor.agent.places import Place
 from stoker._doctor.agent.state import careful
-from stoker._probes.census import Owner
-from stoker._probes.leaks import Holdings, Snapshot, in_use
-from stoker._probes.memory import MB, anonymous_bytes
-from stoker._probes.walk import Path, walk
+from stoker._guards.leaks import Holdings, Snapshot, in_use
+from stoker._inspect.footprint import Owner
+from stoker._inspect.walk import Path, walk
+from stoker._system.memory import MB, anonymous_bytes
 
 _TICK = 0.02
 _FIRST_LOOK = 4 * MB

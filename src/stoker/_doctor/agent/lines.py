@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from stoker._doctor.agent.places import Place, caller, definition, is_own, own_frame
-from stoker._probes.census import user_globals
-from stoker._probes.memory import anonymous_bytes
-from stoker._probes.walk import ANY, Path, walk
+from stoker._inspect.footprint import user_globals
+from stoker._inspect.walk import ANY, Path, walk
+from stoker._system.memory import anonymous_bytes
 
 _STORING_METHODS = {"append", "appendleft", "extend", "add", "insert", "setdefault", "update"}
 _CONTAINERS = (list, dict, set, bytearray)

@@ -12,10 +12,10 @@ from typing import Any
 from stoker._doctor.agent import places
 from stoker._doctor.agent.release import Releases
 from stoker._doctor.agent.state import State, Tally, careful
-from stoker._probes.host import usable_cores
-from stoker._probes.leaks import KeptBatches
-from stoker._probes.repeats import SetEpochWatch, distributed_sampler
-from stoker._probes.walk import is_a
+from stoker._guards.leaks import KeptBatches
+from stoker._guards.repeats import SetEpochWatch, distributed_sampler
+from stoker._inspect.walk import is_a
+from stoker._system.host import usable_cores
 
 _MOST_TWINS = 128
 _KEPT_BY_LOOP = 120_000_000

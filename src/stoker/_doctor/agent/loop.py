@@ -24,8 +24,8 @@ from stoker._doctor.agent.state import (
 )
 from stoker._doctor.agent.steps import Rounds, batch_bytes, first_part
 from stoker._doctor.trace import WAIT_IS_START, WAIT_LOADER, WAIT_SINCE
-from stoker._probes.host import auto_workers
-from stoker._probes.memory import anonymous_bytes
+from stoker._system.host import auto_workers
+from stoker._system.memory import anonymous_bytes
 
 
 class Pass:

@@ -30,10 +30,10 @@ from stoker._doctor.trace import (
     WORK_SINCE,
     Sighting,
 )
-from stoker._probes.generators import GeneratorWatch
-from stoker._probes.memory import anonymous_bytes
-from stoker._probes.repeats import STREAM_DIGESTS, digest
-from stoker._probes.walk import is_a
+from stoker._guards.cloned_generators import GeneratorWatch
+from stoker._guards.repeats import STREAM_DIGESTS, digest
+from stoker._inspect.walk import is_a
+from stoker._system.memory import anonymous_bytes
 
 _EXACT = 2**53  # A board holds numbers as floats.
 _WATCHED_BATCHES = 10

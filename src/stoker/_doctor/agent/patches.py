@@ -12,8 +12,8 @@ from typing import Any
 from stoker._doctor.agent import engine, loaders, loop, starts, state, stock, wrapping
 from stoker._doctor.agent.state import State, careful
 from stoker._doctor.agent.wrapping import wrap
-from stoker._engine import events
-from stoker._probes.walk import package_of
+from stoker._inspect.walk import package_of
+from stoker._util import events
 
 ZIP_MODULE = "stoker._engine.zip_iterator"
 

@@ -8,7 +8,7 @@ import sysconfig
 import types
 from typing import Any
 
-from stoker._probes.walk import attributes, is_a, is_library, package_of
+from stoker._inspect.walk import attributes, is_a, is_library, package_of
 
 Place = tuple[str, int]
 

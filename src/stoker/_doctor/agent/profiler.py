@@ -24,7 +24,15 @@ _STALL_SECONDS = 0.7
 _BETWEEN_DUMPS = 5.0
 _IDLE_SECONDS = 2.0
 _THREAD_CPU_CLOCK = 6  # Linux makes the id of such a clock from this and the thread's id.
-_PLUMBING = ("stoker._doctor", "stoker._engine", "torch.utils.data._utils.fetch", "concurrent")
+_PLUMBING = (
+    "stoker._doctor",
+    "stoker._engine",
+    "stoker._worker",
+    "stoker._backends",
+    "stoker._protocol",
+    "torch.utils.data._utils.fetch",
+    "concurrent",
+)
 
 
 class Profiler:
@@ -84,7 +92,9 @@ class Profiler:
         for meter, native, (file, line, calls) in seen:
             placing = not file and calls.startswith("stoker._transport")
             phase = "collating" if collating else "placing" if placing else "loading"
-            if file or not calls.startswith("stoker._probes"):
+            if file or not calls.startswith(
+                ("stoker._guards", "stoker._inspect", "stoker._system")
+            ):
                 state = "running" if self._ran_throughout(native) else _state(native)
                 meter.lines[Sighting(file, line, calls, state, phase)] += self._interval
         self._restore_switching()

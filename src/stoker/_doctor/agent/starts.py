@@ -21,9 +21,9 @@ from stoker._doctor.agent import IMPORTED_AT, places, state
 from stoker._doctor.agent.lines import assignment, general
 from stoker._doctor.agent.loaders import Watched
 from stoker._doctor.agent.state import State, careful
-from stoker._errors import StokerError
-from stoker._probes.census import Census
-from stoker._probes.walk import ANY, Node, walk
+from stoker._inspect.footprint import Footprint
+from stoker._inspect.walk import ANY, Node, walk
+from stoker._util.errors import StokerError
 
 _SLOW_START = 0.2
 _arrivals: dict[str, float] = {}
@@ -114,7 +114,7 @@ def weigh_dataset(agent: State, watched: Watched) -> None:
         return
     watched.weighed = True
     sizes: Counter[str] = Counter()
-    for path, size in Census({"dataset": loader.dataset}).bytes.items():
+    for path, size in Footprint({"dataset": loader.dataset}).bytes.items():
         steps = general(path)
         wrappers = (".dataset", ".datasets", ANY)
         depth = next((at for at, step in enumerate(steps) if at and step not in wrappers), 0)

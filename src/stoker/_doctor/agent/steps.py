@@ -3,8 +3,8 @@
 import weakref
 from typing import Any
 
-from stoker._probes.census import payload
-from stoker._probes.walk import is_a, walk
+from stoker._inspect.footprint import payload
+from stoker._inspect.walk import is_a, walk
 
 _MOST_KINDS = 16
 

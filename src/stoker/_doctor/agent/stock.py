@@ -15,13 +15,13 @@ from stoker._doctor.agent.wrapping import replace, wrap
 @careful
 def install() -> None:
     """Not done at torch's import, which the module that this needs may itself have begun."""
-    from stoker import _torch_private
+    from stoker._util import torch_private
 
-    for fetcher in _torch_private.stock_fetchers():
+    for fetcher in torch_private.stock_fetchers():
         wrap(fetcher, "__init__", _create_fetcher)
         replace(fetcher, "fetch", _metered_fetch)
-    replace(*_torch_private.stock_sampling(), _timed_sampling)
-    wrap(*_torch_private.stock_pinning(), _pin)
+    replace(*torch_private.stock_sampling(), _timed_sampling)
+    wrap(*torch_private.stock_pinning(), _pin)
     if state.current and state.current.ticket:
         replace(ForkingPickler, "dumps", _watched_dumps)
     else:

@@ -12,8 +12,8 @@ from stoker._doctor.findings.finding import (
     load_place,
 )
 from stoker._doctor.run import Loader, Message, Run
-from stoker._probes.host import format_bytes
-from stoker._probes.memory import MB
+from stoker._system.host import format_bytes
+from stoker._system.memory import MB
 
 _KEPT = 24 * MB
 _NATIVE = 40 * MB

@@ -1,0 +1,1 @@
+"""Starting workers and reaching them, on this host or on Ray."""

@@ -1,0 +1,277 @@
+"""The trainer's grip on one process that it started, directly or through the fork server."""
+
+import contextlib
+import multiprocessing
+import os
+import re
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing import resource_tracker, util
+from multiprocessing.connection import wait
+from typing import Any
+
+from stoker._backends.local.process_setup import group_signals_held
+from stoker._backends.local.worker import Sockets
+from stoker._transport.channel import Channel, socket_pair
+from stoker._transport.platform import Platform
+
+# What the fork server writes to a report socket for a process that it started.
+_NOTICE = re.compile(rb"\0(pid|exit|spawned) (-?\d+)\n")
+
+# A stack is printed innermost first, and below the worker's loop it tells the user nothing.
+_OWN_FRAMES = re.compile(
+    r'^  File "[^"]*stoker[/\\]_worker[/\\](logical_worker|worker_loop)\.py.*(\n  .*)*', re.M
+)
+
+
+def notice(kind: str, number: int) -> bytes:
+    return f"\0{kind} {number}\n".encode()
+
+
+class ChildProcess:
+    def __init__(self, platform: Platform) -> None:
+        pairs = [socket_pair() for _ in Sockets._fields]
+        self.ours = Sockets(*(ours for ours, _ in pairs))
+        self._theirs = [theirs for _, theirs in pairs]
+        for end in self.ours:
+            end.setblocking(False)
+        self.channel = Channel(self.ours.channel)
+        self.process: Any = None
+        self._spawned = False
+        self._platform = platform
+        self._numbers: dict[bytes, int] = {}
+        self._said = b""
+        self._owner = os.getpid()
+        _end_at_exit(self)
+
+    def start(self, method: str, target: Callable[..., None], *arguments: Any) -> None:
+        """Run `target(ends, *arguments)` in a direct child, by "fork" or "spawn"."""
+        self._spawned = method == "spawn"
+        ends = Sockets(*self.hand_over_their_ends())
+        with ends.channel, ends.lifeline, ends.report:
+            self.process = start_process(method, target, ends, *arguments)
+
+    def hand_over_their_ends(self) -> list[socket.socket]:
+        ends, self._theirs = self._theirs, []
+        return ends
+
+    def read_report(self, timeout: float = 0) -> bool:
+        """Whether there may be more to come."""
+        try:
+            if timeout > 0:
+                wait([self.ours.report], timeout)
+            data = self.ours.report.recv(1 << 16)
+        except BlockingIOError:
+            return True
+        except (OSError, ValueError):
+            return False
+        self._numbers.update((kind, int(number)) for kind, number in _NOTICE.findall(data))
+        self._said = (self._said + _NOTICE.sub(b"", data))[-(1 << 16) :]
+        return bool(data)
+
+    def pid(self) -> int | None:
+        if self.process is not None:
+            return int(self.process.pid)
+        self.read_report()
+        return self._numbers.get(b"pid")
+
+    def is_spawned(self) -> bool:
+        """Whether it is known to be a new interpreter. The fork server tells that with the pid."""
+        return self._spawned or b"spawned" in self._numbers
+
+    def has_exited(self) -> bool:
+        if self.process is not None:
+            return self.process.exitcode is not None
+        return not self.read_report() or b"exit" in self._numbers
+
+    def exit_code(self) -> int | None:
+        return self._numbers.get(b"exit") if self.process is None else self.process.exitcode
+
+    def last_words(self) -> str:
+        self.read_report()
+        said, self._said = self._said, b""
+        text = said.decode(errors="replace").partition("\nExtension modules:")[0]
+        return _OWN_FRAMES.sub("", text).strip()
+
+    def stack(self) -> str:
+        pid = self.pid()
+        if pid is None:
+            return ""
+        self.last_words()
+        with contextlib.suppress(OSError):
+            self._platform.ask_for_stack(pid, self.ours.lifeline)
+        patience = 2.0
+        while wait([self.ours.report], patience) and self.read_report():
+            patience = 0.1
+        return self.last_words()
+
+    def hang_up(self) -> None:
+        """Let the process finish by itself."""
+        with contextlib.suppress(OSError):
+            self.ours.channel.shutdown(socket.SHUT_WR)
+
+    def wait(self, deadline: float) -> bool:
+        while not self.has_exited():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            if self.process is not None:
+                self.process.join(min(left, 0.05))
+            else:
+                self.read_report(left)
+        return True
+
+    def end(self) -> str:
+        """Kill the process if it still runs, and say how it ended."""
+        if self._owner != os.getpid() or self.ours.lifeline.fileno() < 0:
+            return "was ended"
+        with contextlib.suppress(OSError):
+            self.ours.lifeline.shutdown(socket.SHUT_RDWR)
+        self.ours.lifeline.close()
+        pid = self.pid()
+        if self.process is not None:
+            self.process.kill()
+        elif pid is not None and not self.has_exited():
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        # A process that is stuck in the kernel cannot be waited for.
+        exited = pid is not None and self.wait(time.monotonic() + 5)
+        code = self.exit_code()
+        if self.process is not None:
+            self._numbers.update({b"pid": pid or 0, b"exit": code or 0})
+            process, self.process = self.process, None
+            if exited:
+                process.close()
+        self.read_report()
+        for end in self.hand_over_their_ends():
+            end.close()
+        if code is not None and code < 0:
+            return f"(pid {pid}) is killed by signal: {signal.strsignal(-code)}"
+        return f"(pid {pid}) exited unexpectedly" + (f" with exit code {code}" if code else "")
+
+    def close(self) -> None:
+        self.end()
+        self.channel.close()
+        self.ours.report.close()
+        _children.get(self._owner, set()).discard(self)
+
+
+class ProcessHandle:
+    """Looks like the `multiprocessing.Process` that code written for torch's iterator expects."""
+
+    def __init__(self, child: ChildProcess) -> None:
+        self._child = child
+
+    @property
+    def pid(self) -> int | None:
+        deadline = time.monotonic() + 60
+        while self._child.pid() is None and self.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return self._child.pid()
+
+    @property
+    def exitcode(self) -> int | None:
+        return None if self.is_alive() else self._child.exit_code()
+
+    def is_alive(self) -> bool:
+        return not self._child.has_exited()
+
+    def join(self, timeout: float | None = None) -> None:
+        self._child.wait(time.monotonic() + (1e6 if timeout is None else timeout))
+
+    def terminate(self) -> None:
+        if self.is_alive() and (pid := self.pid):
+            os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+    kill = terminate
+
+
+_starting = threading.RLock()  # A start changes the process's settings for a moment.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_starting._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def start_process(method: str, target: Callable[..., None], *arguments: Any) -> Any:
+    context: Any = multiprocessing.get_context(method)
+    process = context.Process(target=target, args=arguments, daemon=True)
+    if method != "fork" and os.name == "posix":
+        resource_tracker.ensure_running()  # Starting it would unblock the signals.
+    with (
+        _starting,
+        _allowed_children(),
+        _main_hidden(method != "fork"),
+        group_signals_held(),
+        _interruptions_kept(),
+    ):
+        process.start()
+    return process
+
+
+@contextlib.contextmanager
+def _interruptions_kept() -> Iterator[None]:
+    """Python drops what is raised in a fork's callbacks, also by the handler of a signal.
+
+    Holding the signals does not prevent that, since any other thread may receive them.
+    """
+    dropped: list[BaseException] = []
+    usual, starter = sys.unraisablehook, (os.getpid(), threading.get_ident())
+
+    def keep(unraisable: Any) -> None:
+        ending = isinstance(unraisable.exc_value, KeyboardInterrupt | SystemExit)
+        if ending and starter == (os.getpid(), threading.get_ident()):
+            dropped.append(unraisable.exc_value)
+        else:
+            usual(unraisable)
+
+    sys.unraisablehook = keep
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual
+    if dropped:
+        raise dropped[0]
+
+
+@contextlib.contextmanager
+def _allowed_children() -> Iterator[None]:
+    """A daemon may have none because they would be orphaned; these die with their parent."""
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    daemon, config["daemon"] = config.get("daemon", False), False
+    try:
+        yield
+    finally:
+        config["daemon"] = daemon
+
+
+@contextlib.contextmanager
+def _main_hidden(hide: bool) -> Iterator[None]:
+    """Keep multiprocessing from running the script again; stoker decides that itself."""
+    names = vars(sys.modules["__main__"])
+    hidden: dict[str, Any]
+    hidden = {name: names[name] for name in ("__spec__", "__file__") if hide and name in names}
+    names.update(dict.fromkeys(hidden))
+    try:
+        yield
+    finally:
+        names.update(hidden)
+
+
+_children: dict[
+    int, set[ChildProcess]
+] = {}  # Held here, so that no collector closes a socket early.
+
+
+def _end_at_exit(child: ChildProcess) -> None:
+    """multiprocessing ends its daemons with SIGTERM and waits, but these outlast SIGTERM."""
+    if os.getpid() not in _children:
+        _children[os.getpid()] = set()
+        util.Finalize(None, _end_all, exitpriority=10)
+    _children[os.getpid()].add(child)
+
+
+def _end_all() -> None:
+    for child in list(_children.pop(os.getpid(), ())):
+        child.close()

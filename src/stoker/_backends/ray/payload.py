@@ -1,0 +1,176 @@
+"""The jobs as one object for Ray's object store."""
+
+import contextlib
+import io
+import pickle
+from collections import ChainMap
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, ClassVar, NamedTuple
+
+import cloudpickle
+import numpy as np
+import ray
+import torch
+from ray.actor import ActorHandle
+from torch.utils.data import Dataset
+
+from stoker._backends.local.payload import _Pickler, _storage_from, explain_refusal
+from stoker._backends.ray.paths import Place, places_of
+from stoker._datasets.packs.object_store import ObjectStore
+from stoker._datasets.shared import Block
+from stoker._protocol.messages import WorkerSpec
+from stoker._transport.classes import remember_origin
+from stoker._transport.serialization import INLINE_BYTES, storage_bytes
+from stoker._util.errors import StokerError
+from stoker._util.torch_private import collate_map, custom_collate_types
+
+_MOST_DATASETS_SEARCHED = 64
+_FOR_CHILDREN = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+
+# The pickle, its large buffers, which of those are writable, and what Ray must pickle itself.
+# Plain types, since an actor opens this before it has imported anything.
+Shipment = tuple[np.ndarray, list[np.ndarray], list[bool], list[Any]]
+
+
+def _rays_own(number: int) -> Any:
+    raise AssertionError("replaced while a shipment is opened")
+
+
+class _ClusterPickler(_Pickler):
+    """As for a spawned worker, less all that holds on one host only."""
+
+    dispatch_table: ClassVar[Any] = ChainMap(
+        {kind: _FOR_CHILDREN[kind] for kind in (torch.TypedStorage, ObjectStore)},
+        cloudpickle.Pickler.dispatch_table,
+    )
+
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, None)
+        self.handles: list[Any] = []
+        self.shared: list[torch.UntypedStorage] = []
+        self.places: dict[str, Place] = {}
+        self.reads_s3 = False
+        self._searched = 0
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is torch.UntypedStorage and value.device.type == "cpu":
+            if value.is_shared() and value.nbytes() <= INLINE_BYTES:
+                self.shared.append(value)
+            return _storage_from, (storage_bytes(value).numpy(),)
+        if kind is Block and value.view.readonly:
+            return Block, (pickle.PickleBuffer(value.view),)
+        if issubclass(kind, ray.ObjectRef | ActorHandle):
+            self.handles.append(value)
+            return _rays_own, (len(self.handles) - 1,)
+        if kind is Connection:  # It would pickle as a bare descriptor number.
+            raise TypeError("a pipe does not reach another host")
+        if kind is ObjectStore:
+            self.reads_s3 |= value.url.startswith("s3")
+        elif issubclass(kind, Dataset) and self._searched < _MOST_DATASETS_SEARCHED:
+            self._searched += 1
+            self.places.update((place.path, place) for place in places_of(value))
+        return super().reducer_override(value)
+
+
+class Refresh(NamedTuple):
+    """The small shared tensors as they are now; `set_epoch` reaches persistent workers so."""
+
+    values: list[torch.Tensor]
+
+    def apply(self, storages: list[torch.UntypedStorage]) -> None:
+        for storage, value in zip(storages, self.values, strict=True):
+            storage_bytes(storage).copy_(value)
+
+
+class ClusterPayload:
+    def __init__(self, specs: Sequence[WorkerSpec]) -> None:
+        file = io.BytesIO()
+        pickler = _ClusterPickler(file)
+        rules = {kind: collate_map[kind] for kind in custom_collate_types()}
+        try:
+            pickler.dump((list(specs), rules))
+            classes = [(kind, id(kind)) for kind in pickler.classes]
+            pickler.dump((classes, pickler.shared, list(pickler.places.values())))
+        except Exception as error:
+            raise StokerError(_explain(specs, error)) from error
+        pickled, *buffers = (
+            np.frombuffer(b, np.uint8) for b in (file.getbuffer(), *pickler.buffers)
+        )
+        self.nbytes = sum(buffer.nbytes for buffer in (pickled, *buffers))
+        self.reads_s3 = pickler.reads_s3
+        self._shared = pickler.shared
+        writable = [buffer.flags.writeable for buffer in buffers]
+        try:
+            self.ref = ray.put((pickled, buffers, writable, pickler.handles))
+        except ray.exceptions.RayError as error:
+            raise StokerError(
+                f"the dataset, of {self.nbytes:,} bytes, cannot be put in Ray's object store: "
+                f"{error}"
+            ) from error
+        finally:
+            pickler.buffers.clear()
+            pickler.clear_memo()
+
+    def refresh(self) -> Refresh | None:
+        return Refresh([storage_bytes(one) for one in self._shared]) if self._shared else None
+
+
+def _explain(specs: Sequence[WorkerSpec], error: Exception) -> str:
+    def dump(value: Any) -> None:
+        _ClusterPickler(io.BytesIO()).dump(value)
+
+    advice = "What workers on several nodes share belongs in a Ray actor."
+    return explain_refusal(specs, dump, error, "a worker on Ray", advice)
+
+
+class Contents(NamedTuple):
+    specs: list[WorkerSpec]
+    shared: list[torch.UntypedStorage]
+    places: list[Place]
+
+
+class _Unpickler(pickle.Unpickler):
+    handles: list[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _rays_own.__name__):
+            return self.handles.__getitem__
+        return super().find_class(module, name)
+
+
+def load(shipment: Shipment, undo: contextlib.ExitStack) -> Contents:
+    """What the dataset can write to is copied. The rest stays in the store, once a node."""
+    pickled, buffers, writable, handles = shipment
+    own = [b.copy() if copied else b for b, copied in zip(buffers, writable, strict=True)]
+    unpickler = _Unpickler(io.BytesIO(pickled.data), buffers=own)
+    unpickler.handles = handles
+    specs, rules = unpickler.load()
+    classes, shared, places = unpickler.load()
+    for kind, trainer_id in classes:
+        remember_origin(kind, trainer_id)
+    for kind, rule in rules.items():
+        undo.callback(_restore_rule, kind, rule, collate_map.get(kind))
+        collate_map[kind] = rule
+    return Contents(specs, shared, places)
+
+
+def _restore_rule(kind: Any, rule: Any, before: Any) -> None:
+    if before is not None:
+        collate_map[kind] = before
+    elif collate_map.get(kind) is rule:
+        del collate_map[kind]
+
+
+def explain_failure(error: Exception, place: str, story: str) -> str:
+    advice = ""
+    if isinstance(error, ImportError):
+        advice = (
+            " Install the module on every node, or send your code along with "
+            'ray.init(runtime_env={"working_dir": "."}).'
+        )
+    elif isinstance(error, FileNotFoundError):
+        advice = f" That node cannot see {error.filename or 'a file that the dataset opens'}."
+    return f"The dataset could not be unpickled on Ray {place}.{advice}\n{story}"

@@ -1,0 +1,1 @@
+"""Saving a loader's position, and restoring it."""

@@ -1,0 +1,170 @@
+"""What a state says about its loader, and the reasons to refuse it to another one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils.data import BatchSampler, Subset
+
+from stoker._checkpoint import state_checks, state_format
+from stoker._rng import generators
+from stoker._rng.seeds import key_number
+from stoker._sampling import samplers
+from stoker._sampling.mix import Mix
+from stoker._sampling.source_batches import SourceBatches, chosen_sampler
+from stoker._util.errors import StokerError
+
+State = state_format.State
+BEFORE_FIRST_EPOCH: Mapping[str, Any] = {
+    "midway": False,
+    "epoch": 0,
+    "sampler_epoch": None,
+    "base_seed": None,
+    "round": 0,
+    "delivered": 0,
+    "out_of_turn": [],
+    "turn": 0,
+    "order": None,
+    "streams": [],
+}
+_ABOUT_DATA = "class", "length", "mix", "subset"
+
+
+def describe(dataset: Any, index_sampler: Any, batch_size: int | None) -> dict[str, Any]:
+    """What must be the same for a place to mean the same. A stream has no `index_sampler`."""
+    try:
+        length = None if index_sampler is None else len(dataset)
+    except (TypeError, NotImplementedError):
+        length = None
+    sharding = samplers.sharder(index_sampler)
+    seed = getattr(sharding, "seed", 0) if getattr(sharding, "shuffle", False) else None
+    mix = None
+    if isinstance(dataset, Mix):
+        mix = f"{len(dataset._sizes)} sources, checksum {dataset._checksum:08x} of names and shares"
+    return {
+        "class": type(dataset).__name__,
+        "mix": mix,
+        "length": length,
+        "subset": subset_mark(dataset),
+        "batch size": _batch_size(dataset, index_sampler, batch_size),
+        "sampler": " of ".join(type(layer).__name__ for layer in samplers.layers(index_sampler)),
+        "sampler seed": None if seed is None else key_number(seed),
+    }
+
+
+def subset_mark(dataset: Any) -> str | None:
+    """Tells apart the parts that `random_split` makes under different seeds."""
+    if not isinstance(dataset, Subset):
+        return None
+    count = len(dataset.indices)
+    some = [dataset.indices[at] for at in range(0, count, count // 8 + 1)]
+    return f"indices with checksum {key_number(some) & 0xFFFFFFFF:08x}"
+
+
+def _batch_size(dataset: Any, index_sampler: Any, batch_size: int | None) -> Any:
+    if isinstance(index_sampler, SourceBatches):
+        return dataset._batch_sizes[:]
+    size = getattr(index_sampler, "batch_size", batch_size)
+    return size if type(size) is int else None
+
+
+def may_deal_again(index_sampler: Any) -> bool:
+    sampler = chosen_sampler(index_sampler)
+    return samplers.deals_in_turn(sampler) and not samplers.is_stateful(sampler)
+
+
+def deals_again(state: State, index_sampler: Any) -> bool:
+    """Whether the rest of the state's epoch goes to another number of ranks."""
+    moved = samplers.rank_and_world(index_sampler)[1] != state["world"]
+    return moved and may_deal_again(index_sampler)
+
+
+def check_fits(
+    state: State, description: Mapping[str, Any], index_sampler: Any, copies: int
+) -> None:
+    """Raise unless this loader can carry on from `state`."""
+    rank, world = samplers.rank_and_world(index_sampler)
+    midway, streams = state["midway"], state["streams"]
+    if rank != state["rank"] and (reason := _tie_to_rank(state, index_sampler)):
+        raise StokerError(
+            f"the state is specific to rank {state['rank']}, because {reason}, and this is rank "
+            f"{rank}; save and load a state on every rank"
+        )
+    free = set() if midway else set(description) - {"class", "length", "mix"}
+    if rank != state["rank"]:
+        free.add("subset")  # It may be this rank's shard.
+    if deals_again(state, index_sampler) and not isinstance(index_sampler, SourceBatches):
+        free.add("batch size")
+    for name, value in description.items():
+        if (saved := state["loader"].get(name)) != value and name not in free:
+            raise StokerError(
+                f"the state is from another {'dataset' if name in _ABOUT_DATA else 'loader'}: "
+                f"its {name} is {saved!r:.200}, and here it is {value!r:.200}"
+            )
+    own_streams = any(cursor["saved"] is not None for cursor in streams)
+    if streams and len(streams) != copies and (own_streams or state["delivered"]):
+        raise StokerError(
+            f"the state holds the places of {len(streams)} copies of an iterable dataset, and "
+            f"this loader makes {copies}; resume with the same num_workers"
+        )
+    order = state["order"] or {}
+    begun = own_streams or state["delivered"] or order.get("snapshot")
+    if world != state["world"] and begun and not _ignores_world(state, index_sampler):
+        raise StokerError(
+            f"the state is from a world size of {state['world']}, and now it is {world}; only "
+            "torch's DistributedSampler, read in order, can deal an epoch out again"
+        )
+    is_plain = type(index_sampler) is BatchSampler and samplers.is_torchs_own(index_sampler.sampler)
+    if midway and is_plain and world == state["world"] and rank == state["rank"]:
+        state_checks.check_counts(order, index_sampler.batch_size, len(index_sampler))
+
+
+def _ignores_world(state: State, index_sampler: Any) -> bool:
+    if samplers.is_unsharded(chosen_sampler(index_sampler)):
+        return True
+    return deals_again(state, index_sampler) and state["in_order"]
+
+
+def shares_draws(index_sampler: Any) -> bool:
+    """Whether the ranks take parts of one order, and so must all draw alike."""
+    dealer = samplers.batch_dealer(index_sampler)
+    return dealer is not None or samplers.deals_in_turn(chosen_sampler(index_sampler))
+
+
+def _tie_to_rank(state: State, index_sampler: Any) -> str | None:
+    order = state["order"]
+    if order is None:
+        begun = state["delivered"] or any(c["saved"] is not None for c in state["streams"])
+        return "it holds that rank's place in an iterable dataset" if begun else None
+    if state["delivered"] and not state["in_order"]:
+        return "that rank's batches came out of order"
+    if order["snapshot"] and not _counts_alike(order["snapshot"], index_sampler):
+        return "it holds the state of that rank's sampler"
+    if shares_draws(index_sampler):
+        return None
+    drawn = {*order.get("at_iter", ()), *order.get("at_pull", ())}
+    if drawn - set(alike_generators(state, samplers.own_generators(index_sampler))):
+        return "the order came from that rank's random generator"
+    return None
+
+
+def _counts_alike(snapshot: Mapping[str, Any], index_sampler: Any) -> bool:
+    """A `DistributedSampler` that saves mere counts saves the same ones on every rank."""
+    if samplers.batch_dealer(index_sampler) is not None:
+        return True
+    return samplers.sharder(index_sampler) is not None and _is_counts(snapshot)
+
+
+def _is_counts(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all("rank" not in str(key) and _is_counts(item) for key, item in value.items())
+    return value is None or isinstance(value, int)
+
+
+def initial_seeds(own: generators.Generators) -> dict[str, int]:
+    return {name: one.initial_seed() for name, one in own.items() if hasattr(one, "initial_seed")}
+
+
+def alike_generators(state: State, own: generators.Generators) -> generators.Generators:
+    """Those of this rank's generators that were seeded as the state's rank seeded its own."""
+    seeds = initial_seeds(own)
+    return {name: own[name] for name in seeds if seeds[name] == state["seeds"].get(name)}

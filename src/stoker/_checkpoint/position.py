@@ -1,0 +1,161 @@
+"""How far the loop has got in an epoch."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from stoker._checkpoint import replay
+from stoker._checkpoint.cursor import Cursor
+from stoker._sampling import samplers
+from stoker._sampling.sampler_iterator import IndexBatch, SamplerIterator
+
+
+class Position:
+    """Counts what the loop received, never what was prefetched."""
+
+    def __init__(
+        self, order: SamplerIterator | None, epoch_owner: Any, epoch: int, copies: int
+    ) -> None:
+        """`epoch_owner` is the sampler or the stream that `set_epoch` is called on, if any."""
+        self.order = order  # None for an iterable dataset.
+        self.epoch = epoch
+        self.base_seed = 0
+        self.round = 0  # Earlier epochs that the same persistent workers served.
+        self.delivered = 0
+        self.finished = False
+        self.is_restored = False
+        self.may_be_over = False  # Restored from a state that the last batch may have come before.
+        self.opens_twice = False  # As stock's first iterator does, once its workers run.
+        self.cursors: list[Cursor] = [Cursor()] * copies
+        self.turn = 0  # The copy of a stream that the next batch comes from.
+        self.live_cursor: Callable[[int], Cursor] | None = None  # After so many batches.
+        # While the loop asks for a batch, and after that was interrupted: the `mark` from before.
+        self.before: tuple[Any, ...] | None = None
+        self._epoch_owner = epoch_owner
+        self._overruled: int | None = None  # The keeper's epoch before a state set another.
+        self._last: IndexBatch | None = None
+        self._out_of_turn: dict[int, IndexBatch] = {}
+        self.note_stream_epoch()
+
+    def note_stream_epoch(self) -> None:
+        self._stream_epoch = self.epoch_owner_epoch()
+
+    def epoch_owner_epoch(self) -> int | None:
+        return None if self._epoch_owner is None else int(self._epoch_owner.epoch)
+
+    def _begun_epoch(self) -> int | None:
+        if self.order is None:
+            return self._stream_epoch
+        return self.epoch_owner_epoch() if self.order.at_pull is None else self.order.sampler_epoch
+
+    def advance(self, index_batch: IndexBatch) -> None:
+        self.delivered += 1
+        if not self._out_of_turn and index_batch.number == self.delivered - 1:
+            self._last = index_batch
+            return
+        self._out_of_turn = {
+            **self._out_of_turn,
+            index_batch.number: index_batch,
+        }  # A mark has the old one.
+        while (due := self._last.number + 1 if self._last else 0) in self._out_of_turn:
+            self._last = self._out_of_turn.pop(due)
+
+    def advance_stream(self, copy: int, cursor: Cursor, delivered: bool) -> None:
+        cursors = self.cursors[:]  # A mark has the old list.
+        cursors[copy] = cursors[copy].then(cursor)
+        self.cursors, self.turn = cursors, (copy + 1) % len(cursors)
+        self.delivered += delivered
+
+    def mark(self) -> tuple[Any, ...]:
+        """All that a batch changes. It is taken for every batch, so it copies nothing."""
+        return self.delivered, self.turn, self.cursors, self._last, self._out_of_turn
+
+    def received(self) -> int:
+        """Batches that the loop has got, without one that is on its way to it."""
+        return self.delivered if self.before is None else self.before[0]
+
+    def _as_received(self) -> "Position":
+        if self.before is None:
+            return self
+        was = copy.copy(self)
+        was.delivered, was.turn, was.cursors, was._last, was._out_of_turn = self.before
+        return was
+
+    def frozen(self) -> "Position":
+        """A copy that later batches do not move, unless it has a `live_cursor`."""
+        frozen = copy.copy(self)
+        frozen.cursors, frozen._out_of_turn = self.cursors[:], dict(self._out_of_turn)
+        return frozen
+
+    def is_over(self) -> bool:
+        if self.order is not None and not self.finished and self.before is None:
+            self.finished = self.order.ends_after(self.delivered)
+        return self.finished
+
+    def following_epoch(self) -> int:
+        """A look at the first batch does not use up an epoch of a Mix."""
+        epoch = self.order.epoch if self.order else self.epoch
+        return epoch + (self.finished or self.delivered > 1)
+
+    def save(self, carries_over: bool, over: bool | None) -> dict[str, Any]:
+        """`carries_over`: the same copies of a stream serve the next epoch.
+
+        `over` overrules the position's own view of whether its epoch has ended.
+        """
+        return self._as_received()._save(carries_over, over)
+
+    def _save(self, carries_over: bool, over: bool | None) -> dict[str, Any]:
+        if self.live_cursor is not None:
+            self.cursors[0] = self.live_cursor(self.delivered)
+        order, cursors = self.order, self.cursors if self.order is None else []
+        if over is None:
+            over = self.is_over() or (order is None and all(one.ended for one in cursors))
+        epoch, begun = order.epoch if order else self.epoch, self._begun_epoch()
+        saved = None
+        if over:
+            saved = order and replay.save_end(order)
+            cursors = [one.next_epoch() for one in cursors] if carries_over else []
+            now = self.epoch_owner_epoch()
+            begun = begun + 1 if begun and now == begun else now  # At 0 nobody may be counting.
+        elif order is not None:
+            saved = replay.save(order, self._last)
+        return {
+            "midway": not over,
+            "epoch": epoch + over,
+            "sampler_epoch": begun,
+            "base_seed": self.base_seed,
+            "round": self.round,
+            "delivered": 0 if over else self.delivered,
+            "out_of_turn": [] if over else sorted(self._out_of_turn),
+            "turn": 0 if over else self.turn,
+            "order": saved,
+            "streams": [cursor._asdict() for cursor in cursors],
+        }
+
+    def resume(self, state: dict[str, Any], deals_again: bool) -> None:
+        self.is_restored = True
+        self.base_seed, self.round = state["base_seed"], state["round"]
+        self.delivered, self.turn = state["delivered"], state["turn"]
+        self.may_be_over = bool(self.delivered or (self.order and state["order"]["deals"]))
+        if self._epoch_owner is not None and state["sampler_epoch"] not in (
+            None,
+            self._epoch_owner.epoch,
+        ):
+            self._overruled = self.epoch_owner_epoch()
+            self._epoch_owner.set_epoch(state["sampler_epoch"])
+        self.note_stream_epoch()
+        if self.order is None:
+            if len(state["streams"]) == len(self.cursors):  # Or nothing was read yet.
+                self.cursors = list(map(Cursor.of, state["streams"]))
+            return
+        same_rank = samplers.rank_and_world(self.order.index_sampler)[0] == state["rank"]
+        old_world = state["world"] if deals_again else None
+        self._last = replay.resume(self.order, state["order"], old_world, same_rank)
+        self.delivered = 0 if deals_again else self.delivered
+        self._out_of_turn = replay.withdraw(self.order, state["out_of_turn"])
+
+    def hand_epoch_back(self) -> None:
+        """The restored epoch had nothing left, so the user's `set_epoch` was for the next one."""
+        asked, begun, self._overruled = self._overruled, self._begun_epoch(), None
+        if asked is not None and begun is not None and self.epoch_owner_epoch() == begun:
+            self._epoch_owner.set_epoch(max(asked, begun + 1))

@@ -1,0 +1,1 @@
+"""`cached`: a store of samples that are read from their source once."""

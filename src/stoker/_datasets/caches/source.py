@@ -1,0 +1,75 @@
+"""Watches a cache's dataset: whether a sample may be kept, and whether kept ones still hold."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Any
+
+from stoker._datasets.attributes import Attributes
+from stoker._datasets.digests import sample_digest
+from stoker._datasets.draws import Generators, drawing
+from stoker._datasets.probe import Findings, still_gives, varying
+from stoker._rng import reseeds
+
+_MOST_SECOND_READS = 64
+
+
+class Settings:
+    """Compares the probed samples again whenever an attribute of the dataset has changed."""
+
+    def __init__(self, dataset: Any, probed: Findings, culprit: str = "") -> None:
+        self._dataset, self._probed, self._culprit = dataset, probed, culprit
+        self._attributes = Attributes(dataset)
+
+    def culprit(self) -> str:
+        """The attribute since whose change the samples are others, if there is one."""
+        if not self._attributes.look_the_same():
+            if names := self._attributes.changed() - self._probed.restless:
+                same = still_gives(self._dataset, self._probed.digests)
+                self._culprit = "" if same else self._culprit or min(names)
+            self._attributes.accept()
+        return self._culprit
+
+    def blame_reading(self) -> None:
+        """What has changed since `culprit`, with only a read in between, is no setting."""
+        if not self._attributes.look_the_same():
+            self._probed.restless |= self._attributes.changed()
+
+    def __reduce__(self) -> Any:
+        return Settings, (self._dataset, self._probed, self.culprit())
+
+
+class Source:
+    """Watches the random generators during each read. One serves one process."""
+
+    def __init__(self, dataset: Any, self_seeded: frozenset[str]) -> None:
+        self.pid = os.getpid()
+        self._dataset = dataset
+        self._generators = Generators(dataset, self_seeded)
+        self._main_thread, self._threaded = threading.main_thread().ident, False
+        self._second_reads = 0
+
+    def read(self, index: int, has_transform: bool) -> tuple[Any, str]:
+        """The sample, and what speaks against keeping it, which completes "the dataset ..."."""
+        self._threaded |= threading.get_ident() != self._main_thread
+        if self._threaded and (has_transform or self._second_reads >= _MOST_SECOND_READS):
+            # Other threads draw all the time, so the generators would tell nothing.
+            return self._dataset[index], ""
+        mark, before = reseeds.mark(), self._generators.states()
+        sample = self._dataset[index]
+        moved = self._generators.moved_since(before)
+        if not moved:
+            return sample, ""
+        if not self._threaded:
+            return sample, drawing(moved)
+        if reseeds.any_since(mark):  # The loader began another batch.
+            return sample, ""
+        # This thread may have drawn or another may have: only the values can tell.
+        digest = sample_digest(sample)
+        sample = self._dataset[index]
+        if sample_digest(sample) == digest:
+            self._second_reads += 1
+            return sample, ""
+        self._second_reads = 0
+        return sample, varying(index)

@@ -1,0 +1,1 @@
+"""`pack` and `Packed`: a dataset as a few large shards."""

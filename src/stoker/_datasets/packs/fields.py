@@ -1,0 +1,242 @@
+"""A layout at work: each field writes itself to columns, and reads a row or a batch back."""
+
+from __future__ import annotations
+
+import array
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from stoker._datasets.arrays import array_type
+from stoker._datasets.packs.columns import Cells, Column, ColumnWriter, Rows
+from stoker._datasets.packs.layout import GROUPS, Layout, items_of
+from stoker._datasets.packs.plain import ARRAYS, container, from_json, to_json
+
+_NUMBERS = {"int": ("q", "<i8"), "float": ("d", "<f8"), "": ("q", "<i8")}
+
+
+class Schema:
+    def __init__(self, layout: Layout) -> None:
+        self.columns: list[Column] = []
+        self._names: set[str] = set()
+        self.root = self.field(layout, "")
+
+    def field(self, layout: Layout, path: str) -> Field:
+        kind = Group if layout.kind in GROUPS else Array if layout.kind in ARRAYS else None
+        return (kind or _FIELDS[layout.kind])(self, layout, path)
+
+    def add(self, name: str, form: str, element: str = "u1", count: int = 1) -> int:
+        while name in self._names:
+            name += "_"
+        self._names.add(name)
+        self.columns.append(Column(name, form, element, count))
+        return len(self.columns) - 1
+
+
+class Field:
+    """A value that is None in every sample. Subclasses store more."""
+
+    description = "None"
+
+    def __init__(self, schema: Schema, layout: Layout, path: str) -> None:
+        self.layout, self.name = layout, path or "value"
+        self.columns = self.declare(schema)
+        self.at = self.columns[0] if self.columns else -1
+
+    def declare(self, schema: Schema) -> list[int]:
+        return [schema.add(self.name, "null")]
+
+    def encode(self, plain: Any) -> tuple[Any, ...]:
+        """The bytes for each of this field's columns."""
+        raise ValueError(f"{self.name} holds only None")
+
+    def decode(self, cells: list[Cells], row: int) -> Any:
+        return None
+
+    def write(self, plain: Any, writers: list[ColumnWriter]) -> None:
+        parts = [None] * len(self.columns) if plain is None else self.encode(plain)
+        for at, part in zip(self.columns, parts, strict=True):
+            writers[at].add(part)
+
+    def sample(self, cells: list[Cells], row: int) -> Any:
+        return self.decode(cells, row) if cells[self.at].has(row) else None
+
+    def batch(self, rows: Rows, column: type) -> Any:
+        """What the default collate makes of a `column` (list or tuple) of these values."""
+        if not rows.have_nulls(self.at):
+            gathered = self.gather(rows, column)
+            if gathered is not None:
+                return gathered
+        return default_collate(column([self.sample(*place) for place in rows.places()]))
+
+    def gather(self, rows: Rows, column: type) -> Any:
+        """A quicker way to a batch without nulls, if there is one."""
+        return None
+
+    def leaves(self) -> Iterator[Field]:
+        yield self
+
+
+class Bool(Field):
+    description = "bool"
+
+    def declare(self, schema: Schema) -> list[int]:
+        return [schema.add(self.name, "bool")]
+
+    def encode(self, plain: bool) -> tuple[Any, ...]:
+        return (bytes([plain]),)
+
+    def decode(self, cells: list[Cells], row: int) -> bool:
+        return bool(cells[self.at].data[row >> 3] >> (row & 7) & 1)
+
+
+class Number(Field):
+    def declare(self, schema: Schema) -> list[int]:
+        self.description = self.layout.kind
+        code, self._dtype = _NUMBERS[self.layout.kind]
+        self._format = struct.Struct(f"<{code}")
+        return [schema.add(self.name, "value", self._dtype)]
+
+    def encode(self, plain: float) -> tuple[Any, ...]:
+        return (self._format.pack(plain),)
+
+    def decode(self, cells: list[Cells], row: int) -> Any:
+        return self._format.unpack_from(cells[self.at].data, 8 * row)[0]
+
+    def gather(self, rows: Rows, column: type) -> Any:
+        return array_type("scalar", self._dtype).stack(rows.slices(self.at), ())
+
+
+class Text(Field):
+    def declare(self, schema: Schema) -> list[int]:
+        self.description = self.layout.kind
+        self._is_text = self.layout.kind == "str"
+        return [schema.add(self.name, "text" if self._is_text else "binary")]
+
+    def encode(self, plain: Any) -> tuple[Any, ...]:
+        return (plain.encode() if self._is_text else plain,)
+
+    def decode(self, cells: list[Cells], row: int) -> Any:
+        data = cells[self.at].bytes_of(row)
+        return str(data, "utf-8") if self._is_text else bytes(data)
+
+    def gather(self, rows: Rows, column: type) -> Any:
+        parts = rows.slices(self.at)
+        if not self._is_text:
+            return column(map(bytes, parts))
+        # Decoding once is quicker, and right unless a text holds the separator.
+        texts = b"\0".join(parts).decode().split("\0")
+        return column(texts) if len(texts) == len(parts) else None
+
+
+class Numbers(Field):
+    def declare(self, schema: Schema) -> list[int]:
+        self.description = f"list of {self.layout.name or 'nothing'}"
+        self._code, self._dtype = _NUMBERS[self.layout.name]
+        return [schema.add(self.name, "list", self._dtype)]
+
+    def encode(self, plain: list[Any]) -> tuple[Any, ...]:
+        return (array.array(self._code, plain).tobytes(),)
+
+    def decode(self, cells: list[Cells], row: int) -> Any:
+        return np.frombuffer(cells[self.at].bytes_of(row), self._dtype).tolist()
+
+    def gather(self, rows: Rows, column: type) -> Any:
+        parts = rows.slices(self.at)
+        if len(set(map(len, parts))) > 1 or not parts[0]:
+            return None
+        # The default collate turns lists inside out: one tensor for each position.
+        kind = array_type("scalar", self._dtype)
+        table = np.frombuffer(b"".join(parts), self._dtype).reshape(len(parts), -1)
+        return [kind.tensor(values.copy()) for values in table.T]
+
+
+class Array(Field):
+    def declare(self, schema: Schema) -> list[int]:
+        kind, dtype, shape = self.layout[:3]
+        self._type = array_type(kind, dtype)
+        carrier = self._type.carrier
+        label = dtype if kind == "tensor" else str(carrier)
+        self.description = f"{kind} {label} {'of any shape' if shape is None else list(shape)}"
+        is_number = carrier.kind in "iuf" and carrier.isnative and carrier.itemsize <= 8
+        element = carrier if is_number else np.dtype("u1")
+        if shape is None:
+            data = schema.add(self.name, "list", element.str)
+            return [data, schema.add(f"{self.name}.shape", "list", "<i8")]
+        count = int(np.prod(shape)) * carrier.itemsize // element.itemsize
+        form = "value" if not shape and count == 1 else "fixed"
+        return [schema.add(self.name, form, element.str, count)]
+
+    def encode(self, plain: dict[str, Any]) -> tuple[Any, ...]:
+        if self.layout.shape is None:
+            return plain["data"], array.array("q", plain["shape"]).tobytes()
+        return (plain["data"],)
+
+    def decode(self, cells: list[Cells], row: int) -> Any:
+        shape: Any = self.layout.shape
+        if shape is None:
+            shape = cells[self.columns[1]].bytes_of(row).cast("q").tolist()
+        return self._type.read(cells[self.at].bytes_of(row), 0, shape)
+
+    def gather(self, rows: Rows, column: type) -> Any:
+        if self.layout.shape is None or not self._type.stacks:
+            return None
+        return self._type.stack(rows.slices(self.at), self.layout.shape)
+
+
+class Document(Field):
+    """Whatever has no column type of its own, or differs in kind from sample to sample."""
+
+    def declare(self, schema: Schema) -> list[int]:
+        self.description = "PIL image" if self.layout.kind == "image" else "any (as JSON)"
+        return [schema.add(self.name, "text"), schema.add(f"{self.name}.bytes", "binary")]
+
+    def encode(self, plain: Any) -> tuple[Any, ...]:
+        return to_json(plain)
+
+    def decode(self, cells: list[Cells], row: int) -> Any:
+        return from_json(*(cells[at].bytes_of(row) for at in self.columns))
+
+
+class Group(Field):
+    def __init__(self, schema: Schema, layout: Layout, path: str) -> None:
+        steps = layout.keys or range(len(layout.items))
+        self._fields = [
+            schema.field(item, f"{path}.{step}" if path else str(step))
+            for step, item in zip(steps, layout.items, strict=True)
+        ]
+        self._kind = layout.kind
+        self._make = container(layout.kind, layout.name, layout.keys)
+
+    def write(self, plain: Any, writers: list[ColumnWriter]) -> None:
+        for field, item in zip(self._fields, items_of(plain), strict=True):
+            field.write(item, writers)
+
+    def sample(self, cells: list[Cells], row: int) -> Any:
+        return self._make([field.sample(cells, row) for field in self._fields])
+
+    def batch(self, rows: Rows, column: type) -> Any:
+        # The default collate leaves text in a list under a mapping, and in a tuple elsewhere.
+        column = list if self._kind in ("dict", "OrderedDict") else tuple
+        items = [field.batch(rows, column) for field in self._fields]
+        return items if self._kind == "tuple" else self._make(items)
+
+    def leaves(self) -> Iterator[Field]:
+        for field in self._fields:
+            yield from field.leaves()
+
+
+_FIELDS: dict[str, type[Field]] = {
+    "none": Field,
+    "bool": Bool,
+    "int": Number,
+    "float": Number,
+    "str": Text,
+    "bytes": Text,
+    "numbers": Numbers,
+    "image": Document,
+    "any": Document,
+}

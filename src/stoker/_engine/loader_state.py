@@ -1,0 +1,67 @@
+"""All that a loader remembers from one epoch to the next."""
+
+import os
+import time
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+from stoker._checkpoint.position import Position
+from stoker._engine.guards import Guards
+from stoker._engine.notices import Notices
+from stoker._engine.stats import Stats
+from stoker._rng.continuation import Continuation
+from stoker._sampling.passes import PassLog
+
+
+class LoaderState:
+    def __init__(self, owner: int = 0) -> None:
+        self.owner = owner, os.getpid()
+        self.stats = Stats()
+        self.waiting_since: float | None = None
+        self.notices = Notices()
+        self.guards = Guards(self.notices)
+        self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.has_begun = False  # Whether `iter()` was ever called.
+        self.position: Position | None = None
+        self.log: PassLog | None = None
+        self.loaded_state: dict[str, Any] | None = None  # Takes effect at the next `iter()`.
+        self.continuation = Continuation({})
+        self.is_reseeded = False  # The script seeds the generator alike before every epoch.
+        self.split_bytes: int | None = None  # The size of last epoch's batches, if they were split.
+        self.reserve = 0  # Further split batches that it took to keep the workers busy.
+        self.skipped_before: set[Hashable] = set()
+        self.resources: dict[str, Any] = {}  # By back end: what makes the next epoch start fast.
+        weakref.finalize(self, _close_all, self.resources, os.getpid()).atexit = False
+
+    def waited(self) -> float:
+        """Seconds inside `next()`, with the call that is under way."""
+        now = time.perf_counter()
+        return self.stats.wait_seconds + now - (self.waiting_since or now)
+
+    def close(self) -> None:
+        for iterator in list(self.iterators):
+            iterator.close()
+        _close_all(self.resources, self.owner[1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy of a loader starts with nothing remembered.
+
+
+def _close_all(resources: dict[str, Any], pid: int) -> None:
+    while resources and pid == os.getpid():
+        resources.popitem()[1].close()
+
+
+def loader_state_of(owner: object) -> LoaderState:
+    """Made on first use, and not through `__setattr__`, whose calls Lightning replays."""
+    loader_state = vars(owner).get("_loader_state")
+    if loader_state is None or loader_state.owner != (id(owner), os.getpid()):
+        inherited, loader_state = loader_state, LoaderState(id(owner))
+        if inherited is not None and inherited.owner[0] == id(owner):
+            loader_state.loaded_state = (
+                inherited.loaded_state
+            )  # Loaded before the ranks were forked.
+            loader_state.continuation = inherited.continuation
+        vars(owner)["_loader_state"] = loader_state
+    return loader_state

@@ -1,0 +1,1 @@
+"""Checks that notice a dataset's leaks, repeats and stale copies."""

@@ -1,0 +1,233 @@
+"""Guards against memory that keeps growing: on the dataset, in native code, or in the loop."""
+
+import bisect
+import operator
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from stoker._inspect.footprint import Footprint, Owner, payload, user_globals
+from stoker._inspect.walk import attributes, is_a, walk
+from stoker._system.host import format_bytes
+from stoker._system.memory import MB, anonymous_bytes, footprint, free_heap_bytes
+
+LEAK_BYTES = 200 * MB
+_STILL_GROWING = 36 * MB
+_BULK = (("torch", "Tensor"), ("numpy", "ndarray"), ("PIL.Image", "Image"))
+
+
+class Snapshot(NamedTuple):
+    """What the process and the dataset hold at one moment."""
+
+    anonymous: int
+    free_heap: int
+    census: Footprint
+    loads: int
+
+
+class Holdings:
+    """Takes snapshots, and says who holds the growth between two of them."""
+
+    def __init__(self, roots: Mapping[str, Any], in_worker: bool) -> None:
+        self._roots = dict(roots)
+        self._in_worker = in_worker
+
+    def snapshot(self, loads: int) -> Snapshot:
+        anonymous, free = anonymous_bytes(), free_heap_bytes()
+        # In a worker all code serves the dataset, so any global may be its doing.
+        census = Footprint(self._roots, others=user_globals() if self._in_worker else {})
+        return Snapshot(anonymous, free, census, loads)
+
+    def owner(self, before: Snapshot, after: Snapshot, keys: Sequence[Any] = ()) -> Owner | None:
+        """Return the path that holds a good part of the growth, if there is one."""
+        enough = (after.anonymous - before.anonymous) / 4
+        owner = after.census.growth_since(before.census)
+        if owner.grown < enough and (rows := _row_keys(self._roots.get("dataset"), keys)):
+            loaded = Footprint(self._roots, keys=rows)
+            owner = max(
+                owner,
+                loaded.loaded_rows(after.census, after.loads - before.loads),
+                key=lambda one: one.grown,
+            )
+        return owner if owner.grown >= enough or not self._in_worker else None
+
+
+class LeakWatch:
+    """Speaks once, when memory has grown by 200 MB and goes on growing.
+
+    Between batches it only reads a counter. The dataset is first walked when memory has begun
+    to grow, so a healthy job never pays for that.
+    """
+
+    _TICK = 0.01
+    _WARM_UP_BATCHES = 2
+    _LEAST_RISES = 6
+
+    def __init__(self, roots: Mapping[str, Any], *, in_worker: bool) -> None:
+        self._holdings = Holdings(roots, in_worker)
+        self._in_worker = in_worker
+        self._batches = self._loads = self._rises = self._peak = 0
+        self._next_tick, self._last_rise = 0.0, time.monotonic()
+        self._baseline: int | None = None
+        self._next_look = (64 if in_worker else 32) * MB
+        self._first: Snapshot | None = None
+        self._last: Snapshot | None = None
+
+    def check(self, keys: Sequence[Any] = ()) -> str | None:
+        """Call after every batch. Its `keys` help to find growth among millions of rows."""
+        self._batches += 1
+        self._loads += len(keys)
+        now = time.monotonic()
+        if now < self._next_tick or self._batches < self._WARM_UP_BATCHES:
+            return None
+        # Longer while memory has been level for a time.
+        self._next_tick = now + self._TICK * (4 if now > self._last_rise + 0.2 else 1)
+        held = anonymous_bytes()
+        if not held:
+            return None
+        self._baseline = min(held, self._baseline or held)
+        grown = held - self._baseline
+        if grown > self._peak + MB // 4:
+            self._peak, self._rises, self._last_rise = grown, self._rises + 1, now
+        # A few large steps are a table loaded late or a larger batch, and no trend.
+        if grown < self._next_look or (self._first and self._rises < self._LEAST_RISES):
+            return None
+        text = self._look(grown, keys)
+        if text:
+            self._next_tick = float("inf")
+        return text
+
+    def _look(self, grown: int, keys: Sequence[Any]) -> str | None:
+        first, last, now = self._first, self._last, self._holdings.snapshot(self._loads)
+        self._next_look = max(LEAK_BYTES, grown + max(_STILL_GROWING, grown // 8))
+        if first is None:
+            self._first = now
+            return None
+        self._last, self._rises = now, self._LEAST_RISES - 2
+        if last is None:
+            return None
+        owner = self._holdings.owner(first, now, keys)
+        if owner is None:
+            return _native_text(grown) if in_use(first, now) and in_use(last, now) else None
+        recent = self._holdings.owner(last, now, keys)
+        if recent is None or recent.grown < _STILL_GROWING / 4:
+            return None
+        if not self._in_worker and owner.grown < LEAK_BYTES - 32 * MB:
+            return None  # The rest is the model's or the loop's.
+        where = "A worker's" if self._in_worker else "The training process's"
+        return (
+            f"{where} memory has grown by {format_bytes(grown)} and is still growing: this looks "
+            f"like a leak. The objects pile up in {owner.name}. Keep what a sample needs in local "
+            "variables (copy a row before adding to it), or bound the cache; stoker.cached keeps "
+            "decoded samples once for all workers."
+        )
+
+
+def in_use(before: Snapshot, after: Snapshot) -> bool:
+    """Tell growth that is allocated from a heap that merely keeps freed memory for reuse."""
+    return after.free_heap - before.free_heap < (after.anonymous - before.anonymous) / 2
+
+
+def _native_text(grown: int) -> str:
+    return (
+        f"A worker's memory has grown by {format_bytes(grown)} and is still growing, and no Python "
+        "object of the dataset holds it: this looks like a leak in native code, such as a decoder "
+        'that is never closed. Close what each sample opens, or set memory="2GB" or the like so '
+        "that workers are recycled in time."
+    )
+
+
+def _row_keys(dataset: Any, keys: Sequence[Any]) -> list[Any]:
+    """Translate a batch's keys to those that the datasets inside torch's wrappers saw."""
+    rows = []
+    for key in keys[:16] if type(keys) in (list, tuple) else ():
+        inner = dataset
+        try:
+            while is_a(inner, "torch.utils.data", "Subset") or is_a(
+                inner, "torch.utils.data", "ConcatDataset"
+            ):
+                fields = attributes(inner)
+                if "cumulative_sizes" in fields:
+                    part = bisect.bisect_right(fields["cumulative_sizes"], key)
+                    key -= fields["cumulative_sizes"][part - 1] if part else 0
+                    inner = fields["datasets"][part]
+                elif type(fields["indices"]).__module__ in ("builtins", "numpy", "torch"):
+                    key, inner = fields["indices"][key], fields["dataset"]
+                else:
+                    break
+            rows.append(key if type(key) is str else operator.index(key))
+        except (TypeError, LookupError):
+            continue
+    return rows
+
+
+class _Sampled(NamedTuple):
+    stands_for: int
+    size: int
+    footprint: tuple[int, int, int]
+    parts: list[tuple["weakref.ref[Any]", int]]
+
+    def is_kept(self) -> bool:
+        return 2 * sum(size for part, size in self.parts if part() is not None) > self.size
+
+
+class KeptBatches:
+    """Speaks once, when the loop has let go of no batch for more than 200 MB."""
+
+    _LEAST_BATCHES = 33  # Up to here it may be a window for gradient accumulation.
+    _MOST_SAMPLED = 512
+
+    def __init__(self, least_bytes: int = LEAK_BYTES + _STILL_GROWING) -> None:
+        self.bytes = 0  # Held by the latest batches that are all still alive.
+        self._least_bytes = least_bytes
+        self._sampled: list[_Sampled] = []
+        self._skip = 0.0
+        self._window = 0
+
+    def add(self, batch: Any, count: int = 1) -> str | None:
+        """Call with every batch, or with the last of `count`."""
+        self._skip -= count
+        if self._skip > 0:
+            return None
+        sampled = self._sampled
+        if sampled and self._skip < 0:
+            sampled[-1] = sampled[-1]._replace(stands_for=sampled[-1].stands_for - int(self._skip))
+        # The loop's own variable may still hold the newest.
+        dropped = [at for at, one in enumerate(sampled[:-1]) if not one.is_kept()]
+        if dropped:
+            self._window = max(self._window, sum(one.stands_for for one in sampled[1:-1]))
+            del sampled[: dropped[-1] + 1]
+        batches = sum(one.stands_for for one in sampled)
+        self.bytes = kept = sum(one.stands_for * one.size for one in sampled)
+        parts = _large_parts(batch)
+        size = sum(size for _, size in parts)
+        self._skip = stride = max(1, min(8 * MB // (size + 1), 512))
+        sampled.append(_Sampled(stride, size, footprint(), parts))
+        del sampled[: -self._MOST_SAMPLED]
+        many = batches >= max(
+            self._LEAST_BATCHES // (1 if kept < 4000 * MB else 2), 2 * self._window
+        )
+        # Samples that the dataset itself holds stay alive too, but take no new memory.
+        mapped, _, anonymous = map(operator.sub, sampled[-1].footprint, sampled[0].footprint)
+        new = max(mapped, anonymous) > kept / 4  # Holes in the heap fill with no new mapping.
+        if not (many and new and kept > self._least_bytes):
+            return None
+        self._skip, self._sampled = float("inf"), []
+        return (
+            f"The loop keeps every batch: the last {batches:,} are all still alive, and hold "
+            f"{format_bytes(kept)} of memory that is still growing. itertools.cycle(loader) does "
+            "this: use `while True: yield from loader` instead. If you collect batches, keep only "
+            "the fields that you need."
+        )
+
+
+def _large_parts(batch: Any) -> list[tuple["weakref.ref[Any]", int]]:
+    parts, counted = [], set()
+    for _, value, weight in walk({"batch": batch}, budget=96, share=8):
+        if any(is_a(value, *kind) for kind in _BULK):
+            identity, size = payload(value)
+            if identity not in counted:
+                counted.add(identity)
+                parts.append((weakref.ref(value), int(size * weight)))
+    return parts

@@ -1,0 +1,1 @@
+"""Walking the objects that a dataset holds."""

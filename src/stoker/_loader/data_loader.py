@@ -1,0 +1,281 @@
+"""`stoker.DataLoader`: torch's arguments, stoker's engine."""
+
+import copy
+import importlib
+import inspect
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch.utils.data import BatchSampler, Dataset, Sampler
+from torch.utils.data import DataLoader as StockLoader
+
+from stoker._engine import checkpoint
+from stoker._engine.backends import pool_makers
+from stoker._engine.iterator import BatchIterator
+from stoker._engine.loader_state import loader_state_of
+from stoker._engine.settings import (
+    DEFAULT_OPTIONS,
+    check_options,
+    count_workers,
+    index_sampler_of,
+    read_settings,
+)
+from stoker._engine.stats import Stats
+from stoker._integrations import is_disabled
+from stoker._loader import fallback
+from stoker._loader.gather import gather
+from stoker._sampling.passes import assumed_pass
+from stoker._sampling.source_batches import SourceBatches, index_sampler_for
+from stoker._transport.device import OnDevice
+from stoker._util import events, torch_private
+from stoker._util.errors import StokerError
+
+_Sample_co = TypeVar("_Sample_co", covariant=True)
+_Self = TypeVar("_Self", bound="DataLoader[Any]")
+_STOCK_HAS_IN_ORDER = "in_order" in inspect.signature(StockLoader.__init__).parameters
+_STAND_IN = "_stoker_stand_in"
+
+
+class DataLoader(StockLoader[_Sample_co]):
+    """A drop-in for `torch.utils.data.DataLoader`: the same batches, sooner, in bounded memory.
+
+    It takes every argument of torch's loader, and `num_workers` may be "auto". Beside those:
+
+    Args:
+        threads: concurrent `__getitem__` calls per worker, for datasets that wait on I/O.
+        memory: bytes, or a text such as "2GB", for batches in flight plus the workers' private
+            growth. "auto" shares half of the free memory among the host's ranks.
+        device: batches arrive on this device.
+        on_error: "skip" reports a sample that raises or cannot be collated, and goes on without it.
+        skip_limit: the share of an epoch's samples that may be skipped before the loader raises.
+        backend: "ray" runs the workers on a Ray cluster.
+        speedups: exact fast paths for Pillow, torchvision, `np.load` and `torch.load`.
+    """
+
+    __module__ = "stoker"
+    _prefetch_chosen = False
+    _stoker_chosen: Mapping[str, Any] = {}
+    _stoker_auto_workers: int | None = None  # What "auto" came to, until the first `iter()`.
+
+    def __init__(
+        self,
+        dataset: Dataset[_Sample_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int | Literal["auto"] = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        threads: int = 1,
+        memory: int | str = "auto",
+        device: torch.device | str | int | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        backend: Literal["local", "ray"] = "local",
+        speedups: bool = True,
+        skip_limit: float = 0.05,
+    ) -> None:
+        options = {
+            "threads": threads,
+            "memory": memory,
+            "device": device,
+            "on_error": on_error,
+            "backend": backend,
+            "speedups": speedups,
+            "skip_limit": skip_limit,
+        }
+        check_options(**options)
+        self._stoker_set_options(options)
+        # Lightning rebuilds a loader from the arguments of the outermost `__init__` that it has
+        # seen, and from what was assigned after that. If this module is first imported inside one
+        # of its hooks, that is torch's: hence keywords, and the options again afterwards.
+        super().__init__(
+            dataset,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=count_workers(num_workers),
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            **({"in_order": in_order} if _STOCK_HAS_IN_ORDER else {}),
+        )
+        self.in_order = in_order
+        self._prefetch_chosen = prefetch_factor is not None
+        self._stoker_auto_workers = self.num_workers if isinstance(num_workers, str) else None
+        self._stoker_set_options(options)
+        index_sampler_of(self)  # Refuses a sampler that a Mix cannot follow.
+
+    def _stoker_options(self) -> dict[str, Any]:
+        """A subclass may have a `device` or `backend` of its own, so only its arguments count."""
+        shown = vars(self) if type(self) is DataLoader else {}
+        chosen = {**DEFAULT_OPTIONS, **self._stoker_chosen}
+        return {name: shown.get(name, value) for name, value in chosen.items()}
+
+    def _stoker_set_options(self, options: Mapping[str, Any]) -> None:
+        """Also as attributes, where the name is free: Lightning rebuilds a loader from them."""
+        earlier, self._stoker_chosen = self._stoker_chosen, dict(options)
+        for name, value in options.items():
+            is_taken = hasattr(type(self), name) or (
+                name in vars(self)
+                and (name not in earlier or vars(self)[name] is not earlier[name])
+            )
+            if type(self) is DataLoader or not is_taken:
+                setattr(self, name, value)
+
+    def _stoker_count_workers(self) -> None:
+        """A launcher may start its ranks only after the script has made its loaders."""
+        is_auto = (
+            self.num_workers == self._stoker_auto_workers and not loader_state_of(self).has_begun
+        )
+        if is_auto or isinstance(self.num_workers, str):
+            count = count_workers("auto" if is_auto else self.num_workers)
+            vars(self).update(num_workers=count, _stoker_auto_workers=count)
+
+    def _stoker_take_after(self, model: "DataLoader[Any]", *, stands_in: bool) -> None:
+        """Finish a framework's copy of `model`, which may from now on be run in its place."""
+        self._stoker_set_options(model._stoker_options())
+        self._prefetch_chosen = model._prefetch_chosen
+        self._stoker_auto_workers = model._stoker_auto_workers
+        if stands_in:
+            vars(model)[_STAND_IN] = _StandIn(self)
+
+    def _stoker_in_use(self) -> "DataLoader[Any]":
+        """This loader, or the copy that a framework runs in its place."""
+        reference = vars(self).get(_STAND_IN)
+        stand_in = reference and reference()
+        return self if stand_in is None else stand_in
+
+    def _stoker_spelled_out(self, sampler: Any = None) -> "DataLoader[Any]":
+        """A twin for code that knows nothing of a Mix's `batch_sizes`; without those, itself."""
+        batches = index_sampler_of(self)
+        if not isinstance(batches, SourceBatches):
+            return self
+        if sampler is not None:
+            batches = index_sampler_for(self.dataset, BatchSampler(sampler, 1, self.drop_last))
+        twin = copy.copy(self)
+        collate_fn = read_settings(self).spec.collate_fn
+        vars(twin).update(batch_sampler=batches, batch_size=None, collate_fn=collate_fn)
+        return twin
+
+    def _stoker_before_iter(self) -> None:
+        """For `install`'s subclass, which has no `__iter__` of its own so that it stays plain."""
+
+    def _stoker_state(self, end_epoch: bool) -> dict[str, Any]:
+        # A subclass that only wraps another loader may never have run torch's `__init__`.
+        if "dataset" not in vars(self) or uses_stock_engine(self):
+            return {}
+        return checkpoint.save(read_settings(self), loader_state_of(self), end_epoch)
+
+    def _stoker_up_to_date(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A state of this loader that was taken before the step, with the step's random draws."""
+        if "globals" not in state:
+            return state
+        return checkpoint.brought_up_to_date(read_settings(self), loader_state_of(self), state)
+
+    def __iter__(self) -> Any:
+        self._stoker_before_iter()
+        vars(self).pop(_STAND_IN, None)
+        if uses_stock_engine(self):
+            self._stoker_count_workers()
+            loader_state_of(self).has_begun = True
+            batches = super(DataLoader, self._stoker_spelled_out()).__iter__()
+            device = self._stoker_options()["device"]
+            return batches if device is None else OnDevice(batches, device)
+        events.emit("iter_begin", loader=self)
+        settings, length = read_settings(self), torch_private.reported_stream_length(self)
+        if settings.persistent and isinstance(self._iterator, BatchIterator):
+            self._iterator.restart(settings, length)
+            return self._iterator
+        if settings.spec.workers:
+            self.check_worker_number_rationality()
+        iterator: Any = BatchIterator(settings, loader_state_of(self), length)
+        if settings.persistent:
+            self._iterator = iterator  # Lightning stops persistent workers by dropping this.
+        return iterator
+
+    def check_worker_number_rationality(self) -> None:
+        is_local = self._stoker_options()["backend"] == "local"
+        if is_local and not isinstance(self.num_workers, str):
+            super().check_worker_number_rationality()
+
+    def __len__(self) -> int:
+        index_sampler = index_sampler_of(self)
+        return len(index_sampler) if isinstance(index_sampler, SourceBatches) else super().__len__()
+
+    def stats(self) -> Stats:
+        """Totals over all epochs so far."""
+        return loader_state_of(self._stoker_in_use()).stats._copy()
+
+    def gather(self, values: Any) -> Any:
+        """All ranks' values in the sampler's order, without its padding.
+
+        Call it on every rank after a pass, with a value per sample in the order that they came:
+        a tensor, a dict of tensors or a list. With no process group it returns its input.
+        """
+        loader = self._stoker_in_use()
+        if uses_stock_engine(loader):
+            return gather(assumed_pass(loader.sampler, loader.batch_size, loader.drop_last), values)
+        return gather(loader_state_of(loader).log, values)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loop stands. After an epoch's last batch, that is the next epoch's start."""
+        return self._stoker_state(False)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next `iter()` carry on from `state`. An empty one means a fresh start."""
+        if uses_stock_engine(self) and state:
+            raise StokerError(
+                "this loader runs on torch's own engine, which cannot resume: its dataset is a "
+                "DataPipe, it uses torch's private iterator or a multiprocessing_context of its "
+                "own, or STOKER_DISABLE is set"
+            )
+        checkpoint.load(read_settings(self), loader_state_of(self), state)
+
+    def close(self) -> None:
+        """Stop the workers and free shared memory. Batches stay valid, and the loader usable."""
+        torch_private.take_persistent_iterator(self)
+        loader_state_of(self).close()
+        loader_state_of(self._stoker_in_use()).close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _StandIn(weakref.ref[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def _make_ray_pool(*arguments: Any) -> Any:
+    return importlib.import_module("stoker._backends.ray.pool").make_pool(*arguments)
+
+
+def uses_stock_engine(loader: StockLoader[Any]) -> bool:
+    return is_disabled() or torch_private.is_datapipe(loader.dataset) or fallback.applies(loader)
+
+
+pool_makers["ray"] = _make_ray_pool

@@ -1,1 +1,0 @@
-"""What comes next: index order, mixing, seeds, position. No processes, no I/O."""

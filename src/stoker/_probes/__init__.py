@@ -1,1 +1,0 @@
-"""Measurements of the host, of processes and of datasets, shared by the loader and the doctor."""

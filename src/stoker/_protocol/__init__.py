@@ -1,0 +1,1 @@
+"""Every message between the training process and a worker."""

@@ -1,0 +1,151 @@
+"""What the trainer and its workers say to each other, whatever carries it."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from stoker._checkpoint.cursor import Cursor
+from stoker._guards.dataset_changes import Changes
+from stoker._speedups.session import Usage
+from stoker._transport.serialization import SerializedBatch
+
+
+@dataclass
+class WorkerSpec:
+    """All that a worker needs of one loader. It is sent as one object, so aliases survive."""
+
+    name: int
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], None] | None
+    workers: int
+    batched: bool
+    is_stream: bool
+    batch_size: int | None
+    drop_last: bool
+    threads: int
+    skips_errors: bool
+    speedups: bool
+
+    def roots(self) -> dict[str, Any]:
+        """The user's objects, by the names that messages give them."""
+        return {"dataset": self.dataset, "collate_fn": self.collate_fn}
+
+
+class Begin(NamedTuple):
+    """Start an epoch as logical worker `worker` of a job."""
+
+    spec: int
+    worker: int
+    base_seed: int
+    round: int  # Earlier epochs that persistent workers served; they are set up only once.
+    cursor: Cursor | None  # Where to pick a stream up.
+    changes: Changes | None = None  # To the trainer's dataset, since persistent workers started.
+
+
+class Mode(enum.IntEnum):
+    WHOLE = 0
+    PROBE = 1  # As WHOLE, but report the first sample's size, and stop there if it is large.
+    PART = 2
+
+
+class Task(NamedTuple):
+    id: int
+    spec: int
+    batch: int
+    worker: int
+    keys: Any
+    position: int  # Of the batch's first sample in the epoch.
+    size: int  # Rows in the whole batch.
+    mode: int = Mode.WHOLE.value
+    first_row: int = 0
+    part: int = 0
+    large: int = 0  # For PROBE: the batch bytes from which to stop.
+    excluded: tuple[int, ...] = ()  # Rows that kill workers, and are skipped.
+    serial: bool = False  # No threads, so that a crash points at one sample.
+    switched_off: tuple[tuple[str, str], ...] = ()  # Speedups that failed a check in any process.
+
+
+class Allowance(NamedTuple):
+    """Private growth past which a worker retires. None: only when the host is nearly full."""
+
+    nbytes: int | None
+
+
+class Failure(NamedTuple):
+    """An exception in a form that always travels."""
+
+    kind: SerializedBatch | None  # Its class.
+    name: str
+    text: str
+    row: int = 0
+
+
+class Skip(NamedTuple):
+    row: int
+    where: str
+    reason: str
+
+
+class Sized(NamedTuple):
+    """The answer to a PROBE. If `stopped`, the task is over and the worker keeps the sample."""
+
+    task: int
+    nbytes: int
+    divisible: bool
+    stopped: bool
+    computes: bool = False  # The sample took a core, as opposed to waiting for I/O.
+
+
+class Done(NamedTuple):
+    task: int
+    serialized: (
+        SerializedBatch | None
+    )  # A batch, or a PART's share. None on failure, or if no row is left.
+    nbytes: int = 0  # Of the whole batch.
+    rows: int = 0
+    seconds: float = 0.0
+    failure: Failure | None = None
+    skips: tuple[Skip, ...] = ()
+    cursor: Cursor | None = None  # For a stream; its `saved` is a Serialized batch.
+    sources: dict[int, tuple[int, float]] | None = None  # For a Mix: samples and seconds.
+    in_place: bool = False
+    speedups: Usage | None = None
+
+
+class Note(NamedTuple):
+    """Evidence for the trainer's guards."""
+
+    spec: int
+    worker: int
+    topic: str
+    content: Any
+
+
+class Vitals(NamedTuple):
+    growth: int
+    busy_seconds: float  # Spent on tasks since the last report,
+    blocked_seconds: float  # and of that, neither computing nor waiting for a core.
+
+
+class Retiring(NamedTuple):
+    """The worker has outgrown its allowance and takes no more tasks."""
+
+    growth: int
+
+
+class CannotStart(NamedTuple):
+    text: str
+
+
+class Died(NamedTuple):
+    """From the pool, not from the worker."""
+
+    how: str  # Such as "(pid 12) is killed by signal: Killed".
+    activity: list[tuple[int, int]]  # The (task, row) pairs that it was busy with.
+    last_words: str = ""
+
+
+Command = Begin | Task | Allowance
+Reply = Done | Sized | Note | Vitals | Retiring | CannotStart | Died

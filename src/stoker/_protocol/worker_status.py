@@ -1,0 +1,39 @@
+"""A few shared integers that tell the trainer what a worker is doing, even once it is dead."""
+
+# Stand-ins for a row, where a worker is not inside one sample.
+WHOLE_BATCH, COLLATING, SENDING, STARTING = -1, -2, -3, -4
+TASK_IDS = 1 << 31  # Ids wrap around here.
+_ROW_BIAS = 8
+_STOP, _FIRST_THREAD = 0, 1
+
+
+class Stopped(BaseException):
+    """The trainer wants no more batches. Not an Exception, so that no dataset catches it."""
+
+
+class WorkerStatus:
+    """One worker's cells: a stop flag, then one for each of its threads."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self._cells = memory.cast("q")
+
+    @staticmethod
+    def size(threads: int) -> int:
+        return 8 * (_FIRST_THREAD + 1 + threads)
+
+    def enter(self, task: int, row: int, thread: int = 0) -> None:
+        cells = self._cells
+        if cells[_STOP]:
+            raise Stopped
+        cells[_FIRST_THREAD + thread] = task << 32 | row + _ROW_BIAS
+
+    def leave(self, thread: int = 0) -> None:
+        self._cells[_FIRST_THREAD + thread] = 0
+
+    def stop(self) -> None:
+        self._cells[_STOP] = 1
+
+    def activity(self) -> list[tuple[int, int]]:
+        """The (task, row) of each busy thread."""
+        marks = self._cells[_FIRST_THREAD:].tolist()
+        return sorted((mark >> 32, (mark & 0xFFFFFFFF) - _ROW_BIAS) for mark in marks if mark)

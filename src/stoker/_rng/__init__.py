@@ -1,0 +1,1 @@
+"""The states and seeds of random generators."""

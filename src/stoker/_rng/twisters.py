@@ -1,0 +1,98 @@
+"""The memory of the global generators, which are all Mersenne Twisters.
+
+Writing a state there is far quicker than a call to `seed`. Each layout is checked against the
+generator's public state; where it is another, the public calls do the work.
+"""
+
+import ctypes
+import functools
+import random
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from stoker._util.torch_private import TWISTER_MARK, twister_address
+
+WORDS = 624
+# The fields of torch's TWISTER_MARK, in 32-bit words. The initial seed takes the first two.
+_LEFT, _NEXT, _STATE, _HOLDS_FLOAT, _HOLDS_DOUBLE = 2, 4, 5, 631, 634
+
+
+class Twister(NamedTuple):
+    """A generator. To seed it, assign to `words[:]`, and give each field its value."""
+
+    words: Any
+    # Its position in the words, and whether it holds the second of two normal draws.
+    resets: Sequence[tuple[memoryview, int]] = ()
+
+
+class _Setter(NamedTuple):
+    """Stands in for `words` where the memory cannot be reached."""
+
+    seed: Callable[[np.ndarray], None]
+
+    def __setitem__(self, _: slice, words: memoryview) -> None:
+        self.seed(np.asarray(words))
+
+
+def _words_at(address: int, count: int, owner: object) -> memoryview:
+    memory: Any = (ctypes.c_char * (4 * count)).from_address(address)
+    memory.owner = owner
+    return memoryview(memory).cast("B").cast("I")
+
+
+def of_numpy() -> Twister:
+    engine = getattr(np.random, "get_bit_generator", lambda: None)()
+    legacy, offset = getattr(np.random.get_state, "__self__", None), _has_gauss_offset()
+    if type(engine) is np.random.MT19937 and type(legacy) is np.random.RandomState and offset > 0:
+        state: Any = engine.state["state"]
+        memory = _words_at(engine.ctypes.state_address, WORDS + 1, engine)
+        if (memory[0], memory[WORDS]) == (state["key"][0], state["pos"]):
+            has_gauss = _words_at(id(legacy) + offset, 1, legacy)
+            return Twister(memory[:WORDS], [(memory[WORDS:], 0), (has_gauss, 0)])
+    return Twister(_Setter(lambda words: np.random.seed(words[:8])))
+
+
+@functools.cache
+def _has_gauss_offset() -> int:
+    """Where in a `RandomState` the flag lies that says it holds a normal draw, or -1."""
+    probe, held = np.random.RandomState(0), 0.123456789
+    probe.set_state(("MT19937", np.ones(WORDS, np.uint32), 0, 1, held))
+    return ctypes.string_at(id(probe), type(probe).__basicsize__).find(struct.pack("id", 1, held))
+
+
+def python_generator() -> Any:
+    """The instance behind the functions of `random`. Its `gauss_next` is a held normal draw."""
+    return getattr(random.getstate, "__self__", None) or random.Random()
+
+
+def of_random() -> Twister:
+    generator = getattr(random.getstate, "__self__", None)
+    if sys.implementation.name == "cpython" and type(generator) is random.Random:
+        *words, position = random.getstate()[1]
+        memory = _words_at(id(generator) + object.__basicsize__, WORDS + 1, generator)
+        if (memory[0], memory[1]) == (position, words[0]):
+            return Twister(memory[1:], [(memory, 0)])
+    return Twister(_Setter(lambda words: random.seed(words[:8].tobytes())))
+
+
+def of_torch(initial_seed: int) -> Twister:
+    """`torch.initial_seed()` goes on returning `initial_seed`."""
+    generator = torch.default_generator
+    if address := twister_address(generator):
+        memory = _words_at(address, -(-TWISTER_MARK.size // 4), generator)
+        fields = dict(enumerate(struct.unpack("2I", struct.pack("Q", initial_seed))))
+        fields |= {_LEFT: 1, _NEXT: 0, _HOLDS_FLOAT: 0, _HOLDS_DOUBLE: 0}
+        resets = [(memory[at:], value) for at, value in fields.items()]
+        return Twister(memory[_STATE : _STATE + WORDS], resets)
+    state = torch.Generator().manual_seed(initial_seed).get_state()
+
+    def seed(words: np.ndarray) -> None:  # torch.manual_seed would use only 32 bits.
+        state.numpy()[24 : 24 + 8 * WORDS].view(np.uint64)[:] = words
+        generator.set_state(state)
+
+    return Twister(_Setter(seed))

@@ -1,0 +1,1 @@
+"""What comes next: the order of indices, mixing, and each rank's share."""

@@ -1,0 +1,1 @@
+"""Measurements of the host and of its processes."""

@@ -1,0 +1,37 @@
+"""Tiny batches that are all alike, for which setting up costs more than the rows do."""
+
+from typing import NamedTuple
+
+from stoker._transport.rows import RowWriter
+from stoker._transport.serialization import SerializedBatch
+from stoker._util.torch_private import collate_map
+
+
+class ReusableBatch(NamedTuple):
+    """A finished batch's writer and serialized batch, which serve the next one but for the bytes."""
+
+    writer: RowWriter
+    size: int
+    end: int
+    serialized: SerializedBatch
+    rules: dict[object, object]  # Of the default collate, which a dataset may add to.
+
+    @staticmethod
+    def of(
+        writer: RowWriter, size: int, end: int, serialized: SerializedBatch
+    ) -> "ReusableBatch | None":
+        share = writer.share
+        if serialized.inline is None or None in share.layout.fields or len(share.placed) != size:
+            return None
+        if writer.segment is None or writer.segment.view.obj is not serialized.inline:
+            return None
+        return ReusableBatch(writer, size, end, serialized, dict(collate_map))
+
+    def suits(self, size: int) -> bool:
+        return size == self.size and self.rules == collate_map
+
+    def cast(self) -> SerializedBatch:
+        """The serialized batch of the rows that the writer now holds."""
+        pickled, spans, inline, nbytes = self.serialized
+        assert inline is not None
+        return SerializedBatch(pickled, spans, inline[:], nbytes)

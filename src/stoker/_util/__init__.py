@@ -1,0 +1,1 @@
+"""Errors, sizes and other small helpers that every folder may use."""

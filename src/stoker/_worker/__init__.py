@@ -1,0 +1,1 @@
+"""All that runs in a worker: turning a task into a batch."""

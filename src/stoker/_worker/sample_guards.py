@@ -1,0 +1,89 @@
+"""The guards that run where samples are loaded. Their findings go to the trainer as notes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from stoker._guards.cloned_generators import GeneratorWatch
+from stoker._guards.leaks import LeakWatch
+from stoker._guards.repeats import STREAM_DIGESTS, digest
+from stoker._protocol.messages import WorkerSpec
+from stoker._rng.generators import States, capture_globals
+
+_REUSED = (
+    "A sample changed while the rest of its batch was loading: {name} reuses the same buffer "
+    "for several samples, so the collate function sees them overwritten. Return a new object, "
+    "or a .clone() or .copy(), for each sample."
+)
+_THREADED_DRAWS = (
+    "{name} draws from the global generator of {generators} while threads={threads}. The draws "
+    "are still random, but threads share that generator, so a seed no longer repeats them. For "
+    "repeatable runs use threads=1, or draw from a generator seeded with the sample's index."
+)
+
+
+class SampleGuards:
+    """`tell(topic, content)` is how it speaks."""
+
+    def __init__(
+        self, spec: WorkerSpec, tell: Callable[[str, Any], None], leaks: LeakWatch | None
+    ) -> None:
+        """With no `leaks` of the trainer's own, it runs in a worker."""
+        self._spec = spec
+        self._tell = tell
+        self._generators = None if leaks else GeneratorWatch(spec.roots())
+        self._leaks = leaks or LeakWatch(spec.roots(), in_worker=True)
+        self._reuse_checks = 2
+        self._first: tuple[Any, int | None] | None = None
+        self._digests: list[int | None] | None = None
+        self._threaded_states: States | None = None
+        self._threaded_checks = 16 if spec.threads > 1 and not spec.is_stream else 0
+
+    def begin_stream(self) -> Callable[[Any], None] | None:
+        """A function to show the stream's items to, where other workers have a stream too."""
+        self._digests = [] if self._spec.workers > 1 else None
+        return None if self._digests is None else self._see_item
+
+    def _see_item(self, item: Any) -> None:
+        if self._digests is not None:
+            self._digests.append(digest(item))
+            if len(self._digests) == STREAM_DIGESTS:
+                self.end_stream()
+
+    def end_stream(self) -> None:
+        if self._digests is not None:
+            self._tell("items", self._digests)
+            self._digests = None
+
+    def first_sample(self, sample: Any) -> None:
+        """Of a batch whose samples are held until all are loaded."""
+        if self._reuse_checks:
+            self._reuse_checks -= 1
+            self._first = sample, digest(sample)
+
+    def all_samples(self) -> None:
+        if self._first is not None:
+            (sample, before), self._first = self._first, None
+            if before is not None and digest(sample) not in (before, None):
+                self._reuse_checks = 0
+                self._tell("reuse", _REUSED.format(name=type(self._spec.dataset).__name__))
+
+    def before_threads(self) -> None:
+        if self._threaded_checks:
+            self._threaded_states = capture_globals()
+
+    def after_threads(self) -> None:
+        if self._threaded_states is not None:
+            before, now, self._threaded_states = self._threaded_states, capture_globals(), None
+            self._threaded_checks -= 1
+            if moved := [name for name in before if before[name] != now[name]]:
+                self._threaded_checks = 0
+                name, threads = type(self._spec.dataset).__name__, self._spec.threads
+                text = _THREADED_DRAWS.format(name=name, generators=moved[0], threads=threads)
+                self._tell("threaded draws", text)
+
+    def after_batch(self, keys: Any) -> None:
+        self._first = None
+        if text := self._leaks.check(keys if type(keys) is list else ()):
+            self._tell("leak", text)
+        if self._generators is not None and (evidence := self._generators.observe()):
+            self._tell("generators", evidence)

@@ -1,0 +1,243 @@
+"""Reading one copy of an iterable dataset, and picking it up again where it stood."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from stoker._checkpoint.cursor import Cursor
+from stoker._guards.repeats import digest
+from stoker._protocol.messages import Skip, WorkerSpec
+from stoker._protocol.worker_status import WorkerStatus
+from stoker._rng import generators
+from stoker._sampling.throttle import Throttle
+from stoker._speedups.session import Speedups
+from stoker._util import plain_values
+from stoker._util.errors import StokerError
+from stoker._worker.failures import SampleError, summary
+from stoker._worker.stream_state import StreamState
+
+_NOTHING = object()
+_MOST_FAILURES_IN_A_ROW = 1000  # A stream that only ever raises must still come to an end.
+
+
+class StreamReader:
+    def __init__(
+        self, spec: WorkerSpec, status: WorkerStatus, speedups: Speedups, in_worker: bool
+    ) -> None:
+        self.skips: list[Skip] = []
+        self.watch: Callable[[Any], None] | None = None
+        self.ended = False
+        self.spec = spec
+        self._status = status
+        self._speedups = speedups
+        self._in_worker = in_worker
+        self._iterator: Iterator[Any] = iter(())
+        self._batches = self._items = self._first_item = 0
+        self._check: int | None = None
+        self._last: Any = _NOTHING
+        self._state = StreamState(spec.dataset)
+        self._throttle = Throttle()
+        self._opened_at = Cursor()
+        self._before_batch: tuple[int, Any, int | None] = 0, _NOTHING, None
+        self._last_saved = Cursor()
+        self._moved = False
+        self._at_start: generators.States = {}  # In the trainer: what a replay has to draw from.
+
+    def open(self, cursor: Cursor | None) -> None:
+        """Start an epoch, or pick one up at `cursor`."""
+        cursor = self._opened_at = self._last_saved = cursor or Cursor()
+        saved, states = cursor.saved or {}, cursor.generators or {}
+        self._state.load(saved)
+        if self._in_worker:
+            generators.restore(generators.GLOBALS, states)
+        if cursor.ended:
+            self.ended, self._batches, self._check = True, cursor.batches, cursor.check
+        elif not cursor.batches:
+            with generators.borrowed({} if self._in_worker else states):
+                self._iterator = self._state.begin(saved)
+            if not self._in_worker:
+                self._at_start = self._state.at_iter
+                self._opened_at = cursor._replace(generators=self._at_start or None)
+        else:
+            with contextlib.ExitStack() as stack:
+                if not self._in_worker:  # The training process's generators are not ours to move.
+                    stack.enter_context(generators.globals_preserved())
+                    generators.restore(generators.GLOBALS, states)
+                    self._at_start = states
+                self._batches = cursor.saved_at
+                start = self._state.carry_on if cursor.saved_at else self._state.begin
+                self._iterator = start(saved)
+                self._replay(cursor, self.spec.collate_fn)
+            self._moved = False
+
+    def _replay(self, cursor: Cursor, collate: Callable[[Any], Any]) -> None:
+        if self._batches == cursor.batches:
+            self._check = cursor.check
+            return
+        watch, self.watch = self.watch, None
+        while self._batches < cursor.batches and not self.ended:
+            try:
+                items = list(self.items(0))
+                if items:
+                    collate(items if self.spec.batched else items[0])  # For its random draws.
+            except Exception:  # It was reported when it first happened.
+                continue
+        self.skips.clear()
+        self.watch = watch
+        check = self._check if self._in_worker else self._digest_last()
+        if self._batches != cursor.batches or check is None or check != cursor.check:
+            reason = "its items cannot be compared" if check is None else "it gave other items"
+            raise StokerError(
+                f"cannot pick {type(self.spec.dataset).__name__} up after {cursor.batches} "
+                f"batches: replayed from the same seed, {reason}, so samples could be lost or "
+                "repeated. Make it repeatable, or give it state_dict() and load_state_dict()."
+            )
+
+    def items(self, task: int) -> Iterator[Any]:
+        """The items of the next batch; none if the stream is used up."""
+        if self.ended:
+            return
+        self._begin_batch()
+        self._last, failure, count, in_a_row = _NOTHING, None, 0, 0
+        self._first_item = self._items
+        size = self.spec.batch_size or 1
+        get = self._speedups.around(next)
+        while count < size:
+            self._status.enter(task, count)
+            try:
+                self._last = self._next_early() if self._state.early else get(self._iterator)
+            except StopIteration:
+                self.ended = True
+                self._batches -= not self._items and not self._opened_at.batches
+                if failure is not None:
+                    self.skips.pop()
+                    lost = "The stream cannot go on after it, so it was not skipped."
+                    raise SampleError(failure, f"{self._where()} {lost}") from None
+                return
+            except Exception as error:
+                in_a_row = in_a_row + 1 if failure is not None else 1
+                if not self.spec.skips_errors or in_a_row > _MOST_FAILURES_IN_A_ROW:
+                    raise SampleError(error, self._where()) from None
+                failure = error
+                self.skips.append(self._skip(self._items, summary(error)))
+                self._items += 1
+                continue
+            failure = None
+            count += 1
+            self._items += 1
+            if self.watch is not None:
+                self.watch(self._last)
+            if count == size and self._in_worker:
+                self._digest_last()  # Before a collate function can change the item.
+            yield self._last
+
+    def _skip(self, item: int, reason: str) -> Skip:
+        info = get_worker_info()
+        where = f" in worker {info.id}" if self._in_worker and info else ""
+        return Skip(item, f"item {item} of {type(self.spec.dataset).__name__}{where}", reason)
+
+    def skip_rows(self, misfits: list[Skip]) -> None:
+        """Add the last batch's misfits to `skips`, under their numbers in the stream."""
+        failed = {skip.row for skip in self.skips}
+        items = [item for item in range(self._first_item, self._items) if item not in failed]
+        self.skips = sorted([*self.skips, *(self._skip(items[s.row], s.reason) for s in misfits)])
+
+    def _begin_batch(self) -> None:
+        if not (self._batches or self._in_worker or self._opened_at.batches):
+            self._at_start = generators.capture_globals() | self._at_start
+        if not self._in_worker:
+            self._before_batch = self._batches, self._last, self._check
+        self._moved = True
+        self._batches += 1
+
+    def _next_early(self) -> Any:
+        try:
+            return self._speedups.load(self._state.next_early, self._iterator)
+        except StopIteration:
+            if not self._state.was_at_end():
+                raise
+        self._state.load({})
+        self._iterator = self._state.begin({})
+        self._state.was_at_end()  # A second time it is simply empty.
+        return self._speedups.load(self._state.next_early, self._iterator)
+
+    def take(self) -> list[Any]:
+        """As `items`, for the trainer, where nothing watches each item."""
+        if self.spec.skips_errors or self._state.early or self.ended:
+            return list(self.items(0))
+        size = self.spec.batch_size or 1
+        items: list[Any] = []
+        self._begin_batch()
+        try:
+            self._speedups.load(items.extend, itertools.islice(self._iterator, size), size)
+        except Exception as error:
+            self._items += len(items)
+            raise SampleError(error, self._where()) from None
+        self._items += len(items)
+        self.ended = len(items) < size
+        if not self.ended:
+            self._last = items[-1]
+        return items
+
+    def _where(self) -> str:
+        name = type(self.spec.dataset).__name__
+        return f"It was raised by {name} after {self._items} items of this epoch."
+
+    def is_whole(self, count: int) -> bool:
+        """Whether `count` items make a batch to deliver."""
+        return count > 0 and not (self.spec.drop_last and count < (self.spec.batch_size or 1))
+
+    def _digest_last(self) -> int | None:
+        if self._last is not _NOTHING:
+            self._check = digest(self._last)
+        return self._check
+
+    def cursor(self) -> Cursor:
+        """Where the stream stands."""
+        if not self._moved:  # A lazy stream has not yet looked at the state that it was given.
+            return self._opened_at
+        if not self._in_worker:
+            return self._cursor_in_trainer()
+        cursor = Cursor(self._batches, self._check, ended=self.ended)
+        if not (self._throttle.allows() or self.ended):
+            return cursor
+        saved = self._state.take(self._iterator, self.ended)
+        self._throttle.taken()
+        if saved is None and not self.ended:
+            return cursor
+        states = self._state.worker_generators()
+        return cursor._replace(saved=saved, saved_at=self._batches, generators=states)
+
+    def _cursor_in_trainer(self) -> Cursor:
+        cursor = Cursor(self._batches, self._digest_last(), ended=self.ended)
+        if (saved := self._state.take(self._iterator, self.ended)) is not None:
+            self._last_saved = cursor._replace(
+                saved=plain_values.copy_of(saved), saved_at=self._batches
+            )
+            return self._last_saved
+        return cursor if self.ended else cursor._replace(generators=self._to_replay_from())
+
+    def _to_replay_from(self) -> generators.States:
+        if self._opened_at.batches:
+            return self._at_start
+        return generators.changed(self._at_start, generators.capture_globals())
+
+    @property
+    def batches(self) -> int:
+        return self._batches
+
+    def cursor_before_batch(self) -> Cursor:
+        """In the trainer, where the stream stood before the batch that it began last.
+
+        Its own state has moved on since, so it is replayed from the last one that was taken.
+        """
+        batches, last, check = self._before_batch
+        if batches == self._opened_at.batches:
+            return self._opened_at
+        known = self._last_saved if self._last_saved.batches <= batches else self._opened_at
+        check = check if last is _NOTHING else digest(last)
+        states = known.generators if known.saved_at else self._to_replay_from()
+        return Cursor(batches, check, known.saved, known.saved_at, states)
