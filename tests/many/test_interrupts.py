@@ -119,7 +119,8 @@ class Arrivals(torch.utils.data.IterableDataset):
 )
 def test_as_a_workers_batch_is_handed_over(dataset):
     def make():
-        return DataLoader(dataset, collate_fn=lambda samples: samples, num_workers=1)
+        forked = {"num_workers": 1, "multiprocessing_context": "fork"}  # A pickle would arrive too.
+        return DataLoader(dataset, collate_fn=lambda samples: samples, **forked)
 
     def handler():
         states.append(loader.state_dict())
@@ -153,6 +154,9 @@ def test_a_batch_that_was_interrupted_in_its_dataset_is_loaded_again():
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), SystemExit(3)], ids=repr)
 @pytest.mark.parametrize("call", [1, 2, 4])
 def test_an_interrupt_while_a_batch_dies_reaches_the_loop(error, call):
+    if call == 1 and sys.version_info < (3, 11):
+        pytest.skip("unlike a signal, a tracer runs outside the `try` of a generator that resumes")
+
     def handler(*_):
         raise error
 

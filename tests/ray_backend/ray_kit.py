@@ -73,11 +73,12 @@ class Cluster:
                 _system_config={"health_check_period_ms": 500, "health_check_initial_delay_ms": 0},
             )
             _EVERY_NODE.append(head)
-            for _ in range(NODES):
-                self.add_node()
             self.address = self._cluster.address
             ray.init(address=self.address, log_to_driver=False)
             stack.callback(ray.shutdown)
+            # Only now, or an older Ray may attach the trainer to one of these.
+            for _ in range(NODES):
+                self.add_node()
             self.close = stack.pop_all().close
 
     def add_node(self, **options):

@@ -142,7 +142,7 @@ def test_a_pack_on_s3_is_read_from_every_node(load, monkeypatch, tmp_path):
 
 def test_ray_not_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(stoker.StokerError, match=r"pip install 'stoker\[ray\]'"):
+    with pytest.raises(stoker.StokerError, match="pip install ray"):
         iter(stoker.DataLoader(Numbers(), num_workers=1, backend="ray"))
 
 
