@@ -1,4 +1,4 @@
-"""The scheduler under random delays, deaths and errors, with no processes."""
+"""The scheduler and its prefetch policy under random delays, deaths and errors."""
 
 import itertools
 import random
@@ -7,13 +7,21 @@ from collections import Counter, deque
 import pytest
 
 from stoker._engine.budget import Account, Budget
-from stoker._engine.idleness import Idleness
-from stoker._engine.scheduler import Rules, Scheduler
+from stoker._engine.prefetch import IdleTime, PrefetchConfig, PrefetchHistory, PrefetchPolicy
+from stoker._engine.scheduler import Scheduler
 from stoker._protocol.messages import Done, Failure, Mode, Sized
 from stoker._sampling.sampler_iterator import IndexBatch
 
 MB = 1 << 20
 FAILURE = Failure(None, "ValueError", "bad sample")
+
+
+def schedule(policy, budget, batches, **options):
+    order = (IndexBatch(n, keys[0], len(keys), keys, None) for n, keys in enumerate(batches))
+    ids = itertools.count(1)
+    return Scheduler(
+        policy, Account(budget), lambda: next(order, None), ids, probes=True, **options
+    )
 
 
 class Simulation:
@@ -30,22 +38,26 @@ class Simulation:
         self.bad = set(shape.sample(samples, min(len(samples), shape.choice([0, 0, 1, 4]))))
         self.batch_bytes = self.rows * self.row_bytes
         self.budget = Budget(int(self.batch_bytes * shape.choice([0.3, 1, 2.5, 4, 9, 1000])))
-        rules = Rules(0, workers, shape.randint(1, 4), self.in_order, probes=True)
-        rules = rules._replace(splits=self.splits, frugal=shape.random() < 0.5)
-        rules = rules._replace(cores=shape.choice([None, 1, 2]))
-        self.scheduler = Scheduler(rules, Account(self.budget), itertools.count(1))
+        config = PrefetchConfig(
+            workers,
+            prefetch=shape.randint(1, 4),
+            splits=self.splits,
+            counts_held=shape.random() < 0.5,
+            adapts=self.in_order and shape.random() < 0.5,
+            cores=shape.choice([None, 1, 2]),
+        )
+        self.policy = PrefetchPolicy(config, PrefetchHistory())
+        self.scheduler = schedule(self.policy, self.budget, self.batches, in_order=self.in_order)
+        self.task_seconds = shape.choice([1e-4, 2e-3, 1.0])
+        self.clock = 0.0
         self.hoards = shape.random() < 0.2
         self.queues = [deque() for _ in range(workers)]
-        self.unsent = deque(enumerate(self.batches))
         self.loaded_by = {}
         self.held = 0
         self.most_bytes = 0
 
     def dispatch(self):
         scheduler = self.scheduler
-        while self.unsent and scheduler.pending() <= max(scheduler.depth(), 2 * len(self.queues)):
-            number, keys = self.unsent.popleft()
-            scheduler.add(IndexBatch(number, keys[0], len(keys), keys, None))
         while tasks := scheduler.admit():
             for task in tasks:
                 self.queues[task.worker].append(task)
@@ -76,19 +88,24 @@ class Simulation:
         if self.bad.intersection(task.keys):
             self.scheduler.done(Done(task.id, None, failure=FAILURE))
         else:
-            self.scheduler.done(Done(task.id, task.keys, nbytes, in_place=self.splits))
+            done = Done(task.id, task.keys, nbytes, in_place=self.splits)
+            seconds = self.task_seconds * self.timing.uniform(0.5, 2)
+            self.scheduler.done(done._replace(seconds=seconds))
 
     def next(self):
         scheduler = self.scheduler
+        scheduler.refill(1)
         scheduler.ask()
         self.dispatch()
         while (batch := scheduler.ready()) is None:
+            self.clock += 1
+            self.policy.on_idle([w for w, queue in enumerate(self.queues) if not queue], 1)
             self.work()
             self.dispatch()
-        if self.timing.random() < 0.1:
-            scheduler.deepen()
-            rules = scheduler.rules
-            assert scheduler.depth() <= rules.prefetch * rules.workers + rules.frugal
+        if self.policy.parts > 1:
+            self.policy.on_split_delivered(self.clock, scheduler.spare_bytes())
+            config = self.policy.config
+            assert self.policy.depth() <= config.prefetch * config.workers + config.counts_held
         scheduler.take(batch)
         parts = [done.serialized for _, done in sorted(batch.results.items())]
         if None in parts:
@@ -99,12 +116,15 @@ class Simulation:
 
     def run(self):
         delivered = []
+        self.scheduler.refill()
+        self.dispatch()
         for _ in self.batches:
             delivered.append(self.next())
             while self.held > 1 and not self.hoards:
                 self.held -= 1
                 self.scheduler.release()
-            self.dispatch()
+            if self.policy.should_dispatch(self.scheduler.admitted()):
+                self.dispatch()
             while any(self.queues) and self.timing.random() < 0.7:  # The training step.
                 self.work()
                 self.dispatch()
@@ -138,11 +158,11 @@ def test_who_loads_a_sample_never_depends_on_timing():
 
 
 def split_epoch(workers, rows, batch_bytes, batches):
-    rules = Rules(0, workers, 2, probes=True, splits=True, frugal=True)
-    scheduler = Scheduler(rules, Account(Budget(1 << 50)), itertools.count(1))
-    scheduler.presume(batch_bytes, True)
-    for number in range(batches):
-        scheduler.add(IndexBatch(number, number * rows, rows, list(range(rows)), None))
+    config = PrefetchConfig(workers, 2, splits=True, counts_held=True)
+    policy = PrefetchPolicy(config, PrefetchHistory())
+    scheduler = schedule(policy, Budget(1 << 50), [list(range(rows))] * batches)
+    scheduler.presume(batch_bytes)
+    scheduler.refill(batches)
     return scheduler
 
 
@@ -178,11 +198,11 @@ def test_a_worker_that_is_done_with_its_half_goes_on_unless_batches_are_huge(
 
 def batches_until_more_are_wanted(idle_seconds_of, is_uneven=False):
     """Each batch takes a second on four workers."""
-    idleness = Idleness(4)
+    idleness = IdleTime(4)
     for batch in range(500):
         for worker in range(4):
             idleness.add([worker], idle_seconds_of(batch, worker))
-        if idleness.wants_more(float(batch), is_uneven):
+        if idleness.is_excessive(float(batch), is_uneven):
             return batch
     return None
 

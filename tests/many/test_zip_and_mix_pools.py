@@ -12,7 +12,7 @@ from many_kit import Numbers
 from torch.utils import data
 
 from stoker import DataLoader, Mix, StokerError, StokerWarning, Zip
-from stoker._engine.scheduler import Scheduler
+from stoker._engine.prefetch import PrefetchPolicy
 
 pytestmark = pytest.mark.filterwarnings(
     "error::stoker.StokerWarning", "ignore:This DataLoader will create"
@@ -280,8 +280,8 @@ def test_an_error_in_a_mix_names_the_source(workers):
 
 
 def test_the_work_for_a_batch_does_not_grow_with_the_number_of_loaders(monkeypatch):
-    looks, depth = [], Scheduler.depth
-    monkeypatch.setattr(Scheduler, "depth", lambda self: looks.append(None) or depth(self))
+    looks, depth = [], PrefetchPolicy.depth
+    monkeypatch.setattr(PrefetchPolicy, "depth", lambda self: looks.append(None) or depth(self))
     loaders = [DataLoader(Numbers(8, 10 * n), 2, num_workers=1) for n in range(150)]
     steps = [torch.stack(step)[:, 0].tolist() for step in Zip(loaders)]
     assert steps == [[10 * n + first for n in range(150)] for first in range(0, 8, 2)]

@@ -56,7 +56,7 @@ class Engine:
         self._budget = budget
         self._dispatchers: dict[int, EpochDispatcher] = {}
         self._owners: dict[int, EpochDispatcher] = {}
-        # A dispatch looks only at these dispatchers, since a Zip may have hundreds: those that something
+        # A Zip may have hundreds of dispatchers, so a dispatch looks only at those that something
         # has happened to, and those that wait for memory.
         self._unsettled: set[EpochDispatcher] = set()
         self._wanted: dict[int, int] = {}  # Bytes, by dispatcher, as of its last dispatch.
@@ -86,7 +86,7 @@ class Engine:
                 epoch, number, self.pool, self._budget, self._ids, self._owners, stager
             )
             self._dispatchers[number] = dispatcher
-            self._wanted[number] = dispatcher.wanted_bytes()
+            self._wanted[number] = dispatcher.policy.wanted_bytes()
             dispatcher.on_release = functools.partial(
                 _released, weakref.ref(self), weakref.ref(dispatcher)
             )
@@ -99,7 +99,7 @@ class Engine:
             if order is not None and epoch.position.opens_twice:
                 order.open()
             if order is None or not order.waits_for_set_epoch():
-                dispatcher.refill(0)
+                dispatcher.scheduler.refill()
                 self._unsettled.add(dispatcher)
                 self._guarded(self._dispatch)
             return dispatcher
@@ -123,7 +123,7 @@ class Engine:
             is_waiting = False
             try:
                 self._inside = True
-                dispatcher.refill(1)
+                dispatcher.scheduler.refill(1)
                 dispatcher.scheduler.ask()
                 is_waiting = True
                 batch = self._await(dispatcher)
@@ -151,11 +151,10 @@ class Engine:
             raise StokerError(INTERRUPTED)
 
     def _after_delivery(self, dispatcher: EpochDispatcher) -> None:
-        scheduler = dispatcher.scheduler
         if dispatcher.stages():
             self._collect()
             dispatcher.stage_next()
-        if not dispatcher.is_grouped() or 4 * scheduler.vacancies() >= scheduler.depth():
+        if dispatcher.policy.should_dispatch(dispatcher.scheduler.admitted()):
             self._unsettled.add(dispatcher)
             self._dispatch()
 
@@ -163,7 +162,7 @@ class Engine:
         """Between rounds the books are whole, so a timeout or an interrupt loses nothing."""
         timeout, notices = dispatcher.epoch.settings.timeout, dispatcher.epoch.loader_state.notices
         started = ticked = heard = 0.0
-        naps, stall_reported = dispatcher.is_grouped(), False
+        naps, stall_reported = dispatcher.policy.is_grouped(), False
         while True:
             self._torn = True
             batch = dispatcher.next_ready()
@@ -172,7 +171,7 @@ class Engine:
                     heard = time.monotonic()
                     batch = dispatcher.next_ready()
                 if batch is None and dispatcher.spec.is_stream:
-                    dispatcher.refill(1)
+                    dispatcher.scheduler.refill(1)
                 self._unsettled.add(dispatcher)
                 self._dispatch()
                 batch = batch or dispatcher.next_ready()
@@ -206,8 +205,10 @@ class Engine:
                 time.sleep(_NAP_SECONDS)
             else:
                 self.pool.wait(min(_TICK_SECONDS, heard + timeout - now if timeout else 1))
-                if dispatcher.scheduler.room_to_deepen():
-                    dispatcher.idleness.add(self._idle_workers(dispatcher), time.monotonic() - now)
+                if dispatcher.policy.room_to_deepen(dispatcher.scheduler.spare_bytes()):
+                    dispatcher.policy.on_idle(
+                        self._idle_workers(dispatcher), time.monotonic() - now
+                    )
 
     def _idle_workers(self, dispatcher: EpochDispatcher) -> list[int]:
         busy = self._busy_processes()
@@ -244,7 +245,7 @@ class Engine:
                     heapq.heapreplace(waiting, _turn(dispatcher))
                 continue
             heapq.heappop(waiting)
-            self._wanted[dispatcher.number] = dispatcher.wanted_bytes()
+            self._wanted[dispatcher.number] = dispatcher.policy.wanted_bytes()
             if dispatcher.scheduler.waits_for_memory():
                 self._unsettled.add(dispatcher)
         if self.pool.slots is not None and (wanted := sum(self._wanted.values())):
@@ -316,7 +317,7 @@ class Engine:
             return
         limit = self._budget.limit
         self._wanted.update(
-            (dispatcher.number, dispatcher.wanted_bytes())
+            (dispatcher.number, dispatcher.policy.wanted_bytes())
             for dispatcher in self._unsettled
             if not dispatcher.abandoned
         )

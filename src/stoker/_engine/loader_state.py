@@ -9,6 +9,7 @@ from typing import Any
 from stoker._checkpoint.position import Position
 from stoker._engine.guards import Guards
 from stoker._engine.notices import Notices
+from stoker._engine.prefetch import PrefetchHistory
 from stoker._engine.stats import Stats
 from stoker._rng.continuation import Continuation
 from stoker._sampling.passes import PassLog
@@ -28,8 +29,7 @@ class LoaderState:
         self.loaded_state: dict[str, Any] | None = None  # Takes effect at the next `iter()`.
         self.continuation = Continuation({})
         self.is_reseeded = False  # The script seeds the generator alike before every epoch.
-        self.split_bytes: int | None = None  # The size of last epoch's batches, if they were split.
-        self.reserve = 0  # Further split batches that it took to keep the workers busy.
+        self.prefetch = PrefetchHistory()
         self.skipped_before: set[Hashable] = set()
         self.resources: dict[str, Any] = {}  # By back end: what makes the next epoch start fast.
         weakref.finalize(self, _close_all, self.resources, os.getpid()).atexit = False
