@@ -5,6 +5,9 @@ import pytest
 
 from stoker._system.memory import release_free_heap
 
+pytest.register_assert_rewrite("loader_kit")
+pytest_plugins = ["loader_fixtures"]
+
 # Every client that a test starts stays on loopback, and reports to nobody.
 os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",

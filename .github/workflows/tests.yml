@@ -38,7 +38,10 @@ jobs:
         with:
           python-version: "3.12"
       - run: python -m pip install ".[demo,pack]" hypothesis pytest pytest-timeout
-      - run: python -m pytest tests/test_package.py tests/test_any_platform.py tests/engine tests/order
+      - run: >-
+          python -m pytest tests/test_package.py tests/test_any_platform.py
+          tests/engine/test_scheduler.py tests/sampling/test_mix_order.py
+          tests/checkpoint/test_dealing_again.py
 
   versions:
     if: github.event_name == 'workflow_dispatch'

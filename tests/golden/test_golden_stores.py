@@ -12,7 +12,7 @@ import golden_datasets as golden
 import numpy as np
 import pytest
 import torch
-from storage.sample_kit import assert_same
+from sample_kit import assert_same
 
 import stoker
 from stoker._datasets import code_digest

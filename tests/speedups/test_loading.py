@@ -315,7 +315,7 @@ def test_a_sample_that_fails_after_its_row_was_written_leaves_no_trace(load, fol
 
 @with_and_without_workers
 def test_hugging_face_images(load, folder, workers):
-    datasets, steps = pytest.importorskip("datasets"), recipe(False)
+    datasets, steps = pytest.importorskip("datasets", "2"), recipe(False)
     turned = Image.Exif()
     turned[0x0112] = 6
     files = [path.read_bytes() for path in Files(folder, None).paths]

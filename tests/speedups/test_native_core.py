@@ -54,6 +54,7 @@ def test_no_input_makes_the_core_touch_other_memory(tmp_path, monkeypatch):
     done = python(
         *(HERE / "fuzz_core.py", tmp_path / "core.so", 0, 1000),
         LD_PRELOAD=runtime,
+        PYTHONPATH=os.pathsep.join(sys.path),
         PYTHONMALLOC="malloc",
         ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1",
     )

@@ -1,12 +1,8 @@
 """The speedups in Ray's actors."""
 
-import sys
-
 import pytest
-from ray_kit import TESTS
 
 pytest.importorskip("torchvision")
-sys.path.append(str(TESTS / "speedups"))
 pytestmark = pytest.mark.xdist_group("ray")
 
 from speedups_data import IMAGE_PATHS, Stream, assert_as_stock, image_folder  # noqa: E402

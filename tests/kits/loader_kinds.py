@@ -29,7 +29,7 @@ def torchdata(name):
 
 
 def hugging_face(shuffles):
-    datasets = pytest.importorskip("datasets")
+    datasets = pytest.importorskip("datasets", "2")
     stream = datasets.Dataset.from_dict({"n": range(20)}).to_iterable_dataset(num_shards=5)
     return stream.shuffle(seed=1, buffer_size=4) if shuffles else stream
 

@@ -1,15 +1,14 @@
+"""Fixtures for the tests that go through `stoker.DataLoader`."""
+
 import logging
 import re
 import warnings
 import weakref
 
 import pytest
+from loader_kit import SETTINGS, Numbers, Tally
 
-pytest.register_assert_rewrite("loader_kit")
-
-from loader_kit import SETTINGS, Numbers, Tally  # noqa: E402
-
-import stoker  # noqa: E402
+import stoker
 
 
 class Reports(logging.Handler):
@@ -39,8 +38,14 @@ class Reports(logging.Handler):
 
 
 @pytest.fixture(autouse=True)
+def _no_false_alarm(request):
+    """In a `test_loader_*` or `test_ray_*` file, a test without `reports` must cause none."""
+    if request.path.name.startswith(("test_loader_", "test_ray_")):
+        request.getfixturevalue("_listener")
+
+
+@pytest.fixture
 def _listener(request):
-    """A false alarm is a fault, so a test that does not ask for `reports` must cause none."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         listener = Reports(caught)
@@ -61,7 +66,7 @@ def tally(tmp_path):
     return Tally(tmp_path / "tally")
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def _fork_server_keepers():
     """Loaders that keep the template process alive, so that it imports torch only once."""
     keepers = {}

@@ -10,12 +10,10 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import pytest
 from torch.utils.data import Dataset
 
-TESTS = Path(__file__).parents[1]
-sys.path += [str(TESTS / "loader"), str(TESTS / "storage")]
-pytest.register_assert_rewrite("loader_kit")
+# Actors get this path, and import the local tests that test_ray_shared.py adopts.
+sys.path += sorted({str(t.parent) for t in Path(__file__).parents[2].rglob("test_loader_*.py")})
 
 STORE_BYTES = 100 << 20
 CPUS_A_NODE, NODES = 2, 2

@@ -206,7 +206,7 @@ def test_a_replay_that_gives_something_else_is_refused():
 @pytest.mark.filterwarnings("error::stoker.StokerWarning")
 @WORKERS
 def test_a_hugging_face_stream_comes_back_in_the_epoch_that_it_was_in(workers):
-    datasets = pytest.importorskip("datasets")
+    datasets = pytest.importorskip("datasets", "2")
 
     def make():
         stream = datasets.Dataset.from_dict({"n": range(24)}).to_iterable_dataset(num_shards=6)

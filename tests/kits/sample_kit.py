@@ -1,4 +1,4 @@
-"""Datasets, sample generators and strict comparisons for the tests in this folder."""
+"""Datasets, sample generators and strict comparisons for the tests of stored data."""
 
 import collections
 import datetime

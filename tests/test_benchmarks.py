@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from loader_kit import python
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
 
 def test_the_benchmark_runs(tmp_path):

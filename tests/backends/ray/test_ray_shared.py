@@ -1,4 +1,4 @@
-"""The engine's own tests, from tests/loader, with the workers on Ray."""
+"""The loader's own tests, from the `test_loader_*` files, with the workers on Ray."""
 
 import importlib
 import types

@@ -1,4 +1,3 @@
-import importlib.util
 import weakref
 from pathlib import Path
 
@@ -7,13 +6,6 @@ import ray_kit
 from loader_kit import Numbers
 
 import stoker
-
-_spec = importlib.util.spec_from_file_location(
-    "loader_fixtures", ray_kit.TESTS / "loader/conftest.py"
-)
-_shared = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(_shared)
-_listener, reports, tally = _shared._listener, _shared.reports, _shared.tally
 
 _running = {}
 
@@ -63,7 +55,7 @@ def idle_cluster(cluster):
 
 @pytest.fixture
 def load(request, cluster):
-    """As in tests/loader. An open loader keeps the actors warm from one test to the next."""
+    """As the local `load`. An open loader keeps the actors warm from one test to the next."""
     if "idle_cluster" not in request.fixturenames and "keeper" not in _running:
         keeper = stoker.DataLoader(Numbers(ray_kit.CPUS), num_workers=ray_kit.CPUS, backend="ray")
         _running["keeper"] = keeper

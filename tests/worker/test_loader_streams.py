@@ -124,7 +124,7 @@ def test_an_error_inside_a_stream_ends_only_that_workers_share(load):
 
 @under("fork", "spawn")
 def test_a_hugging_face_stream_shards_itself_and_reshuffles(load):
-    datasets = pytest.importorskip("datasets")
+    datasets = pytest.importorskip("datasets", "2")
     stream = datasets.Dataset.from_dict({"n": range(40)}).to_iterable_dataset(num_shards=4)
     stream = stream.shuffle(seed=0, buffer_size=5)
 
