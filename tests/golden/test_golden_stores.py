@@ -15,8 +15,8 @@ import torch
 from sample_kit import assert_same
 
 import stoker
-from stoker._datasets import code_digest
-from stoker._datasets.first_digest import first_digest
+from stoker._datasets.fingerprint import code_digest
+from stoker._datasets.fingerprint.code_digest_v1 import first_digest
 
 pytest.importorskip("pyarrow")
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
@@ -133,7 +133,7 @@ def test_other_code_is_noticed_and_another_python_is_not(monkeypatch):
 AFTER_A_MOVE = """
 import golden_datasets as golden, stoker
 
-assert stoker.cached.__module__ == "stoker._moved.cache"
+assert stoker.cached.__module__ == "stoker._moved.caches.cached"
 for name, dataset in [("wrapped", golden.wrapped("pack")), ("pickles", golden.Readings())]:
     for folder in (f"cache-of-{name}", f"new-{name}"):
         cache = stoker.cached(dataset, folder)
@@ -150,7 +150,7 @@ def test_stores_outlast_a_move_of_stokers_modules(tmp_path):
     stoker.pack(golden.wrapped("pack"), "new-pack", num_workers=0)
     package = shutil.copytree(Path(stoker.__file__).parent, tmp_path / "stoker")
     (package / "_datasets").rename(package / "_moved")
-    for file in package.rglob("*.py"):  # Its imports follow, and the names in quotes stay.
+    for file in package.rglob("*.py"):  # Its imports follow, and the stored paths stay.
         text = file.read_text("utf-8")
         moved = text.replace("from stoker._datasets", "from stoker._moved")
         if (moved := moved.replace('"_datasets.', '"_moved.')) != text:

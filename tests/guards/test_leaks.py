@@ -13,7 +13,8 @@ from torch.utils.data import ConcatDataset, Dataset
 
 from stoker._guards.leaks import KeptBatches, LeakWatch
 from stoker._inspect.walk import walk
-from stoker._system.memory import MB, PrivateGrowth
+from stoker._system.memory import PrivateGrowth
+from stoker._util.sizes import MB
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
 SEEN = {}

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from stoker._system import host
+from stoker._util.sizes import format_bytes, parse_bytes
 
 GB = 10**9
 
@@ -145,12 +146,12 @@ def test_the_launcher_is_found_behind_a_ranks_wrapper():
 
 
 def test_sizes_are_read_and_written():
-    sizes = [host.parse_bytes(size) for size in (7, 2e9, "2GB", " 512 MiB", "1.5g", "10")]
+    sizes = [parse_bytes(size) for size in (7, 2e9, "2GB", " 512 MiB", "1.5g", "10")]
     assert sizes == [7, 2 * GB, 2 * GB, 512 << 20, 1_500_000_000, 10]
-    assert [host.format_bytes(n) for n in (12, 999_999, 35e6)] == ["12 B", "1.0 MB", "35 MB"]
+    assert [format_bytes(n) for n in (12, 999_999, 35e6)] == ["12 B", "1.0 MB", "35 MB"]
 
 
 @pytest.mark.parametrize("size", ["", "GB", "2 apples", "-1GB", 0, -5, float("nan"), None, True])
 def test_a_bad_size_is_refused(size):
     with pytest.raises(TypeError if size is None or size is True else ValueError, match="size"):
-        host.parse_bytes(size)
+        parse_bytes(size)

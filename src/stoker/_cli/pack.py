@@ -9,8 +9,8 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from stoker._system.host import format_bytes
 from stoker._util.errors import StokerError
+from stoker._util.sizes import format_bytes
 
 if TYPE_CHECKING:
     from stoker._datasets.packs.manifest import Manifest, ShardInfo

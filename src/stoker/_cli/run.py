@@ -11,7 +11,7 @@ from stoker._integrations.install import HOOK, OPTIONS_VARIABLE, run_options
 from stoker._launch import target
 from stoker._launch.hooks import hooked_environment
 from stoker._launch.process import become
-from stoker._system.host import parse_bytes
+from stoker._util.sizes import parse_bytes
 
 _MOST_THREADS = 4096
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from stoker._datasets.arrays import array_type, dtype_name, is_dense, raw_bytes
-from stoker._datasets.namedtuples import _rebuild
 
 
 def is_plain_tensor(value: Any) -> bool:
@@ -44,7 +43,7 @@ def _numbered(number: int) -> Any:
     raise pickle.UnpicklingError("this pickle needs its table of definitions")
 
 
-class Pickler(pickle.Pickler):
+class ValuePickler(pickle.Pickler):
     """Writes a notebook's classes and functions as numbers in `definitions`.
 
     The table travels once with its owner, so that no value has to carry a class's code.
@@ -62,19 +61,11 @@ class Pickler(pickle.Pickler):
         return NotImplemented
 
 
-# The names under which stored pickles know these functions, even after these have moved.
-_STORED_NAMES = {
-    ("stoker._datasets.pickling", "_tensor"): _tensor,
-    ("stoker._datasets.pickling", "_numbered"): _numbered,
-    ("stoker._datasets.namedtuples", "_rebuild"): _rebuild,
-}
-
-
-class Unpickler(pickle.Unpickler):
+class ValueUnpickler(pickle.Unpickler):
     def __init__(self, data: memoryview, definitions: list[Any]) -> None:
         super().__init__(io.BytesIO(data))
         self._definitions = definitions
 
     def find_class(self, module: str, name: str) -> Any:
-        found = _STORED_NAMES.get((module, name)) or super().find_class(module, name)
+        found = super().find_class(module, name)
         return self._definitions.__getitem__ if found is _numbered else found

@@ -12,10 +12,10 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from stoker._datasets.frames import index_names, is_a
 from stoker._datasets.keys import position
-from stoker._datasets.pickling import Pickler, Unpickler
+from stoker._datasets.pickling import ValuePickler, ValueUnpickler
 from stoker._datasets.shared import Block
+from stoker._datasets.tables.frames import index_names, is_a
 from stoker._util.errors import StokerError
 
 _BOUNDS = struct.Struct("=qq")
@@ -49,7 +49,7 @@ class Records(Dataset[Any], Sequence[Any]):
         view = self._block.view
         start, stop = _BOUNDS.unpack_from(view, self._bounds_at + 8 * position(index, self._length))
         if self._definitions:
-            return Unpickler(view[start:stop], self._definitions).load()
+            return ValueUnpickler(view[start:stop], self._definitions).load()
         return pickle.loads(view[start:stop])
 
     def __iter__(self) -> Iterator[Any]:
@@ -62,7 +62,7 @@ class Records(Dataset[Any], Sequence[Any]):
 def _pieces(items: Iterable[Any], bounds: Any, definitions: dict[Any, int]) -> Iterator[Any]:
     """The items' pickles a few megabytes at a time, and then `bounds`, where each one ends."""
     buffer, written = io.BytesIO(), 0
-    pickler = Pickler(buffer, definitions)
+    pickler = ValuePickler(buffer, definitions)
     for item in items:
         try:
             pickler.dump(item)
@@ -74,7 +74,7 @@ def _pieces(items: Iterable[Any], bounds: Any, definitions: dict[Any, int]) -> I
         if size >= _PIECE_BYTES:
             yield buffer.getbuffer()
             buffer, written = io.BytesIO(), written + size
-            pickler = Pickler(buffer, definitions)
+            pickler = ValuePickler(buffer, definitions)
     yield buffer.getbuffer()
     yield bounds
 

@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import Dataset
 
 from stoker._datasets.arrays import array_type, dtype_name, raw_bytes
-from stoker._datasets.groups import aligned, check_time_order, group_numbers
 from stoker._datasets.keys import position, positions
 from stoker._datasets.shared import Block
-from stoker._datasets.tables import read_table, target_columns
+from stoker._datasets.tables.groups import aligned, check_time_order, group_numbers
+from stoker._datasets.tables.numeric import read_table, target_columns
 from stoker._util.errors import warn
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from stoker._doctor.timeline import Timeline
 from stoker._doctor.trace import Sighting
-from stoker._guards.cloned_generators import GLOBAL_NAMES, Draws, RepeatedRandomness
+from stoker._guards.cloned_generators import GLOBAL_NAMES, DrawEvidence, RepeatedRandomness
 from stoker._guards.repeats import RepeatedStream
 
 Message = dict[str, Any]
@@ -172,7 +172,8 @@ def _fold_share(loader: Loader, message: Message) -> None:
 def _fold_draws(loader: Loader, message: Message) -> None:
     judge = loader.randomness[message["rank"]]
     draws = [
-        Draws(path, start, tuple(later), same) for path, start, later, same in message["draws"]
+        DrawEvidence(path, start, tuple(later), same)
+        for path, start, later, same in message["draws"]
     ]
     if text := judge.add(message["worker"], message["epoch"], draws):
         seeded = judge.path in GLOBAL_NAMES

@@ -11,8 +11,8 @@ from stoker._engine.loader_state import LoaderState
 from stoker._engine.settings import Settings
 from stoker._inspect.handles import fragile_handles
 from stoker._protocol.messages import WorkerSpec
-from stoker._system.host import parse_bytes
 from stoker._transport.platform import current_platform
+from stoker._util.sizes import parse_bytes
 
 # Further back ends by name. The front registers them, since the engine imports none.
 pool_makers: dict[str, Callable[[Sequence[WorkerSpec], int, dict[str, Any]], Pool]] = {}

@@ -4,6 +4,7 @@ import os
 import time
 
 from stoker._system import host
+from stoker._util.sizes import parse_bytes
 
 _AUTO_SHARE = 0.5  # Of the memory that is free; the rest is left to the model and the page cache.
 _REVIEW_SECONDS = 5
@@ -39,7 +40,7 @@ _automatic: dict[int, tuple[Budget, float]] = {}
 def budget_for(memory: int | str) -> Budget:
     """All "auto" loaders of a process get the same budget, sized anew as epochs start."""
     if memory != "auto":
-        return Budget(host.parse_bytes(memory))
+        return Budget(parse_bytes(memory))
     budget, reviewed = _automatic.get(os.getpid(), (Budget(0, automatic=True), None))
     if reviewed is None or time.monotonic() - reviewed > _REVIEW_SECONDS:
         free = min(host.available_memory() + budget.used, host.memory_limit())

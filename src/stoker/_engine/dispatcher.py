@@ -17,12 +17,13 @@ from stoker._engine.scheduler import Batch, Scheduler
 from stoker._protocol.messages import Begin, Done, Mode, Sized, Skip, Task
 from stoker._sampling.sampler_iterator import IndexBatch
 from stoker._speedups import session
-from stoker._system.host import format_bytes, ranks_on_host, usable_cores
+from stoker._system.host import ranks_on_host, usable_cores
 from stoker._transport import rows
 from stoker._transport.device import Stager
 from stoker._transport.serialization import INLINE_BYTES, deserialize
 from stoker._transport.slots import Slot
 from stoker._util.errors import StokerError
+from stoker._util.sizes import format_bytes
 from stoker._worker import wrappers
 from stoker._worker.failures import capture, failure_of, rebuild
 from stoker._worker.fetcher import find_misfits, sample_error_collation

@@ -30,11 +30,11 @@ from stoker._protocol.messages import (
     Vitals,
 )
 from stoker._protocol.worker_status import TASK_IDS
-from stoker._system.host import format_bytes
 from stoker._transport.device import Stager
 from stoker._transport.slots import Slot
 from stoker._util.errors import StokerError
 from stoker._util.interrupts import INTERRUPTS, raised_when_dropped
+from stoker._util.sizes import format_bytes
 
 _TICK_SECONDS = 0.25
 _NAP_SECONDS = 0.003  # Lets tiny batches pile up, where waking for each would cost more than it.

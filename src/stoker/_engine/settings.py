@@ -11,6 +11,7 @@ from stoker._protocol.messages import WorkerSpec
 from stoker._sampling.source_batches import SourceBatches, index_sampler_for
 from stoker._speedups import session
 from stoker._system import host
+from stoker._util.sizes import parse_bytes
 
 DEFAULT_OPTIONS = {
     "threads": 1,
@@ -40,7 +41,7 @@ def check_options(
         )
     if not (isinstance(memory, str) and memory == "auto"):
         try:
-            if host.parse_bytes(memory) <= 0:
+            if parse_bytes(memory) <= 0:
                 raise ValueError("it must be above 0")
         except (TypeError, ValueError) as error:
             raise type(error)(f'memory={memory!r} is not "auto" or a size: {error}') from None

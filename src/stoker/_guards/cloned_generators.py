@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from stoker._inspect.walk import Node, is_a, names_in, walk
+from stoker._inspect.walk import Reached, is_a, names_in, walk
 
 GLOBAL_NAMES = ("random", "numpy.random", "torch")
 
@@ -18,7 +18,7 @@ _DRAWS_SEARCHED = 1 << 15
 _SHUFFLING = frozenset({"shuffle", "permutation", "permuted", "randperm", "pop"})
 
 
-class Draws(NamedTuple):
+class DrawEvidence(NamedTuple):
     """A generator that a worker drew from, with fingerprints of its states."""
 
     path: str
@@ -27,8 +27,8 @@ class Draws(NamedTuple):
     continued: bool  # The later states follow from the first: nobody reseeded it.
 
 
-class _Watched:
-    def __init__(self, node: Node) -> None:
+class _WatchedGenerator:
+    def __init__(self, node: Reached) -> None:
         self.path, self.generator = node.name, node.value
         self.start = _state(self.generator)
         self.prints = [_fingerprint(self.start)]
@@ -40,9 +40,9 @@ class _Watched:
         self.prints.append(latest)
         return True
 
-    def draws(self) -> Draws:
+    def draws(self) -> DrawEvidence:
         continued = _follows(self.start, _state(self.generator))
-        return Draws(self.path, self.prints[0], tuple(self.prints[1:]), continued)
+        return DrawEvidence(self.path, self.prints[0], tuple(self.prints[1:]), continued)
 
 
 class GeneratorWatch:
@@ -60,11 +60,11 @@ class GeneratorWatch:
                 found = _without_shuffles(found, nodes)
             if with_globals and not self._stream:
                 found = [*_global_generators(), *found]
-            self._watched = [_Watched(node) for node in found[:_MOST_GENERATORS]]
+            self._watched = [_WatchedGenerator(node) for node in found[:_MOST_GENERATORS]]
         except Exception:  # A generator of a kind that gives no state.
             self._watched = []
 
-    def observe(self) -> list[Draws] | None:
+    def observe(self) -> list[DrawEvidence] | None:
         """Call after every batch. Returns evidence for `RepeatedRandomness`, if there is new."""
         if not self._watched:
             return None
@@ -89,11 +89,13 @@ class RepeatedRandomness:
     """Compares the workers' evidence, and speaks once."""
 
     def __init__(self) -> None:
-        self._seen: dict[tuple[int, str], tuple[int, Draws]] = {}
+        self._seen: dict[tuple[int, str], tuple[int, DrawEvidence]] = {}
         self._said = False
         self.path = ""
 
-    def add(self, worker_id: int, epoch_number: int, evidence: list[Draws] | None) -> str | None:
+    def add(
+        self, worker_id: int, epoch_number: int, evidence: list[DrawEvidence] | None
+    ) -> str | None:
         if self._said:
             return None
         for draws in evidence or ():
@@ -108,12 +110,12 @@ class RepeatedRandomness:
         return None
 
 
-def _global_generators() -> list[Node]:
+def _global_generators() -> list[Reached]:
     import numpy as np
     import torch
 
     found = random.random.__self__, np.random.random_sample.__self__, torch.default_generator  # type: ignore[attr-defined]
-    return [Node((name,), one, 1.0) for name, one in zip(GLOBAL_NAMES, found, strict=True)]
+    return [Reached((name,), one, 1.0) for name, one in zip(GLOBAL_NAMES, found, strict=True)]
 
 
 def _text(path: str, where: str) -> str:
@@ -131,7 +133,7 @@ def _text(path: str, where: str) -> str:
     )
 
 
-def _same_draws(one: Draws, other: Draws) -> bool:
+def _same_draws(one: DrawEvidence, other: DrawEvidence) -> bool:
     cloned = one.start == other.start and one.continued and other.continued
     return cloned or one.later == other.later
 
@@ -148,7 +150,7 @@ def _is_own_generator(value: Any) -> bool:
     return is_a(value, "numpy.random", "Generator")
 
 
-def _without_shuffles(found: list[Node], nodes: list[Node]) -> list[Node]:
+def _without_shuffles(found: list[Reached], nodes: list[Reached]) -> list[Reached]:
     """Drop a stream's shuffles: its workers must agree on an order before they can divide it."""
     shuffling: set[str] = set()
     for node in nodes:

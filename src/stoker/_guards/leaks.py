@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from stoker._inspect.footprint import Footprint, Owner, payload, user_globals
 from stoker._inspect.walk import attributes, is_a, walk
-from stoker._system.host import format_bytes
-from stoker._system.memory import MB, anonymous_bytes, footprint, free_heap_bytes
+from stoker._system.memory import anonymous_bytes, footprint, free_heap_bytes
+from stoker._util.sizes import MB, format_bytes
 
 LEAK_BYTES = 200 * MB
 _STILL_GROWING = 36 * MB
@@ -26,7 +26,7 @@ class Snapshot(NamedTuple):
     loads: int
 
 
-class Holdings:
+class GrowthLocator:
     """Takes snapshots, and says who holds the growth between two of them."""
 
     def __init__(self, roots: Mapping[str, Any], in_worker: bool) -> None:
@@ -65,7 +65,7 @@ class LeakWatch:
     _LEAST_RISES = 6
 
     def __init__(self, roots: Mapping[str, Any], *, in_worker: bool) -> None:
-        self._holdings = Holdings(roots, in_worker)
+        self._holdings = GrowthLocator(roots, in_worker)
         self._in_worker = in_worker
         self._batches = self._loads = self._rises = self._peak = 0
         self._next_tick, self._last_rise = 0.0, time.monotonic()

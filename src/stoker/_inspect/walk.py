@@ -47,7 +47,7 @@ Path = tuple[str, ...]
 _Child = tuple[str, Any, float]
 
 
-class Node(NamedTuple):
+class Reached(NamedTuple):
     """An object, the way to it, and how many objects like it the sample stands for."""
 
     path: Path
@@ -104,7 +104,7 @@ def walk(
     atoms: bool = False,
     others: Mapping[str, Any] | None = None,
     keys: Sequence[Any] = (),
-) -> Iterator[Node]:
+) -> Iterator[Reached]:
     """Yield about `budget` objects, the nearest first.
 
     `share` is how many elements of a large container are sampled; nested containers divide it.
@@ -127,13 +127,13 @@ class _Walker:
         self.seen: dict[int, Any] = {}  # Holds the objects, so that no id is used again.
         self.readers: dict[int, Callable[[Any, int], list[_Child]] | None] = {}
 
-    def run(self, roots: Mapping[str, Any], budget: int, share: int) -> Iterator[Node]:
+    def run(self, roots: Mapping[str, Any], budget: int, share: int) -> Iterator[Reached]:
         seen = self.seen
-        queue: deque[tuple[Node, int]] = deque()
+        queue: deque[tuple[Reached, int]] = deque()
         for name, value in roots.items():
             if id(value) not in seen:
                 seen[id(value)] = value
-                queue.append((Node((name,), value, 1.0), share))
+                queue.append((Reached((name,), value, 1.0), share))
         while queue:
             node, share = queue.popleft()
             yield node
@@ -151,9 +151,9 @@ class _Walker:
                     continue
                 seen[id(child)] = child
                 if step[0] in ".[":
-                    queue.append((Node((*node.path, step), child, node.weight * weight), share))
+                    queue.append((Reached((*node.path, step), child, node.weight * weight), share))
                 else:
-                    queue.append((Node((step,), child, 1.0), share))
+                    queue.append((Reached((step,), child, 1.0), share))
 
     def reader(self, value: Any) -> Callable[[Any, int], list[_Child]] | None:
         key = id(type(value))

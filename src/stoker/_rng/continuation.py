@@ -66,7 +66,7 @@ def _distance(name: str, start: Any, end: Any, most: int) -> int | None:
     return None
 
 
-class _Shadow:
+class _SavedGenerator:
     """The continuation of one generator. Loaders that were saved together share it."""
 
     def __init__(self, name: str, state: Any) -> None:
@@ -135,14 +135,18 @@ class _Shadow:
         return drew
 
 
-_latest: "weakref.WeakValueDictionary[str, _Shadow]" = weakref.WeakValueDictionary()
+_latest: "weakref.WeakValueDictionary[str, _SavedGenerator]" = weakref.WeakValueDictionary()
 
 
-def _shadow_of(name: str, state: Any) -> _Shadow:
-    shadow, new = _latest.get(name), _Shadow(name, state)
-    if shadow is None or shadow.has_begun or (shadow.state, shadow.seen) != (state, new.seen):
-        shadow = _latest[name] = new
-    return shadow
+def _shared(name: str, state: Any) -> _SavedGenerator:
+    generator, new = _latest.get(name), _SavedGenerator(name, state)
+    if (
+        generator is None
+        or generator.has_begun
+        or (generator.state, generator.seen) != (state, new.seen)
+    ):
+        generator = _latest[name] = new
+    return generator
 
 
 class Continuation:
@@ -150,31 +154,31 @@ class Continuation:
 
     def __init__(self, saved: States) -> None:
         self.draws = 0  # Times that something was drawn while it was in force.
-        self._shadows = [_shadow_of(n, one) for n, one in saved.items() if one != _current(n)]
+        self._generators = [_shared(n, one) for n, one in saved.items() if one != _current(n)]
         self._first: list[Any] | None = None
 
     def __bool__(self) -> bool:
-        return any(shadow.state is not None for shadow in self._shadows)
+        return any(generator.state is not None for generator in self._generators)
 
     def begin(self) -> None:
         """At an `iter()` that takes up the loaded state. A second one draws the same again."""
-        for shadow in self._shadows:
-            shadow.begin()
+        for generator in self._generators:
+            generator.begin()
         self.catch_up()
         if self._first is None:
-            self._first = [shadow.state for shadow in self._shadows]
-        for shadow, state in zip(self._shadows, self._first, strict=True):
-            shadow.state = shadow.state and state
+            self._first = [generator.state for generator in self._generators]
+        for generator, state in zip(self._generators, self._first, strict=True):
+            generator.state = generator.state and state
 
     def catch_up(self) -> None:
-        for shadow in self._shadows:
-            if shadow.state is not None and not shadow.is_in_force:
-                shadow.catch_up()
+        for generator in self._generators:
+            if generator.state is not None and not generator.is_in_force:
+                generator.catch_up()
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
-        entered = [shadow for shadow in self._shadows if shadow.enter()]
+        entered = [generator for generator in self._generators if generator.enter()]
         try:
             yield
         finally:
-            self.draws += sum([shadow.leave() for shadow in entered])
+            self.draws += sum([generator.leave() for generator in entered])

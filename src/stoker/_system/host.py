@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import numbers
 import os
 import re
 import sys
@@ -12,8 +11,6 @@ from stoker._system.affinity import allowed_cores
 
 _PROC = Path("/proc/self")
 _MOST_AUTO_WORKERS = 16
-_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _USUAL_RANKS_ON_HOST = 8
 # What each launcher calls the count of ranks on a host, and a rank's number among them.
 _LAUNCHERS = {
@@ -126,33 +123,6 @@ def available_memory() -> int:
         )
         available = min(available, limit - max(0, int(used[0]) - cache))
     return max(0, available)
-
-
-def parse_bytes(size: object) -> int:
-    """Read a positive size: a number of bytes, or text such as "2GB" or "512 MiB"."""
-    advice = 'give a number of bytes or a size such as "2GB" or "512 MiB"'
-    if isinstance(size, str):
-        match = _SIZE.fullmatch(size.strip())
-        if not match:
-            raise ValueError(f"{size!r} is not a size: {advice}")
-        number, unit, binary = match.groups("")
-        count = float(number) * (1024 if binary else 1000) ** _UNITS[unit.lower()]
-    elif isinstance(size, numbers.Real) and not isinstance(size, bool):
-        count = size  # type: ignore[assignment]
-    else:
-        raise TypeError(f"a {type(size).__name__} is not a size: {advice}")
-    if not 1 <= count < math.inf:
-        raise ValueError(f"a size must be finite and at least one byte, not {size!r}")
-    return round(count)
-
-
-def format_bytes(count: float) -> str:
-    """Write a size for people, in decimal units."""
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if abs(count) < 999.5 or unit == "TB":
-            break
-        count /= 1000
-    return f"{count:.1f} {unit}" if abs(count) < 9.95 and unit != "B" else f"{count:.0f} {unit}"
 
 
 def _count(variable: str) -> int:

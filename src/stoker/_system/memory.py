@@ -7,10 +7,10 @@ import re
 import sys
 import time
 
+from stoker._util.sizes import MB
+
 if sys.platform != "win32":
     import resource
-
-MB = 1_000_000
 
 _LINUX = sys.platform == "linux" and os.path.exists("/proc/self/statm")
 _FORKED_WITHOUT_EXEC = 0x40

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from multiprocessing import resource_tracker
 from multiprocessing.shared_memory import SharedMemory
 
-from stoker._system.host import format_bytes
 from stoker._transport.segment import PAGE, Handle, Segment, round_up
 from stoker._util.errors import StokerError
+from stoker._util.sizes import format_bytes
 
 
 class SharedMemoryFull(StokerError, OSError):

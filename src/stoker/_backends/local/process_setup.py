@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from stoker._system.memory import MB, free_heap_bytes, release_free_heap
+from stoker._system.memory import free_heap_bytes, release_free_heap
+from stoker._util.sizes import MB
 from stoker._util.torch_private import keep_collation_out_of_dev_shm
 
 # What a terminal or a scheduler sends to the whole group is for the trainer to act on.

@@ -12,13 +12,13 @@ from torch.utils.data import Dataset, IterableDataset
 
 from stoker._datasets.caches import entry as cache_entry
 from stoker._datasets.caches.location import Home, named_home, reopen, unnamed_home
-from stoker._datasets.caches.source import Settings, Source
-from stoker._datasets.code_digest import code_digest
-from stoker._datasets.digests import sample_digest
+from stoker._datasets.caches.source import SettingsWatch, SourceReader
+from stoker._datasets.fingerprint.code_digest import code_digest
+from stoker._datasets.fingerprint.probe import probe, varying
+from stoker._datasets.fingerprint.sample_digest import sample_digest
 from stoker._datasets.keys import position, positions
-from stoker._datasets.probe import probe, varying
-from stoker._system.host import format_bytes, parse_bytes
 from stoker._util.errors import StokerError, warn
+from stoker._util.sizes import format_bytes, parse_bytes
 
 _ADVICE = "Move the random part into cached(..., transform=), which runs on every read."
 
@@ -69,7 +69,7 @@ class Cached(Dataset[Any]):
     def _attach(self) -> None:
         self._length = len(self._dataset)
         self._home: Home | None = None
-        self._source: Source | None = None
+        self._source: SourceReader | None = None
         self._full = False
         self._warned: set[str] = set()
         sizes: list[int] = []
@@ -79,7 +79,7 @@ class Cached(Dataset[Any]):
             return sample
 
         self._probed = probe(self._dataset, self._length, measure)
-        self._settings = Settings(self._dataset, self._probed)
+        self._settings = SettingsWatch(self._dataset, self._probed)
         if self._probed.randomness:
             self._warn(f"{self._probed.randomness}, so nothing is cached.", _ADVICE)
             return
@@ -141,7 +141,7 @@ class Cached(Dataset[Any]):
 
     def _fill(self, home: Home, index: int) -> Any:
         if self._source is None or self._source.pid != os.getpid():
-            self._source = Source(self._dataset, self._probed.self_seeded)
+            self._source = SourceReader(self._dataset, self._probed.self_seeded)
         sample, doubt = self._source.read(index, self._transform is not None)
         expected = self._probed.digests.get(index)
         if doubt:

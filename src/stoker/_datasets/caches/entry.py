@@ -20,7 +20,7 @@ import torch
 from torch.utils.data import default_collate
 
 from stoker._datasets.arrays import array_type, dtype_name, is_simple, raw_bytes
-from stoker._datasets.pickling import Unpickler, is_plain_tensor, reduce_tensor
+from stoker._datasets.pickling import ValueUnpickler, is_plain_tensor, reduce_tensor
 
 _PLAN_SIZE = struct.Struct("<I")
 _WIDEST = 256  # A longer container is pickled whole.
@@ -80,46 +80,46 @@ def _split(value: Any, arrays: list[Any], others: list[Any]) -> Any:
     return None
 
 
-class _ByName(pickle.Pickler):
+class _TensorPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         return reduce_tensor(value) if is_plain_tensor(value) else NotImplemented
 
 
 def _load(data: memoryview) -> Any:
-    return Unpickler(data, []).load() if data[0] == pickle.PROTO[0] else marshal.loads(data)
+    return ValueUnpickler(data, []).load() if data[0] == pickle.PROTO[0] else marshal.loads(data)
 
 
 def _dump(others: list[Any]) -> bytes:
     if _ATOMS.issuperset(map(type, others)):
         return marshal.dumps(others, 2)  # quicker than a pickle, both ways
     try:
-        _ByName(buffer := io.BytesIO(), 5).dump(others)
+        _TensorPickler(buffer := io.BytesIO(), 5).dump(others)
     except (pickle.PicklingError, AttributeError):  # A class from a notebook or a function.
         return cloudpickle.dumps(others, 5)
     return buffer.getvalue()
 
 
-class _Plan:
+class _EntryPlan:
     def __init__(self, head: bytes) -> None:
         self.size = len(head)  # in the end, where the other values start
         self._others = 0
         self.root = self._node(marshal.loads(head[_PLAN_SIZE.size :]))
 
-    def _node(self, plan: Any) -> _Other | _Array | _Container:
+    def _node(self, plan: Any) -> _ValueReader | _ArrayReader | _ContainerReader:
         if plan is None:
             self._others += 1
-            return _Other(self._others - 1)
+            return _ValueReader(self._others - 1)
         if plan[0] in ("tensor", "ndarray"):
-            array = _Array(plan[0], plan[1], plan[2], self.size)
+            array = _ArrayReader(plan[0], plan[1], plan[2], self.size)
             self.size = array.stop
             return array
-        return _Container(plan[0], plan[1], [self._node(item) for item in plan[2]])
+        return _ContainerReader(plan[0], plan[1], [self._node(item) for item in plan[2]])
 
 
-_plan = functools.lru_cache(maxsize=1024)(_Plan)
+_plan = functools.lru_cache(maxsize=1024)(_EntryPlan)
 
 
-class _Other:
+class _ValueReader:
     def __init__(self, number: int) -> None:
         self._number = number
 
@@ -130,7 +130,7 @@ class _Other:
         return default_collate(column(others[self._number]))
 
 
-class _Array:
+class _ArrayReader:
     def __init__(self, kind: str, dtype: str, shape: tuple[int, ...], start: int) -> None:
         self._type, self._shape, self._start = array_type(kind, dtype), shape, start
         self.stop = start + math.prod(shape) * self._type.carrier.itemsize
@@ -145,7 +145,7 @@ class _Array:
         return self._type.stack([entry[start:stop] for entry in entries], self._shape)
 
 
-class _Container:
+class _ContainerReader:
     def __init__(self, kind: str, keys: tuple[str, ...], nodes: list[Any]) -> None:
         self._kind, self._keys, self._nodes = kind, keys, nodes
 

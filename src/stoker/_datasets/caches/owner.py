@@ -9,8 +9,8 @@ from typing import Any
 
 from stoker._datasets.caches import entry
 from stoker._datasets.caches.store import Store
-from stoker._datasets.code_digest import is_same_code, unproven
-from stoker._datasets.probe import first_difference, spread
+from stoker._datasets.fingerprint.code_digest import is_same_code, unproven
+from stoker._datasets.fingerprint.probe import first_difference, spread
 from stoker._util.errors import warn
 
 _OTHER_CODE = "its code, or its choice of samples, was different"

@@ -6,21 +6,21 @@ import os
 import threading
 from typing import Any
 
-from stoker._datasets.attributes import Attributes
-from stoker._datasets.digests import sample_digest
-from stoker._datasets.draws import Generators, drawing
-from stoker._datasets.probe import Findings, still_gives, varying
+from stoker._datasets.fingerprint.attribute_watch import AttributeWatch
+from stoker._datasets.fingerprint.draw_watch import DrawWatch, drawing
+from stoker._datasets.fingerprint.probe import ProbeResult, still_gives, varying
+from stoker._datasets.fingerprint.sample_digest import sample_digest
 from stoker._rng import reseeds
 
 _MOST_SECOND_READS = 64
 
 
-class Settings:
+class SettingsWatch:
     """Compares the probed samples again whenever an attribute of the dataset has changed."""
 
-    def __init__(self, dataset: Any, probed: Findings, culprit: str = "") -> None:
+    def __init__(self, dataset: Any, probed: ProbeResult, culprit: str = "") -> None:
         self._dataset, self._probed, self._culprit = dataset, probed, culprit
-        self._attributes = Attributes(dataset)
+        self._attributes = AttributeWatch(dataset)
 
     def culprit(self) -> str:
         """The attribute since whose change the samples are others, if there is one."""
@@ -37,16 +37,16 @@ class Settings:
             self._probed.restless |= self._attributes.changed()
 
     def __reduce__(self) -> Any:
-        return Settings, (self._dataset, self._probed, self.culprit())
+        return SettingsWatch, (self._dataset, self._probed, self.culprit())
 
 
-class Source:
+class SourceReader:
     """Watches the random generators during each read. One serves one process."""
 
     def __init__(self, dataset: Any, self_seeded: frozenset[str]) -> None:
         self.pid = os.getpid()
         self._dataset = dataset
-        self._generators = Generators(dataset, self_seeded)
+        self._generators = DrawWatch(dataset, self_seeded)
         self._main_thread, self._threaded = threading.main_thread().ident, False
         self._second_reads = 0
 

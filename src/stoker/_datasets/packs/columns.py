@@ -99,7 +99,7 @@ class Cells(NamedTuple):
         return self.data[self.ends[row] * self.step : self.ends[row + 1] * self.step]
 
 
-class Rows(NamedTuple):
+class BatchRows(NamedTuple):
     """Where the samples of a batch lie. Its loops are most of what a batch costs."""
 
     shards: dict[int, list[Cells]]  # the columns of each shard among them

@@ -18,8 +18,8 @@ from stoker._datasets.packs.manifest import ShardInfo
 from stoker._datasets.packs.object_store import ObjectStore
 from stoker._datasets.packs.shard import verify
 from stoker._datasets.places import own_folder
-from stoker._system.host import parse_bytes
 from stoker._util.errors import StokerError
+from stoker._util.sizes import parse_bytes
 
 _THREADS = 4
 # Named by URL and content, and by size, so that a download under way counts in full.

@@ -17,7 +17,14 @@ from xxhash import xxh3_64_intdigest
 
 from stoker._datasets.packs import manifest
 from stoker._datasets.packs.fields import Schema
-from stoker._datasets.packs.layout import NONE, Layout, from_document, join, layout_of, to_document
+from stoker._datasets.packs.layout import (
+    NONE,
+    SampleLayout,
+    from_document,
+    join,
+    layout_of,
+    to_document,
+)
 from stoker._datasets.packs.manifest import Manifest, ShardInfo
 from stoker._datasets.packs.plain import from_json, to_json, to_plain
 from stoker._datasets.packs.shard import Shard, verify, write_shard
@@ -51,8 +58,8 @@ class Draft:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.about: dict[str, Any] = {}  # the dataset that the stored samples came from
-        self._shards: list[tuple[ShardInfo, Layout]] = []
-        self._layout: Layout | None = None
+        self._shards: list[tuple[ShardInfo, SampleLayout]] = []
+        self._layout: SampleLayout | None = None
         self._journal_bytes = self.samples = 0
         os.makedirs(folder, exist_ok=True)
         open(self._path(MARK), "ab").close()
@@ -166,7 +173,7 @@ class Draft:
         self._save()
         os.unlink(journal)
 
-    def _frames(self) -> Iterator[tuple[int, Layout, int, memoryview]]:
+    def _frames(self) -> Iterator[tuple[int, SampleLayout, int, memoryview]]:
         """Each intact frame, up to the first that is not: samples, layout, size and data."""
         if not os.path.exists(self._journal):
             return
@@ -186,7 +193,7 @@ class Draft:
     def _journalled(self) -> Iterator[Any]:
         return (sample for *_, data in self._frames() for sample in marshal.loads(data))
 
-    def _count(self, samples: int, layout: Layout) -> None:
+    def _count(self, samples: int, layout: SampleLayout) -> None:
         self.samples += samples
         self._layout = join(self._layout, layout)
 

@@ -11,21 +11,23 @@ import numpy as np
 from torch.utils.data import default_collate
 
 from stoker._datasets.arrays import array_type
-from stoker._datasets.packs.columns import Cells, Column, ColumnWriter, Rows
-from stoker._datasets.packs.layout import GROUPS, Layout, items_of
+from stoker._datasets.packs.columns import BatchRows, Cells, Column, ColumnWriter
+from stoker._datasets.packs.layout import GROUPS, SampleLayout, items_of
 from stoker._datasets.packs.plain import ARRAYS, container, from_json, to_json
 
 _NUMBERS = {"int": ("q", "<i8"), "float": ("d", "<f8"), "": ("q", "<i8")}
 
 
 class Schema:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: SampleLayout) -> None:
         self.columns: list[Column] = []
         self._names: set[str] = set()
         self.root = self.field(layout, "")
 
-    def field(self, layout: Layout, path: str) -> Field:
-        kind = Group if layout.kind in GROUPS else Array if layout.kind in ARRAYS else None
+    def field(self, layout: SampleLayout, path: str) -> PackField:
+        kind = (
+            GroupField if layout.kind in GROUPS else ArrayField if layout.kind in ARRAYS else None
+        )
         return (kind or _FIELDS[layout.kind])(self, layout, path)
 
     def add(self, name: str, form: str, element: str = "u1", count: int = 1) -> int:
@@ -36,12 +38,12 @@ class Schema:
         return len(self.columns) - 1
 
 
-class Field:
+class PackField:
     """A value that is None in every sample. Subclasses store more."""
 
     description = "None"
 
-    def __init__(self, schema: Schema, layout: Layout, path: str) -> None:
+    def __init__(self, schema: Schema, layout: SampleLayout, path: str) -> None:
         self.layout, self.name = layout, path or "value"
         self.columns = self.declare(schema)
         self.at = self.columns[0] if self.columns else -1
@@ -64,7 +66,7 @@ class Field:
     def sample(self, cells: list[Cells], row: int) -> Any:
         return self.decode(cells, row) if cells[self.at].has(row) else None
 
-    def batch(self, rows: Rows, column: type) -> Any:
+    def batch(self, rows: BatchRows, column: type) -> Any:
         """What the default collate makes of a `column` (list or tuple) of these values."""
         if not rows.have_nulls(self.at):
             gathered = self.gather(rows, column)
@@ -72,15 +74,15 @@ class Field:
                 return gathered
         return default_collate(column([self.sample(*place) for place in rows.places()]))
 
-    def gather(self, rows: Rows, column: type) -> Any:
+    def gather(self, rows: BatchRows, column: type) -> Any:
         """A quicker way to a batch without nulls, if there is one."""
         return None
 
-    def leaves(self) -> Iterator[Field]:
+    def leaves(self) -> Iterator[PackField]:
         yield self
 
 
-class Bool(Field):
+class BoolField(PackField):
     description = "bool"
 
     def declare(self, schema: Schema) -> list[int]:
@@ -93,7 +95,7 @@ class Bool(Field):
         return bool(cells[self.at].data[row >> 3] >> (row & 7) & 1)
 
 
-class Number(Field):
+class NumberField(PackField):
     def declare(self, schema: Schema) -> list[int]:
         self.description = self.layout.kind
         code, self._dtype = _NUMBERS[self.layout.kind]
@@ -106,11 +108,11 @@ class Number(Field):
     def decode(self, cells: list[Cells], row: int) -> Any:
         return self._format.unpack_from(cells[self.at].data, 8 * row)[0]
 
-    def gather(self, rows: Rows, column: type) -> Any:
+    def gather(self, rows: BatchRows, column: type) -> Any:
         return array_type("scalar", self._dtype).stack(rows.slices(self.at), ())
 
 
-class Text(Field):
+class TextField(PackField):
     def declare(self, schema: Schema) -> list[int]:
         self.description = self.layout.kind
         self._is_text = self.layout.kind == "str"
@@ -123,7 +125,7 @@ class Text(Field):
         data = cells[self.at].bytes_of(row)
         return str(data, "utf-8") if self._is_text else bytes(data)
 
-    def gather(self, rows: Rows, column: type) -> Any:
+    def gather(self, rows: BatchRows, column: type) -> Any:
         parts = rows.slices(self.at)
         if not self._is_text:
             return column(map(bytes, parts))
@@ -132,7 +134,7 @@ class Text(Field):
         return column(texts) if len(texts) == len(parts) else None
 
 
-class Numbers(Field):
+class NumberListField(PackField):
     def declare(self, schema: Schema) -> list[int]:
         self.description = f"list of {self.layout.name or 'nothing'}"
         self._code, self._dtype = _NUMBERS[self.layout.name]
@@ -144,7 +146,7 @@ class Numbers(Field):
     def decode(self, cells: list[Cells], row: int) -> Any:
         return np.frombuffer(cells[self.at].bytes_of(row), self._dtype).tolist()
 
-    def gather(self, rows: Rows, column: type) -> Any:
+    def gather(self, rows: BatchRows, column: type) -> Any:
         parts = rows.slices(self.at)
         if len(set(map(len, parts))) > 1 or not parts[0]:
             return None
@@ -154,7 +156,7 @@ class Numbers(Field):
         return [kind.tensor(values.copy()) for values in table.T]
 
 
-class Array(Field):
+class ArrayField(PackField):
     def declare(self, schema: Schema) -> list[int]:
         kind, dtype, shape = self.layout[:3]
         self._type = array_type(kind, dtype)
@@ -181,13 +183,13 @@ class Array(Field):
             shape = cells[self.columns[1]].bytes_of(row).cast("q").tolist()
         return self._type.read(cells[self.at].bytes_of(row), 0, shape)
 
-    def gather(self, rows: Rows, column: type) -> Any:
+    def gather(self, rows: BatchRows, column: type) -> Any:
         if self.layout.shape is None or not self._type.stacks:
             return None
         return self._type.stack(rows.slices(self.at), self.layout.shape)
 
 
-class Document(Field):
+class JsonField(PackField):
     """Whatever has no column type of its own, or differs in kind from sample to sample."""
 
     def declare(self, schema: Schema) -> list[int]:
@@ -201,8 +203,8 @@ class Document(Field):
         return from_json(*(cells[at].bytes_of(row) for at in self.columns))
 
 
-class Group(Field):
-    def __init__(self, schema: Schema, layout: Layout, path: str) -> None:
+class GroupField(PackField):
+    def __init__(self, schema: Schema, layout: SampleLayout, path: str) -> None:
         steps = layout.keys or range(len(layout.items))
         self._fields = [
             schema.field(item, f"{path}.{step}" if path else str(step))
@@ -218,25 +220,25 @@ class Group(Field):
     def sample(self, cells: list[Cells], row: int) -> Any:
         return self._make([field.sample(cells, row) for field in self._fields])
 
-    def batch(self, rows: Rows, column: type) -> Any:
+    def batch(self, rows: BatchRows, column: type) -> Any:
         # The default collate leaves text in a list under a mapping, and in a tuple elsewhere.
         column = list if self._kind in ("dict", "OrderedDict") else tuple
         items = [field.batch(rows, column) for field in self._fields]
         return items if self._kind == "tuple" else self._make(items)
 
-    def leaves(self) -> Iterator[Field]:
+    def leaves(self) -> Iterator[PackField]:
         for field in self._fields:
             yield from field.leaves()
 
 
-_FIELDS: dict[str, type[Field]] = {
-    "none": Field,
-    "bool": Bool,
-    "int": Number,
-    "float": Number,
-    "str": Text,
-    "bytes": Text,
-    "numbers": Numbers,
-    "image": Document,
-    "any": Document,
+_FIELDS: dict[str, type[PackField]] = {
+    "none": PackField,
+    "bool": BoolField,
+    "int": NumberField,
+    "float": NumberField,
+    "str": TextField,
+    "bytes": TextField,
+    "numbers": NumberListField,
+    "image": JsonField,
+    "any": JsonField,
 }

@@ -16,20 +16,20 @@ _WIDEST_MAPPING = 2048
 _INT64 = range(-(2**63), 2**63)
 
 
-class Layout(NamedTuple):
+class SampleLayout(NamedTuple):
     kind: str
     # An array's dtype, a namedtuple's class, or "int" or "float" for a list of numbers.
     name: str = ""
     shape: tuple[int, ...] | None = None  # of an array; None if it varies
     keys: tuple[str | int, ...] = ()
-    items: tuple[Layout, ...] = ()
+    items: tuple[SampleLayout, ...] = ()
 
 
-NONE, ANY = Layout("none"), Layout("any")
-_SIMPLE = {kind: Layout(name) for kind, name in _ATOMS.items()}
+NONE, ANY = SampleLayout("none"), SampleLayout("any")
+_SIMPLE = {kind: SampleLayout(name) for kind, name in _ATOMS.items()}
 
 
-def layout_of(plain: Any) -> Layout:
+def layout_of(plain: Any) -> SampleLayout:
     kind = type(plain)
     if kind in _SIMPLE:
         fits = plain in _INT64 if kind is int else kind is not str or _is_unicode(plain)
@@ -42,10 +42,10 @@ def layout_of(plain: Any) -> Layout:
     if tag in ARRAYS:
         # Arrow's fixed-size lists hold from one to 2**31 - 1 elements.
         fixed = 0 < len(plain["data"]) < 2**31
-        return Layout(tag, plain["dtype"], tuple(plain["shape"]) if fixed else None)
+        return SampleLayout(tag, plain["dtype"], tuple(plain["shape"]) if fixed else None)
     if tag in GROUPS:
         return _group(tag, plain.get("name", ""), tuple(plain.get("keys", ())), plain["items"])
-    return Layout("image") if tag == "image" else ANY
+    return SampleLayout("image") if tag == "image" else ANY
 
 
 def items_of(plain: Any) -> Any:
@@ -55,21 +55,21 @@ def items_of(plain: Any) -> Any:
     return plain["items"] if TAG in plain else plain.values()
 
 
-def _list_layout(items: list[Any]) -> Layout:
+def _list_layout(items: list[Any]) -> SampleLayout:
     kinds = set(map(type, items))
     if not kinds:
-        return Layout("numbers")
+        return SampleLayout("numbers")
     if kinds == {float} or (kinds == {int} and min(items) in _INT64 and max(items) in _INT64):
-        return Layout("numbers", _ATOMS[kinds.pop()])
+        return SampleLayout("numbers", _ATOMS[kinds.pop()])
     return _group("list", "", (), items)
 
 
-def _group(kind: str, name: str, keys: tuple[Any, ...], items: list[Any]) -> Layout:
+def _group(kind: str, name: str, keys: tuple[Any, ...], items: list[Any]) -> SampleLayout:
     if not 0 < len(items) <= (_WIDEST_MAPPING if keys else _WIDEST_SEQUENCE):
         return ANY
     if not all(type(key) is int or (type(key) is str and _is_unicode(key)) for key in keys):
         return ANY
-    return Layout(kind, name, None, keys, tuple(map(layout_of, items)))
+    return SampleLayout(kind, name, None, keys, tuple(map(layout_of, items)))
 
 
 def _is_unicode(text: str) -> bool:
@@ -80,7 +80,7 @@ def _is_unicode(text: str) -> bool:
         return False
 
 
-def join(first: Layout | None, second: Layout) -> Layout:
+def join(first: SampleLayout | None, second: SampleLayout) -> SampleLayout:
     """The narrowest layout that holds the samples of both."""
     if first is None or first == second:
         return second
@@ -96,15 +96,15 @@ def join(first: Layout | None, second: Layout) -> Layout:
     return first._replace(shape=None, items=tuple(map(join, first.items, second.items)))
 
 
-def to_document(layout: Layout) -> dict[str, Any]:
+def to_document(layout: SampleLayout) -> dict[str, Any]:
     parts = {**layout._asdict(), "items": list(map(to_document, layout.items))}
     return {name: part for name, part in parts.items() if part or (name, part) == ("shape", ())}
 
 
-def from_document(document: Any) -> Layout:
+def from_document(document: Any) -> SampleLayout:
     """Raises ValueError, TypeError or KeyError for anything that `to_document` cannot give."""
     kind, shape = document["kind"], document.get("shape")
-    layout = Layout(
+    layout = SampleLayout(
         kind,
         document.get("name", ""),
         None if shape is None else tuple(shape),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from stoker._datasets.packs.layout import Layout, from_document, to_document
+from stoker._datasets.packs.layout import SampleLayout, from_document, to_document
 from stoker._util.errors import StokerError
 
 NAME = "manifest.json"
@@ -39,7 +39,7 @@ class ShardInfo(NamedTuple):
 
 
 class Manifest(NamedTuple):
-    layout: Layout
+    layout: SampleLayout
     shards: tuple[ShardInfo, ...]
     code: str  # a digest of the code of the dataset that was packed
 

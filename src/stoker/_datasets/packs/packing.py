@@ -14,8 +14,9 @@ import xxhash
 from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
-from stoker._datasets.code_digest import code_digest, is_same_code, unproven
-from stoker._datasets.digests import sample_digest
+from stoker._datasets.fingerprint.code_digest import code_digest, is_same_code, unproven
+from stoker._datasets.fingerprint.probe import first_difference, probe, spread
+from stoker._datasets.fingerprint.sample_digest import sample_digest
 from stoker._datasets.packs import manifest, publishing
 from stoker._datasets.packs.columns import pyarrow
 from stoker._datasets.packs.draft import Draft
@@ -24,11 +25,10 @@ from stoker._datasets.packs.packed import Packed
 from stoker._datasets.packs.plain import as_stored
 from stoker._datasets.packs.reading import Workers, frames, is_stream, stream_frames
 from stoker._datasets.places import own_folder
-from stoker._datasets.probe import first_difference, probe, spread
 from stoker._util.errors import StokerError, warn
 
 
-class _Progress(tqdm):
+class _ProgressBar(tqdm):
     """Without tqdm's monitor thread, which forks would cross, and its lock in /dev/shm."""
 
     monitor_interval = 0
@@ -75,7 +75,7 @@ def pack(
             if store is None:
                 publishing.move(draft, place, shards)
             else:
-                publishing.upload(draft, store, _Progress(shards, desc="upload"))
+                publishing.upload(draft, store, _ProgressBar(shards, desc="upload"))
     return Packed(place)
 
 
@@ -155,7 +155,9 @@ def _fill(draft: Draft, dataset: Any, num_workers: Workers, threads: int, place:
         source = stream_frames(dataset)
     else:
         source = frames(dataset, draft.samples, num_workers, threads)
-    bar = _Progress(desc="pack", total=length, initial=draft.samples, unit=" samples", miniters=1)
+    bar = _ProgressBar(
+        desc="pack", total=length, initial=draft.samples, unit=" samples", miniters=1
+    )
     with bar, contextlib.closing(source):
         for frame in source:
             with _writing(place):

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
-from stoker._datasets.draws import Generators, drawing
+from stoker._datasets.fingerprint.draw_watch import DrawWatch, drawing
 from stoker._datasets.packs.draft import make_frame
 from stoker._datasets.packs.plain import to_plain
 from stoker._rng import reseeds
@@ -49,7 +49,7 @@ class DatasetToPack(Dataset[Any]):
 
     def _watch(self, index: int) -> Any:
         self._watched += 1
-        generators = Generators(self.dataset)
+        generators = DrawWatch(self.dataset)
         mark, before = reseeds.mark(), generators.states()
         sample = self.dataset[index]
         moved = generators.moved_since(before)
@@ -62,7 +62,7 @@ class DatasetToPack(Dataset[Any]):
         return sample
 
 
-class _Batches:
+class _GrowingBatchSampler:
     """Runs of indices, which grow while their frames stay small and quick."""
 
     def __init__(self, start: int, stop: int, least: int) -> None:
@@ -92,7 +92,7 @@ def frames(dataset: Any, start: int, num_workers: Workers, threads: int) -> Fram
 
     if start == len(dataset):
         return
-    batches = _Batches(start, len(dataset), threads)
+    batches = _GrowingBatchSampler(start, len(dataset), threads)
     with DataLoader(
         DatasetToPack(dataset),
         batch_sampler=batches,
@@ -108,7 +108,7 @@ def frames(dataset: Any, start: int, num_workers: Workers, threads: int) -> Fram
 
 def stream_frames(samples: Any) -> Frames:
     """A stream is read in this process, as only it knows how it would be split."""
-    batches = _Batches(0, 0, 1)
+    batches = _GrowingBatchSampler(0, 0, 1)
     plain = (to_plain(sample, f"dataset[{n}]") for n, sample in enumerate(samples))
     while batch := list(itertools.islice(plain, batches.size)):
         yield (frame := make_frame(batch))

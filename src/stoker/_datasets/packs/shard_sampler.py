@@ -56,7 +56,7 @@ class ShardSampler(DistributedSampler[int]):
         return self.num_samples
 
     def __iter__(self) -> Iterator[int]:
-        return _Pass(self)
+        return _ShardSamplerIterator(self)
 
     def _settings(self) -> dict[str, int]:
         """What the order follows from, beside the epoch and the rank."""
@@ -109,7 +109,7 @@ class ShardSampler(DistributedSampler[int]):
         return np.random.default_rng([self.seed % 2**64, epoch % 2**64, *stream])
 
 
-class _Pass(Iterator[int]):
+class _ShardSamplerIterator(Iterator[int]):
     """One epoch, which a loader can save and resume. It reads the epoch at the first pull."""
 
     def __init__(self, sampler: ShardSampler) -> None:

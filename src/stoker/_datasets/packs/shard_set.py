@@ -12,14 +12,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from stoker._datasets.packs.columns import Rows
+from stoker._datasets.packs.columns import BatchRows
 from stoker._datasets.packs.downloads import Downloads, is_evicted
 from stoker._datasets.packs.fields import Schema
 from stoker._datasets.packs.manifest import Manifest
 from stoker._datasets.packs.object_store import ObjectStore
 from stoker._datasets.packs.shard import Shard
-from stoker._system.host import format_bytes, memory_limit, ranks_on_host
+from stoker._system.host import memory_limit, ranks_on_host
 from stoker._util.errors import StokerError, warn
+from stoker._util.sizes import format_bytes
 
 _MOST_MAPPED = 16384  # Linux allows a process 65,530 mappings.
 _MOST_WATCHED = 8  # shards of one batch
@@ -50,7 +51,7 @@ class ShardSet:
         self._forget_changed([number])
         return self._ready(number, [row]), row
 
-    def locate_all(self, indices: np.ndarray) -> Rows:
+    def locate_all(self, indices: np.ndarray) -> BatchRows:
         numbers = self._start_array.searchsorted(indices, "right") - 1
         rows = indices - self._start_array[numbers]
         shard_of = numbers.tolist()
@@ -61,7 +62,7 @@ class ShardSet:
             if shard is None or shard.unchecked:
                 shard = self._ready(number, rows[numbers == number].tolist())
             cells[number] = shard.cells
-        return Rows(cells, shard_of, rows)
+        return BatchRows(cells, shard_of, rows)
 
     def _forget_changed(self, numbers: Iterable[int]) -> None:
         """Reading past a mapped file's new end kills the process, and opening it anew says why.
@@ -133,7 +134,7 @@ class RemoteShardSet(ShardSet):
         self._follow([index])
         return super().locate(index)
 
-    def locate_all(self, indices: np.ndarray) -> Rows:
+    def locate_all(self, indices: np.ndarray) -> BatchRows:
         self._follow(indices.tolist())
         numbers = set((self._start_array.searchsorted(indices, "right") - 1).tolist())
         if self._fits or len(numbers) <= self._capacity:

@@ -10,7 +10,8 @@ from stoker._doctor.agent.places import Place
 from stoker._doctor.agent.state import careful
 from stoker._inspect.footprint import payload
 from stoker._inspect.walk import ANY, attributes, is_a, package_of, walk
-from stoker._system.memory import MB, PrivateGrowth, anonymous_bytes
+from stoker._system.memory import PrivateGrowth, anonymous_bytes
+from stoker._util.sizes import MB
 
 _NOTABLE = 30 * MB
 _PAGE = 4096

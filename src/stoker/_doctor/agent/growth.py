@@ -8,10 +8,11 @@ from typing import Any
 from stoker._doctor.agent.lines import StoreTracer, general
 from stoker._doctor.agent.places import Place
 from stoker._doctor.agent.state import careful
-from stoker._guards.leaks import Holdings, Snapshot, in_use
+from stoker._guards.leaks import GrowthLocator, Snapshot, in_use
 from stoker._inspect.footprint import Owner
 from stoker._inspect.walk import Path, walk
-from stoker._system.memory import MB, anonymous_bytes
+from stoker._system.memory import anonymous_bytes
+from stoker._util.sizes import MB
 
 _TICK = 0.02
 _FIRST_LOOK = 4 * MB
@@ -21,7 +22,7 @@ _MOST_POINTS = 256
 class Growth:
     def __init__(self, roots: Mapping[str, Any], in_worker: bool) -> None:
         self._roots, self._in_worker = roots, in_worker
-        self._holdings = Holdings(roots, in_worker)
+        self._holdings = GrowthLocator(roots, in_worker)
         self._next_tick = 0.0
         self._points: list[tuple[int, int, float]] = []  # Samples loaded, bytes, time.
         self._stride = self._batches = 0

@@ -22,7 +22,7 @@ from stoker._doctor.agent.lines import assignment, general
 from stoker._doctor.agent.loaders import Watched
 from stoker._doctor.agent.state import State, careful
 from stoker._inspect.footprint import Footprint
-from stoker._inspect.walk import ANY, Node, walk
+from stoker._inspect.walk import ANY, Reached, walk
 from stoker._util.errors import StokerError
 
 _SLOW_START = 0.2
@@ -224,7 +224,7 @@ def _roots(watched: Watched) -> dict[str, Any]:
 
 
 def _locate(
-    roots: dict[str, Any], is_culprit: Callable[[Node], bool], deepest: bool = False
+    roots: dict[str, Any], is_culprit: Callable[[Reached], bool], deepest: bool = False
 ) -> tuple[str | None, places.Place | None]:
     nodes = list(walk(roots, budget=20_000, share=256))
     culprits = [node for node in nodes if node.path[0] in roots and is_culprit(node)]

@@ -3,7 +3,7 @@
 from stoker._doctor.findings.costs import Costs
 from stoker._doctor.findings.finding import Finding, counted, duration, finding, offer, short
 from stoker._doctor.run import Run
-from stoker._system.host import format_bytes
+from stoker._util.sizes import format_bytes
 
 _CROWDED = 2.75  # Threads that want a core, for each core.
 _LARGE_READ = 512_000

@@ -12,8 +12,7 @@ from stoker._doctor.findings.finding import (
     load_place,
 )
 from stoker._doctor.run import Loader, Message, Run
-from stoker._system.host import format_bytes
-from stoker._system.memory import MB
+from stoker._util.sizes import MB, format_bytes
 
 _KEPT = 24 * MB
 _NATIVE = 40 * MB

@@ -3,7 +3,7 @@
 from stoker._doctor.findings.costs import Costs
 from stoker._doctor.findings.finding import WORTH_A_FINDING, Finding, duration, finding, offer
 from stoker._doctor.run import Run
-from stoker._system.host import format_bytes
+from stoker._util.sizes import format_bytes
 
 _NOTICEABLE = 0.25
 _NOTICEABLE_ONCE = 0.9

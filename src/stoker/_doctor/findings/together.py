@@ -13,7 +13,7 @@ from stoker._doctor.findings.finding import (
     short,
 )
 from stoker._doctor.run import Run
-from stoker._system.host import format_bytes
+from stoker._util.sizes import format_bytes
 
 _MANY = 4
 _LEAST_ROUNDS = 2

@@ -8,7 +8,7 @@ from html import escape
 from stoker._doctor.findings.finding import duration
 from stoker._doctor.run import Run
 from stoker._doctor.timeline import Lane, LaneKey
-from stoker._system.host import format_bytes
+from stoker._util.sizes import format_bytes
 
 _WIDTH, _LEFT, _RIGHT, _AXIS = 960, 132, 16, 22
 _PLOT = _WIDTH - _LEFT - _RIGHT

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import Dataset, Subset
 
-from stoker._datasets.definitions import (
+from stoker._datasets.fingerprint.definitions import (
     describe_bytecode,
     digest_of,
     indices_digest,

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker._datasets.definitions import reachable
+from stoker._datasets.fingerprint.definitions import reachable
 from stoker._util.torch_private import TWISTER_MARK, twister_address
 
 _OWN_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -57,7 +57,7 @@ def _frozen(state: Any) -> Any:
     return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
-class Generators:
+class DrawWatch:
     """The global generators, and those that a dataset holds or names."""
 
     def __init__(self, dataset: Any, ignored: frozenset[str] = frozenset()) -> None:
@@ -88,7 +88,7 @@ def _numpy_global() -> Any:
 
 
 @contextlib.contextmanager
-def streams_kept() -> Iterator[None]:
+def globals_preserved() -> Iterator[None]:
     """Leave the caller's global random streams as they were."""
     states = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()
     try:

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from stoker._datasets.definitions import describe_bytecode
+from stoker._datasets.fingerprint.definitions import describe_bytecode
 
 _Place = tuple[str, int]  # a function's name and first line
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from stoker._datasets.attributes import Attributes
-from stoker._datasets.digests import sample_digest
-from stoker._datasets.draws import Generators, drawing, streams_kept
+from stoker._datasets.fingerprint.attribute_watch import AttributeWatch
+from stoker._datasets.fingerprint.draw_watch import DrawWatch, drawing, globals_preserved
+from stoker._datasets.fingerprint.sample_digest import sample_digest
 
 # Both ends, and places between that follow no period which a dataset is likely to have.
 # The first is read twice, which makes eight reads.
@@ -23,7 +23,7 @@ _MOST_COMPARED = 256
 
 
 @dataclasses.dataclass
-class Findings:
+class ProbeResult:
     digests: dict[int, str] = dataclasses.field(default_factory=dict)
     randomness: str = ""  # completes "the dataset ..."; empty if none was seen
     # Generators that the dataset seeds itself before it draws, so that its samples repeat.
@@ -32,11 +32,11 @@ class Findings:
     restless: frozenset[str] = frozenset()
 
 
-def probe(dataset: Any, length: int, convert: Callable[[Any], Any]) -> Findings:
+def probe(dataset: Any, length: int, convert: Callable[[Any], Any]) -> ProbeResult:
     """Digest a few of the first `length` samples, after `convert`, except those that raise."""
     indices = sorted({round(place * (length - 1)) for place in _PLACES}) if length else []
     source = _stand_in(dataset, {})
-    generators, attributes, findings = Generators(source), Attributes(source), Findings()
+    generators, attributes, findings = DrawWatch(source), AttributeWatch(source), ProbeResult()
 
     def read(index: int) -> tuple[str | None, frozenset[str]]:
         before = generators.states()
@@ -47,7 +47,7 @@ def probe(dataset: Any, length: int, convert: Callable[[Any], Any]) -> Findings:
         except Exception:  # The loader reports it when its turn comes.
             return None, frozenset()
 
-    with streams_kept():
+    with globals_preserved():
         repeated = False
         for index in indices:
             digest, moved = read(index)
@@ -91,7 +91,7 @@ def first_difference(
 ) -> int | None:
     """The first index whose sample, after `convert`, is not the stored one. Errors do not count."""
     source = _stand_in(dataset, {})
-    with streams_kept():
+    with globals_preserved():
         for index in indices:
             with contextlib.suppress(Exception):
                 if sample_digest(convert(source[index])) != sample_digest(stored(index)):

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from stoker._datasets.definitions import reachable
+from stoker._datasets.fingerprint.definitions import reachable
 
 _MOST_OWNERS = 16  # Each costs every read a fraction of a microsecond.
 _SMALL = (bool, int, float, str, tuple)
 
 
-class Attributes:
+class AttributeWatch:
     """Goes by identity, so it is quick whatever the values are, and keeps no large one alive."""
 
     def __init__(self, dataset: Any) -> None:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, Subset
 
-from stoker._datasets.definitions import (
+from stoker._datasets.fingerprint.code_digest_v1 import first_digest
+from stoker._datasets.fingerprint.definitions import (
     describe_bytecode,
     digest_of,
     indices_digest,
@@ -16,8 +17,7 @@ from stoker._datasets.definitions import (
     package_of,
     reachable,
 )
-from stoker._datasets.first_digest import first_digest
-from stoker._datasets.syntax import describe_source
+from stoker._datasets.fingerprint.syntax import describe_source
 
 _VERSION = "2"
 

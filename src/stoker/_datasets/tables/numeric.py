@@ -10,21 +10,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker._datasets.frames import as_array, as_frame, as_list, is_a
+from stoker._datasets.tables.frames import as_array, as_frame, as_list, is_a
 from stoker._util.errors import StokerError, warn
 
 _NAMES_SHOWN = 8
 _NO_HEADER = re.compile(r"(Unnamed: \d+(\.\d+)?)?")  # What readers of CSV call such a column.
 
 
-class Table(NamedTuple):
+class NumericTable(NamedTuple):
     values: torch.Tensor  # rows first
     names: list[Any]  # of the columns that `values` holds
     labels: Any  # one a row, or None
     width: int | None  # an array's columns, which count from the end too; None if they are named
 
 
-def read_table(source: Any, groups: Any, dtype: torch.dtype) -> Table:
+def read_table(source: Any, groups: Any, dtype: torch.dtype) -> NumericTable:
     frame = as_frame(source)
     if frame is None:
         return _read_array(as_array(source), groups, dtype)
@@ -41,10 +41,10 @@ def read_table(source: Any, groups: Any, dtype: torch.dtype) -> Table:
             f"Windows: the first column, {names[0]!r}, has no header, as when to_csv has saved "
             "the index. It reaches the model as a feature: drop it, or give it a name."
         )
-    return Table(values, names, labels, None)
+    return NumericTable(values, names, labels, None)
 
 
-def target_columns(target: Any, table: Table) -> int | list[int]:
+def target_columns(target: Any, table: NumericTable) -> int | list[int]:
     """Where the column, the list of columns or the mask over them lies among `table.names`."""
     names, width = table.names, table.width
     listed = isinstance(target, list | range) or (isinstance(target, tuple) and target not in names)
@@ -95,10 +95,10 @@ def _names_a_column(groups: Any, names: list[Any]) -> bool:
     return groups is not None and isinstance(groups, Hashable) and np.ndim(groups) == 0  # type: ignore[arg-type]
 
 
-def _read_array(source: Any, groups: Any, dtype: torch.dtype) -> Table:
+def _read_array(source: Any, groups: Any, dtype: torch.dtype) -> NumericTable:
     if hasattr(source, "isna"):  # a pandas Series
         names: list[Any] = [0 if source.name is None else source.name]
-        return Table(_from_columns(names, [source], dtype)[:, 0], names, groups, None)
+        return NumericTable(_from_columns(names, [source], dtype)[:, 0], names, groups, None)
     array = source.detach().cpu() if isinstance(source, torch.Tensor) else np.asanyarray(source)
     if array.ndim == 0:
         raise TypeError(f"Windows needs a DataFrame, array or tensor, not {type(source).__name__}")
@@ -110,14 +110,14 @@ def _read_array(source: Any, groups: Any, dtype: torch.dtype) -> Table:
         labels = array[:, names.pop(column_at(groups, names, width, "groups"))]
         array = array[:, names]
     if isinstance(array, np.ndarray) and array.dtype.kind not in "biufc" and array.ndim == 2:
-        return Table(_from_columns(names, list(array.T), dtype), names, labels, width)
+        return NumericTable(_from_columns(names, list(array.T), dtype), names, labels, width)
     numbers = array if isinstance(array, torch.Tensor) else _numbers(array)
     if numbers is None or not names:
         raise StokerError(f"Windows needs numbers, not {array.dtype} of shape {tuple(array.shape)}")
     values = _convert(numbers, dtype)
     columns = [(one if array.ndim > 1 else one[:, None]).unbind(1) for one in (numbers, values)]
     _report(list(map(_flaws, names, *columns)), dtype)
-    return Table(values, names, labels, width)
+    return NumericTable(values, names, labels, width)
 
 
 def _from_columns(names: list[Any], columns: list[Any], dtype: torch.dtype) -> torch.Tensor:

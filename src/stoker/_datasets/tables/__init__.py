@@ -1,0 +1,1 @@
+"""Readers of the DataFrames, arrays and tensors that `Records` and `Windows` are given."""
