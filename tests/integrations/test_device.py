@@ -111,7 +111,7 @@ class LateLink:
 def link(monkeypatch):
     """`device="meta"` then goes through this link, whose copies stay readable."""
     link = LateLink()
-    monkeypatch.setattr(staging, "link_to", lambda device: link)
+    monkeypatch.setattr(staging, "copier_for", lambda device: link)
     monkeypatch.setattr(staging, "accelerator_type", lambda: "cuda")
     monkeypatch.setattr(staging.Stager, "_move", lambda self, tensor: tensor)
     yield link

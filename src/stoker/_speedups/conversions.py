@@ -20,14 +20,14 @@ Steps = Sequence[Callable[[Any], Any]]
 _MOST_TABLES = 64
 
 
-class _Table(NamedTuple):
+class _LookupTable(NamedTuple):
     """What some steps do to an image of one mode."""
 
     values: torch.Tensor  # For each channel, the result of each 8-bit value.
     planar: bool  # Whether the result lies in memory channel after channel.
     kind: type[torch.Tensor]
 
-    def apply(self, pixels: np.ndarray, rows: scope.Rows | None = None) -> torch.Tensor:
+    def apply(self, pixels: np.ndarray, rows: scope.BatchRows | None = None) -> torch.Tensor:
         values, planar, kind = self
         height, width, _ = pixels.shape
         channels, dtype = values.shape[0], values.dtype
@@ -44,7 +44,7 @@ class _Table(NamedTuple):
         return result if kind is torch.Tensor else result.as_subclass(kind)
 
 
-_tables: dict[Hashable, _Table | None] = {}
+_tables: dict[Hashable, _LookupTable | None] = {}
 
 
 def _by_library(steps: Steps, plan: Plan) -> Any:
@@ -63,7 +63,7 @@ def _are_same(ours: torch.Tensor, theirs: Any) -> bool:
     return type(ours) is type(theirs) and facts(ours) == facts(theirs)
 
 
-def _make_table(steps: Steps, channels: int) -> _Table | None:
+def _make_table(steps: Steps, channels: int) -> _LookupTable | None:
     """None if the steps raise, or do more than replace each value."""
     ramp = np.arange(256, dtype=np.uint8).reshape(8, 32, 1).repeat(channels, 2)
     noise = np.random.default_rng(0).integers(0, 256, (7, 37, channels), dtype=np.uint8)
@@ -77,7 +77,7 @@ def _make_table(steps: Steps, channels: int) -> _Table | None:
     if not result.is_cpu or result.requires_grad or result.element_size() > 8:
         return None
     values = result.as_subclass(torch.Tensor).reshape(channels, 256).contiguous()
-    table = _Table(values, result.stride(0) != 1, type(result))
+    table = _LookupTable(values, result.stride(0) != 1, type(result))
     if _are_same(table.apply(noise), expected):
         return table
     TO_TENSOR.switch_off()
@@ -85,7 +85,7 @@ def _make_table(steps: Steps, channels: int) -> _Table | None:
 
 
 def convert(
-    image: Image.Image | Plan, steps: Steps, settings: Hashable, rows: scope.Rows | None
+    image: Image.Image | Plan, steps: Steps, settings: Hashable, rows: scope.BatchRows | None
 ) -> Any:
     """The tensor that `steps` make of an image, or NotImplemented. `settings` tells steps apart."""
     if image.mode not in CHANNELS:

@@ -11,8 +11,8 @@ from stoker._speedups.torch_state import calls_are_redirected
 _RANDOM_FUNCTIONS = ("rand", "randint", "randn", "randperm", "random_", "uniform_", "normal_")
 
 
-class Draws:
-    """Draws from one generator, or from the global one, for one thread."""
+class ScalarDraws:
+    """ScalarDraws from one generator, or from the global one, for one thread."""
 
     def __init__(self, generator: torch.Generator | None = None) -> None:
         self.generator = generator
@@ -35,18 +35,20 @@ class Draws:
 
 
 class _Local(threading.local):
-    draws: Draws | None = None
+    """Each thread's own draws from the global generator."""
+
+    draws: ScalarDraws | None = None
 
 
 _local = _Local()
 
 
-def global_draws() -> Draws | None:
+def global_draws() -> ScalarDraws | None:
     """This thread's draws from the global generator; None if torch would now draw otherwise."""
     if torch.get_default_dtype() is not torch.float32 or calls_are_redirected():
         return None
     if _local.draws is None:
-        _local.draws = Draws()
+        _local.draws = ScalarDraws()
     return _local.draws
 
 
@@ -58,7 +60,7 @@ class Trial(TorchFunctionMode):
         source = torch.default_generator if seed is None else torch.Generator().manual_seed(seed)
         state = source.get_state()
         self._ours, self._theirs = (torch.Generator().set_state(state) for _ in range(2))
-        self.draws = Draws(self._ours)
+        self.draws = ScalarDraws(self._ours)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _RANDOM_FUNCTIONS:

@@ -13,18 +13,18 @@ import numpy as np
 from PIL import Image
 
 from stoker._speedups import pillow, scope
-from stoker._speedups.draws import Draws, Trial
+from stoker._speedups.draws import ScalarDraws, Trial
 from stoker._speedups.paths import FastPath
 from stoker._speedups.plans import CHANNELS, Plan, Stored, array_of
 
-Shortcut = Callable[[Any, Plan, Draws], Plan | None]
+Shortcut = Callable[[Any, Plan, ScalarDraws], Plan | None]
 _TEST_SEEDS = range(4)
 
 GEOMETRY = FastPath("crops and flips", "torchvision")
 _tested: set[type] = set()
 
 
-def _flip(method: Image.Transpose, transform: Any, plan: Plan, draws: Draws) -> Plan | None:
+def _flip(method: Image.Transpose, transform: Any, plan: Plan, draws: ScalarDraws) -> Plan | None:
     if type(transform.p) not in (int, float) or not 0 <= transform.p <= 1:
         return None
     flips = draws.uniform() < ctypes.c_float(transform.p).value  # torch compares in float32.
@@ -48,7 +48,7 @@ def _padded(transform: Any, plan: Plan, border: Any) -> Plan | None:
     return pillow.expanded(plan, tuple(border), (fill,) * CHANNELS[plan.mode])
 
 
-def _crop_v1(transform: Any, plan: Plan, draws: Draws) -> Plan | None:
+def _crop_v1(transform: Any, plan: Plan, draws: ScalarDraws) -> Plan | None:
     border = 0 if transform.padding is None else transform.padding
     padded = _padded(transform, plan, (border,) * 4 if type(border) is int else border)
     if padded is None:
@@ -60,7 +60,7 @@ def _crop_v1(transform: Any, plan: Plan, draws: Draws) -> Plan | None:
     return pillow.cropped(padded, (left, top, left + width, top + height))
 
 
-def _crop_v2(transform: Any, plan: Plan, draws: Draws) -> Plan | None:
+def _crop_v2(transform: Any, plan: Plan, draws: ScalarDraws) -> Plan | None:
     left, right, top, bottom = transform.padding or (0, 0, 0, 0)
     padded = _padded(transform, plan, (left, top, right, bottom))
     if padded is None or transform._fill != {"others": transform.fill}:
@@ -95,7 +95,7 @@ def _agrees(shortcut: Shortcut, transform: Any, plan: Plan, seed: int | None) ->
         return np.array_equal(array_of(ours.replay()), array_of(expected)) and trial.drew_alike()
 
 
-def apply(shortcut: Shortcut, transform: Any, plan: Plan, draws: Draws) -> Plan | None:
+def apply(shortcut: Shortcut, transform: Any, plan: Plan, draws: ScalarDraws) -> Plan | None:
     """The plan of what `transform` would return, or None if it must be called."""
     if not GEOMETRY.is_on():
         return None

@@ -38,7 +38,7 @@ class Change(Protocol):
 
 
 class Hook:
-    """Calls `fast` ahead of a library's function, which runs if that returns NotImplemented.
+    """A call of `fast` ahead of a library's function, which runs if that returns NotImplemented.
 
     `fast` names the parameters that it handles. A call that sets another goes to the library.
     """

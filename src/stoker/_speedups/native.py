@@ -19,6 +19,8 @@ _WIDEST_BLOCK = 32  # Pixels, of the blocks in which JPEG data is stored.
 
 
 class _Pixels(ctypes.Structure):
+    """An image's memory, as the native core takes it; see core/core.h."""
+
     _fields_ = (
         ("data", c_void_p),
         *((name, c_ssize_t) for name in ("height", "width", "channels")),

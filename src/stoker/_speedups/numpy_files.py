@@ -23,6 +23,8 @@ _HEADER = re.compile(
 
 
 class _Header(NamedTuple):
+    """The type, shape and order that a `.npy` header gives."""
+
     dtype: np.dtype[Any]
     shape: tuple[int, ...]  # In the order of the data in the file.
     is_fortran: bool

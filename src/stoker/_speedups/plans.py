@@ -15,7 +15,7 @@ CHANNELS = {"L": 1, "RGB": 3}  # The modes that have plans.
 
 
 class Unsupported(Exception):
-    """The native core cannot finish a plan. The argument is the reason."""
+    """The error for a plan that the native core cannot finish. Its argument is the reason."""
 
 
 class Plan:

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from stoker._speedups import scope
-from stoker._speedups.draws import Draws, Trial, global_draws
+from stoker._speedups.draws import ScalarDraws, Trial, global_draws
 from stoker._speedups.paths import FastPath
 
 Crop = tuple[int, int, int, int]  # Top, left, height and width.
@@ -20,6 +20,8 @@ _MOST_TESTED = 64  # Ranges that change all the time are not worth a test each.
 
 
 class _Ranges(NamedTuple):
+    """The ranges that a crop's area and aspect ratio are drawn from."""
+
     scale: tuple[float, ...]  # The share of the area.
     ratio: tuple[float, ...]  # Of the sides.
     logarithms: tuple[float, ...]  # Of `ratio`.
@@ -30,7 +32,7 @@ def _logarithms(ratio: tuple[float, ...]) -> list[float]:
     return torch.log(torch.tensor(ratio)).tolist()
 
 
-def _draw(size: tuple[int, int], ranges: _Ranges, draws: Draws) -> Crop:
+def _draw(size: tuple[int, int], ranges: _Ranges, draws: ScalarDraws) -> Crop:
     (width, height), (scale, ratio, logarithms) = size, ranges
     for _ in range(_ATTEMPTS):
         area = width * height * draws.uniform(*scale)

@@ -22,7 +22,7 @@ _CONSTANTS = {
 
 
 class Unusual(Exception):
-    """The file is for torch itself to read."""
+    """The error for a file that torch itself must read."""
 
 
 def require(condition: object) -> None:

@@ -63,7 +63,9 @@ def _outline(pickled: bytes) -> Hashable:
     return repr(steps) if steps[0] == ("PROTO", 2) else None
 
 
-class _Unpickler(pickle.Unpickler):
+class _TensorUnpickler(pickle.Unpickler):
+    """An unpickler that knows only dense tensors and plain containers."""
+
     def __init__(self, archive: Archive, pickled: bytes, any_device: bool) -> None:
         super().__init__(io.BytesIO(pickled))
         # A separate object, or the memo would refer back to the unpickler and keep tensors alive.
@@ -80,7 +82,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Tensors:
-    """Makes the tensors of one file."""
+    """The builder of one file's tensors."""
 
     def __init__(self, archive: Archive, any_device: bool) -> None:
         self.bare_storages = 0
@@ -166,7 +168,7 @@ def _load(f: Any, map_location: Any, weights_only: Any) -> Any:
         is_checked = _PATH.is_due() or key not in _accepted
         expected = by_library(f) if is_checked else NotImplemented
         try:
-            result = _Unpickler(archive, pickled, map_location is not None).load()
+            result = _TensorUnpickler(archive, pickled, map_location is not None).load()
             is_wrong = is_checked and _facts(result, {}) != _facts(expected, {})
         except Exception:
             scope.decline(_UNUSUAL)

@@ -49,7 +49,7 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 class Channel:
-    """One end. On a non-blocking socket, what does not fit stays queued for the next flush."""
+    """One end of a socket. If it is non-blocking, what does not fit waits for the next flush."""
 
     def __init__(self, end: socket.socket) -> None:
         self.socket = end

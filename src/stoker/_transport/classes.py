@@ -1,4 +1,4 @@
-"""Send a class that the other process cannot import by name, and get the same class back."""
+"""The pickling of classes and functions that the other process cannot import by name."""
 
 import pickle
 import sys
@@ -76,14 +76,14 @@ def _search(identity: int) -> type | None:
     return None
 
 
-_strangers: dict[tuple[int, str], type] = {}
+_foreign: dict[tuple[int, str], type] = {}
 
 
 def _find_class(
     identity: int, module: str, name: str, qualname: str, definition: bytes | None
 ) -> type:
-    if stranger := _strangers.get((identity, qualname)):
-        return stranger
+    if foreign := _foreign.get((identity, qualname)):
+        return foreign
     kind = _known.get(identity) or _search(identity)
     if kind is not None and kind.__name__ == name:
         _known[identity] = kind
@@ -94,7 +94,7 @@ def _find_class(
             f"the class {module}.{qualname} exists only in the other process; "
             "define it at the top level of a module"
         )
-    if len(_strangers) > 256:
-        _strangers.clear()
-    _strangers[identity, qualname] = kind
+    if len(_foreign) > 256:
+        _foreign.clear()
+    _foreign[identity, qualname] = kind
     return kind

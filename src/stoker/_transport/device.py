@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stoker._transport.device_copier import DeviceCopier, Transfer, accelerator_type, link_to
+from stoker._transport.device_copier import DeviceCopier, Transfer, accelerator_type, copier_for
 from stoker._transport.slots import Slot
 from stoker._transport.to_device import place, tensors_of
 from stoker._util.errors import StokerError, warn
@@ -20,27 +20,33 @@ _MOST_TRANSFERS = 3  # Each holds a slot, so a slow device must not let them pil
 
 
 class _Pinning:
+    """A batch that is being pinned, perhaps in a thread."""
+
     def __init__(self, batch: Any) -> None:
         self.batch = batch
         self.future: Future[None] | None = None
 
-    def pin(self, link: DeviceCopier) -> None:
-        self.batch = link.pin(self.batch)  # This frees the slot.
+    def pin(self, copier: DeviceCopier) -> None:
+        self.batch = copier.pin(self.batch)  # This frees the slot.
 
 
 class _Copying(NamedTuple):
+    """A batch that is being copied from its slot to the device."""
+
     batch: Any  # On the host. While it is referred to, its slot is not reused.
     transfer: Transfer
 
 
 class Stager:
-    """Has torch pin each batch, in a thread if there are workers, and then copy it.
+    """The default way to a device: torch pins each batch, in a thread if there are workers.
 
     Pinned memory from torch's allocator is safe to hand out: torch tracks copies from it.
     """
 
-    def __init__(self, link: DeviceCopier | None, device: torch.device | None, ahead: bool) -> None:
-        self._link = link  # None where nothing is pinned.
+    def __init__(
+        self, copier: DeviceCopier | None, device: torch.device | None, ahead: bool
+    ) -> None:
+        self._copier = copier  # None where nothing is pinned.
         self._device = device
         self._ahead = ahead
         self._thread: ThreadPoolExecutor | None = None
@@ -51,10 +57,12 @@ class Stager:
         if slot is not None and slot.unpin is not None:
             slot.unpin()  # Or torch would take the batch for pinned, and hand the slot out.
         staged = _Pinning(batch)
-        if self._link is not None and self._ahead:
+        if self._copier is not None and self._ahead:
             if self._thread is None:  # Not earlier: the workers are forked first.
-                self._thread = ThreadPoolExecutor(1, "stoker-pin", self._link.thread_initializer())
-            staged.future = self._thread.submit(staged.pin, self._link)
+                self._thread = ThreadPoolExecutor(
+                    1, "stoker-pin", self._copier.thread_initializer()
+                )
+            staged.future = self._thread.submit(staged.pin, self._copier)
         return staged
 
     def finish(self, staged: Any) -> Any:
@@ -62,11 +70,11 @@ class Stager:
         try:
             if staged.future is not None:
                 staged.future.result()
-            elif self._link is not None:
-                staged.pin(self._link)
+            elif self._copier is not None:
+                staged.pin(self._copier)
         except RuntimeError as error:
-            if self._link is not None:
-                self._link = None
+            if self._copier is not None:
+                self._copier = None
                 warn(f"Pinning a batch failed, so batches stay unpinned from here on: {error}")
         if self._device is None:
             return staged.batch
@@ -74,7 +82,7 @@ class Stager:
 
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
         # Only from torch's pinned memory may a copy go on after the batch is dropped.
-        return tensor.to(self._device, non_blocking=self._link is not None and tensor.is_pinned())
+        return tensor.to(self._device, non_blocking=self._copier is not None and tensor.is_pinned())
 
     def close(self) -> None:
         if self._thread is not None and self._pid == os.getpid():
@@ -82,14 +90,14 @@ class Stager:
 
 
 class DirectStager(Stager):
-    """Pins each slot once, and copies straight from it on a side stream.
+    """A stager that pins each slot once, and copies straight from it on a side stream.
 
     A pinned slot must never reach the user, whose own copy from it nothing would track.
     """
 
-    def __init__(self, link: DeviceCopier, device: torch.device) -> None:
-        super().__init__(link, device, ahead=True)
-        self._bus = link
+    def __init__(self, copier: DeviceCopier, device: torch.device) -> None:
+        super().__init__(copier, device, ahead=True)
+        self._direct = copier
         self._works = True
         self._notice: str | None = None
         self._copying: deque[_Copying] = deque()
@@ -99,12 +107,12 @@ class DirectStager(Stager):
         # After a failure, such as a full device, torch's way raises it in the batch's turn.
         with contextlib.suppress(RuntimeError):
             if slot is not None and _cover(tensors := tensors_of(batch), slot) and self._pin(slot):
-                self._copying.append(_Copying(batch, self._bus.send(tensors)))
+                self._copying.append(_Copying(batch, self._direct.send(tensors)))
                 return self._copying[-1]
         return super().start(batch, slot)
 
     def finish(self, staged: Any) -> Any:
-        if self._notice is not None:  # Not in `start`, where an exception would tear the engine.
+        if self._notice is not None:  # Not in `start`, where an exception would spoil the epoch.
             notice, self._notice = self._notice, None
             warn(notice)
         if not isinstance(staged, _Copying):
@@ -126,13 +134,13 @@ class DirectStager(Stager):
             if not self._works:
                 return False
             try:
-                self._bus.register(slot.segment.address, slot.segment.size)
+                self._direct.register(slot.segment.address, slot.segment.size)
             except RuntimeError as error:
                 self._works = False
                 self._notice = f"Pinning shared memory failed, so torch pins a copy: {error}"
                 return False
         # The loaders of a Zip share their slots, and the last to copy from one answers for it.
-        slot.unpin = functools.partial(_unpin, self._bus, slot)
+        slot.unpin = functools.partial(_unpin, self._direct, slot)
         _last_users[slot] = self
         return True
 
@@ -141,17 +149,17 @@ class DirectStager(Stager):
             self._reap(0)
             for slot, user in list(_last_users.items()):
                 if user is self:
-                    _unpin(self._bus, slot)
+                    _unpin(self._direct, slot)
         super().close()
 
 
 _last_users: dict[Slot, DirectStager] = {}
 
 
-def _unpin(link: DeviceCopier, slot: Slot) -> None:
+def _unpin(copier: DeviceCopier, slot: Slot) -> None:
     if _last_users.pop(slot, None) is not None:
         slot.unpin = None
-        link.unregister(slot.segment.address)
+        copier.unregister(slot.segment.address)
 
 
 def _cover(tensors: list[torch.Tensor], slot: Slot) -> bool:
@@ -167,13 +175,13 @@ def stager_for(pin_memory: bool, pin_memory_device: str, device: Any, ahead: boo
         warnings.warn("pin_memory_device is deprecated, and is ignored.", stacklevel=2)
     target = None if device is None else torch.device(device)
     if target is not None and target.type != "cpu":
-        link = link_to(target)
-        if link is not None and link.can_register and ahead and _wants_direct_copies():
-            return DirectStager(link, target)
-        return Stager(link, target, ahead)
+        copier = copier_for(target)
+        if copier is not None and copier.can_register and ahead and _wants_direct_copies():
+            return DirectStager(copier, target)
+        return Stager(copier, target, ahead)
     kind = accelerator_type() if pin_memory else None
     if kind not in (None, "mps"):
-        return Stager(link_to(torch.device(str(kind))), None, ahead)
+        return Stager(copier_for(torch.device(str(kind))), None, ahead)
     if pin_memory:
         why = "not supported on MPS now," if kind else "no accelerator is found, then"
         warnings.warn(
@@ -184,10 +192,10 @@ def stager_for(pin_memory: bool, pin_memory_device: str, device: Any, ahead: boo
 
 
 def _wants_direct_copies() -> bool:
-    way = os.environ.get("STOKER_DEVICE_COPY") or "torch"
-    if way not in ("torch", "direct"):
-        raise StokerError(f'STOKER_DEVICE_COPY must be "torch" or "direct", not {way!r}')
-    return way == "direct"
+    mode = os.environ.get("STOKER_DEVICE_COPY") or "torch"
+    if mode not in ("torch", "direct"):
+        raise StokerError(f'STOKER_DEVICE_COPY must be "torch" or "direct", not {mode!r}')
+    return mode == "direct"
 
 
 class OnDevice:

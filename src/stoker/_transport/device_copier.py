@@ -1,4 +1,4 @@
-"""Every call that stoker makes to an accelerator. Tests put a stand-in in a link's place."""
+"""Every call that stoker makes to an accelerator. Tests put a stand-in in a copier's place."""
 
 import contextlib
 import functools
@@ -38,7 +38,7 @@ class Transfer:
 
 
 class DeviceCopier:
-    """The way to one device that takes pinned memory."""
+    """The calls that pin memory and copy it to one device."""
 
     def __init__(self, device: torch.device) -> None:
         self.can_register = device.type == "cuda"
@@ -95,7 +95,7 @@ def accelerator_type() -> str | None:
     return None if current is None else current.type
 
 
-def link_to(device: torch.device) -> DeviceCopier | None:
+def copier_for(device: torch.device) -> DeviceCopier | None:
     """None for a device that has no use for pinned memory."""
     module: Any = getattr(torch, device.type, None)
     if hasattr(module, "device_count") and (device.index or 0) >= module.device_count():

@@ -26,7 +26,7 @@ _NUMPY_DTYPES = {
 }
 
 
-class Node(NamedTuple):
+class LayoutNode(NamedTuple):
     """A container. A child is another node, or None for a leaf."""
 
     kind: type
@@ -34,7 +34,7 @@ class Node(NamedTuple):
     children: tuple[Any, ...]
 
 
-class Field(NamedTuple):
+class ArrayField(NamedTuple):
     """A leaf that is a block of numbers, and so can be copied straight to its row."""
 
     kind: type
@@ -44,18 +44,20 @@ class Field(NamedTuple):
     batch_dtype: str
 
 
-class Layout(NamedTuple):
-    tree: Node | None
-    fields: tuple[Field | None, ...]  # One per leaf; None for one that is collated as usual.
+class SampleLayout(NamedTuple):
+    """A sample's containers, and the shape and type of each leaf."""
+
+    tree: LayoutNode | None
+    fields: tuple[ArrayField | None, ...]  # One per leaf; None for one that is collated as usual.
     row_bytes: int
     divisible: bool  # Whether the trainer can cheaply join rows from several workers.
 
 
 class Mismatch(Exception):
-    """A sample does not have the layout."""
+    """The error for a sample that does not have the layout."""
 
 
-def learn(sample: Any) -> Layout:
+def learn(sample: Any) -> SampleLayout:
     custom = custom_collate_types()
     leaves: list[Any] = []
     tree = _learn_tree(sample, custom, leaves)
@@ -68,17 +70,19 @@ def learn(sample: Any) -> Layout:
             type(leaf) in SCALARS or isinstance(leaf, np.generic)
         ):
             divisible = False
-    return Layout(tree, fields, row_bytes, divisible)
+    return SampleLayout(tree, fields, row_bytes, divisible)
 
 
-def _learn_tree(value: Any, custom: tuple[Any, ...], leaves: list[Any]) -> Node | None:
+def _learn_tree(value: Any, custom: tuple[Any, ...], leaves: list[Any]) -> LayoutNode | None:
     kind = type(value)
     if not isinstance(value, custom):
         if kind in _DICTS:
             children = [_learn_tree(item, custom, leaves) for item in value.values()]
-            return Node(kind, tuple(value), tuple(children))
+            return LayoutNode(kind, tuple(value), tuple(children))
         if kind is tuple or kind is list or _is_namedtuple(value):
-            return Node(kind, None, tuple([_learn_tree(item, custom, leaves) for item in value]))
+            return LayoutNode(
+                kind, None, tuple([_learn_tree(item, custom, leaves) for item in value])
+            )
     leaves.append(value)
     return None
 
@@ -88,14 +92,14 @@ def _is_namedtuple(value: Any) -> bool:
     return isinstance(value, tuple) and "_fields" in vars(type(value))
 
 
-def _field(leaf: Any) -> Field | None:
+def _field(leaf: Any) -> ArrayField | None:
     kind: Any = type(leaf)
     if kind in NUMBERS:
         code, batch_dtype = NUMBERS[kind]
-        return Field(kind, code, (), struct.calcsize(code), batch_dtype)
+        return ArrayField(kind, code, (), struct.calcsize(code), batch_dtype)
     if kind is np.ndarray:
         if name := _NUMPY_DTYPES.get(leaf.dtype):
-            return Field(kind, leaf.dtype, leaf.shape, leaf.nbytes, name)
+            return ArrayField(kind, leaf.dtype, leaf.shape, leaf.nbytes, name)
         return None
     if not isinstance(leaf, torch.Tensor):
         return None
@@ -106,7 +110,7 @@ def _field(leaf: Any) -> Field | None:
     if not is_dense(leaf) or leaf.requires_grad:
         return None
     dtype = leaf.dtype
-    return Field(kind, dtype, tuple(leaf.shape), leaf.nbytes, DTYPE_NAMES[dtype])
+    return ArrayField(kind, dtype, tuple(leaf.shape), leaf.nbytes, DTYPE_NAMES[dtype])
 
 
 @functools.cache
@@ -119,7 +123,7 @@ def _stacks_plainly(kind: type) -> bool:
     return type(stacked) is torch.Tensor
 
 
-def flatten(tree: Node | None, value: Any, leaves: list[Any]) -> list[Any]:
+def flatten(tree: LayoutNode | None, value: Any, leaves: list[Any]) -> list[Any]:
     """Append the leaves of `value` to `leaves`, or raise `Mismatch`."""
     if tree is None:
         leaves.append(value)
@@ -141,7 +145,7 @@ def flatten(tree: Node | None, value: Any, leaves: list[Any]) -> list[Any]:
     return leaves
 
 
-def build(tree: Node | None, leaves: Iterator[Any], as_batch: bool) -> Any:
+def build(tree: LayoutNode | None, leaves: Iterator[Any], as_batch: bool) -> Any:
     """Put leaves back in their containers. In a batch, plain tuples become lists."""
     if tree is None:
         return next(leaves)
@@ -154,7 +158,7 @@ def build(tree: Node | None, leaves: Iterator[Any], as_batch: bool) -> Any:
     return items if kind is list else kind(*items)
 
 
-def column_kinds(tree: Node | None, inherited: type = list) -> Iterator[type]:
+def column_kinds(tree: LayoutNode | None, inherited: type = list) -> Iterator[type]:
     """Per leaf, the sequence type in which the default collate hands its column to a rule."""
     if tree is None:
         yield inherited

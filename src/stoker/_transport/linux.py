@@ -31,6 +31,8 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class _Memfd(Segment):
+    """A segment of a file that has no name, so the kernel frees it however a process ends."""
+
     def __init__(self, descriptor: int, size: int, flags: int = _MAP_SHARED) -> None:
         # Python's mmap holds a descriptor per mapping, so kept batches would use them all up.
         address = _libc.mmap(None, size, _READ_WRITE, flags, descriptor, 0)
@@ -84,6 +86,8 @@ class _Memfd(Segment):
 
 
 class Linux:
+    """The platform of Linux, where `memfd_create` is allowed."""
+
     name = "linux"
     can_fork = True
     shared_loans = 16

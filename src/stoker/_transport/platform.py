@@ -12,6 +12,8 @@ from stoker._util.errors import StokerError
 
 
 class Platform(Protocol):
+    """An operating system's shared memory, and its ways to reach a worker."""
+
     name: str
     can_fork: bool
     shared_loans: int  # Slots that the loop may hold and that stay reusable.

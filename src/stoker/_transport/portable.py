@@ -19,10 +19,12 @@ from stoker._util.sizes import format_bytes
 
 
 class SharedMemoryFull(StokerError, OSError):
-    """Also an `OSError`, which a worker does not blame on the batch that it was sending."""
+    """The error for a full /dev/shm. A worker never blames an `OSError` on its batch."""
 
 
 class _Memory(SharedMemory):
+    """Named shared memory that may be dropped while a batch still uses it."""
+
     def __del__(self) -> None:
         # A batch may outlive this object; the mapping then closes with the batch.
         with contextlib.suppress(BufferError, OSError):
@@ -30,6 +32,8 @@ class _Memory(SharedMemory):
 
 
 class _Named(Segment):
+    """A segment of named shared memory."""
+
     def __init__(self, memory: _Memory, size: int) -> None:
         assert memory.buf is not None and isinstance(memory.buf.obj, mmap.mmap)
         super().__init__(memoryview(memory.buf.obj)[:size])
@@ -88,6 +92,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class Portable:
+    """The platform that needs nothing but the standard library."""
+
     name = "portable"
     shared_loans = most_loans = 8  # Each mapping holds a descriptor.
 

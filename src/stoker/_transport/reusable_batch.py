@@ -1,4 +1,4 @@
-"""Tiny batches that are all alike, for which setting up costs more than the rows do."""
+"""The reuse of one tiny batch's set-up for the next, since it costs more than the rows do."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from stoker._util.torch_private import collate_map
 
 
 class ReusableBatch(NamedTuple):
-    """A finished batch's writer and serialized batch, which serve the next one but for the bytes."""
+    """A finished batch's writer and pickle, which the next batch reuses with new bytes."""
 
     writer: RowWriter
     size: int
@@ -20,8 +20,12 @@ class ReusableBatch(NamedTuple):
     def of(
         writer: RowWriter, size: int, end: int, serialized: SerializedBatch
     ) -> "ReusableBatch | None":
-        share = writer.share
-        if serialized.inline is None or None in share.layout.fields or len(share.placed) != size:
+        partial = writer.partial
+        if (
+            serialized.inline is None
+            or None in partial.layout.fields
+            or len(partial.placed) != size
+        ):
             return None
         if writer.segment is None or writer.segment.view.obj is not serialized.inline:
             return None
@@ -30,7 +34,7 @@ class ReusableBatch(NamedTuple):
     def suits(self, size: int) -> bool:
         return size == self.size and self.rules == collate_map
 
-    def cast(self) -> SerializedBatch:
+    def copy(self) -> SerializedBatch:
         """The serialized batch of the rows that the writer now holds."""
         pickled, spans, inline, nbytes = self.serialized
         assert inline is not None

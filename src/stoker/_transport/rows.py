@@ -14,9 +14,9 @@ from torch.utils.data import default_collate
 from stoker._transport.layout import (
     NUMBERS,
     SCALARS,
-    Field,
-    Layout,
+    ArrayField,
     Mismatch,
+    SampleLayout,
     build,
     column_kinds,
     flatten,
@@ -43,14 +43,14 @@ CLAIM_BYTES = 8 * MOST_PARTS  # The head of a slot that several workers fill.
 class PartialBatch(NamedTuple):
     """The rows of a batch that one worker produced."""
 
-    layout: Layout
+    layout: SampleLayout
     offsets: list[int]
     placed: list[int]  # Rows whose fields are in the slot.
     columns: list[list[Any]]  # Per leaf that is no field, its value in each placed row.
     loose: dict[int, Any]  # Rows that did not fit the layout, as whole samples.
 
 
-def arrange(layout: Layout, size: int, start: int = 0) -> tuple[list[int], int]:
+def arrange(layout: SampleLayout, size: int, start: int = 0) -> tuple[list[int], int]:
     """The offset of each leaf's column in a batch of `size` rows, and where they end."""
     offsets = []
     for field in layout.fields:
@@ -60,7 +60,7 @@ def arrange(layout: Layout, size: int, start: int = 0) -> tuple[list[int], int]:
     return offsets, start
 
 
-def claim(segment: Segment, part: int, layout: Layout) -> bool:
+def claim(segment: Segment, part: int, layout: SampleLayout) -> bool:
     """Announce this part's layout; false if another part, with another layout, got in first.
 
     Each part writes before it reads, so two that differ cannot both go ahead.
@@ -81,12 +81,12 @@ def clear_claims(segment: Segment) -> None:
 
 
 class RowWriter:
-    """Fills rows in `segment`. With no segment, every row stays loose."""
+    """A writer of samples to their rows in `segment`. With no segment, it keeps them whole."""
 
-    def __init__(self, layout: Layout, offsets: list[int], segment: Segment | None) -> None:
-        self.share = PartialBatch(layout, offsets, [], [[] for _ in layout.fields], {})
+    def __init__(self, layout: SampleLayout, offsets: list[int], segment: Segment | None) -> None:
+        self.partial = PartialBatch(layout, offsets, [], [[] for _ in layout.fields], {})
         self.segment = segment
-        self._leaves = list(zip(layout.fields, offsets, self.share.columns, strict=True))
+        self._leaves = list(zip(layout.fields, offsets, self.partial.columns, strict=True))
         # Python unpacks one plain tuple far more quickly than a named one within another.
         self._steps: list[Any] = [
             (*(field or _NO_FIELD)[:4], field, offset, column)
@@ -100,34 +100,34 @@ class RowWriter:
 
     def rewind(self) -> None:
         """Start on another batch in the same memory."""
-        self.share.loose.clear()
-        for filled in (self.share.placed, *self.share.columns):
+        self.partial.loose.clear()
+        for filled in (self.partial.placed, *self.partial.columns):
             filled.clear()
 
     def next_row(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
         """The first field's next row, if it is such a tensor. Filled there, it is not copied."""
-        (field, offset, _), share = self._leaves[0], self.share
+        (field, offset, _), partial = self._leaves[0], self.partial
         if self.segment is None or field is None or field[:3] != (Tensor, dtype, shape):
             return None
-        if field.nbytes <= WARMED_BYTES or share.loose or not share.placed:
+        if field.nbytes <= WARMED_BYTES or partial.loose or not partial.placed:
             return None
-        offset += (share.placed[-1] + 1) * field.nbytes
+        offset += (partial.placed[-1] + 1) * field.nbytes
         self.segment.warm(offset, field.nbytes)
         return _row_view(field, self.segment, offset)
 
     def add(self, row: int, sample: Any) -> None:
         """This runs for every sample, so it makes as few calls as it can."""
-        share, segment, steps = self.share, self.segment, self._steps
+        partial, segment, steps = self.partial, self.segment, self._steps
         leaves: Any
         try:
             if segment is None:
                 raise Mismatch
             if type(sample) is self._flat_kind and len(sample) == len(steps):
                 leaves = sample
-            elif share.layout.tree is None:
+            elif partial.layout.tree is None:
                 leaves = (sample,)
             else:
-                leaves = flatten(share.layout.tree, sample, [])
+                leaves = flatten(partial.layout.tree, sample, [])
             at = 0  # Quicker than zip or enumerate, for a few leaves.
             for leaf in leaves:
                 kind, dtype, shape, count, field, offset, column = steps[at]
@@ -162,11 +162,11 @@ class RowWriter:
                     self._views[offset] = _row_view(field, segment, offset).copy_(leaf)
         # Too large an integer is a struct.error; sparse and nested tensors raise the last.
         except (Mismatch, struct.error, RuntimeError):
-            for column in share.columns:
-                del column[len(share.placed) :]
-            share.loose[row] = snapshot(sample)
+            for column in partial.columns:
+                del column[len(partial.placed) :]
+            partial.loose[row] = snapshot(sample)
         else:
-            share.placed.append(row)
+            partial.placed.append(row)
 
 
 def _require_dense(tensor: torch.Tensor) -> None:
@@ -174,7 +174,7 @@ def _require_dense(tensor: torch.Tensor) -> None:
         raise Mismatch
 
 
-def _write_array(leaf: np.ndarray, field: Field, segment: Segment, offset: int) -> None:
+def _write_array(leaf: np.ndarray, field: ArrayField, segment: Segment, offset: int) -> None:
     dtype, shape, count = field.dtype, field.shape, field.nbytes
     if leaf.dtype != dtype or leaf.shape != shape or (shape and min(leaf.strides) < 0):
         raise Mismatch
@@ -187,7 +187,7 @@ def _write_array(leaf: np.ndarray, field: Field, segment: Segment, offset: int) 
         np.ndarray(shape, dtype, segment.view, offset)[...] = leaf
 
 
-def _row_view(field: Field, segment: Segment, offset: int) -> Any:
+def _row_view(field: ArrayField, segment: Segment, offset: int) -> Any:
     if field.kind in NUMBERS:
         return struct.unpack_from(field.dtype, segment.view, offset)[0]
     if field.kind is np.ndarray:
@@ -199,28 +199,28 @@ def _row_view(field: Field, segment: Segment, offset: int) -> Any:
     return torch.frombuffer(row, dtype=dtype).view(field.shape)
 
 
-def is_complete(shares: Sequence[PartialBatch]) -> bool:
+def is_complete(partials: Sequence[PartialBatch]) -> bool:
     """Whether the rows lie in the slot as one batch, with no gap and none loose."""
     expected = 0
-    for share in shares:
-        if share.loose or share.layout != shares[0].layout or share.placed[0] != expected:
+    for partial in partials:
+        if partial.loose or partial.layout != partials[0].layout or partial.placed[0] != expected:
             return False
-        expected += len(share.placed)
-        if share.placed[-1] != expected - 1:
+        expected += len(partial.placed)
+        if partial.placed[-1] != expected - 1:
             return False
     return True
 
 
-def join(shares: Sequence[PartialBatch], slot: Slot | None = None) -> Any:
-    """The batch of complete shares. Without `slot`, its fields are left to be packed."""
-    layout, offsets = shares[0].layout, shares[0].offsets
-    size = shares[-1].placed[-1] + 1
+def join(partials: Sequence[PartialBatch], slot: Slot | None = None) -> Any:
+    """The batch of complete parts. Without `slot`, its fields are left to be serialized."""
+    layout, offsets = partials[0].layout, partials[0].offsets
+    size = partials[-1].placed[-1] + 1
     collated: list[Any] = []
     kinds = column_kinds(layout.tree) if None in layout.fields else None
     for leaf, field in enumerate(layout.fields):
         kind = next(kinds) if kinds else list
         if field is None:
-            column = [value for share in shares for value in share.columns[leaf]]
+            column = [value for partial in partials for value in partial.columns[leaf]]
             collated.append(default_collate(kind(column)))
             continue
         shape = (size, *field.shape)
@@ -229,10 +229,10 @@ def join(shares: Sequence[PartialBatch], slot: Slot | None = None) -> Any:
     return build(layout.tree, iter(collated), as_batch=True)
 
 
-def as_samples(shares: Sequence[PartialBatch], segment: Segment | None) -> dict[int, Any]:
+def as_samples(partials: Sequence[PartialBatch], segment: Segment | None) -> dict[int, Any]:
     """Every row as a sample again, in order, for ordinary collation. They alias `segment`."""
     samples = {}
-    for layout, offsets, placed, columns, loose in shares:
+    for layout, offsets, placed, columns, loose in partials:
         samples.update(loose)
         for number, row in enumerate(placed):
             assert segment is not None

@@ -1,4 +1,4 @@
-"""What a platform's shared memory has to offer."""
+"""Segments: the blocks of mapped memory that every platform provides."""
 
 import ctypes
 import mmap
@@ -25,7 +25,7 @@ def round_up(count: int, step: int) -> int:
 
 
 class Handle(NamedTuple):
-    """Lets another process map a segment: by name, or by a descriptor sent beside it."""
+    """What another process needs to map a segment: its name, or a descriptor sent beside it."""
 
     size: int
     name: str | None

@@ -29,8 +29,8 @@ Space = Callable[[int], Segment]
 _all_leave_host = False
 
 
-def pack_for_other_hosts() -> None:
-    """In a remote worker: from now on, `serialize` takes every serialized batch to leave this host."""
+def serialize_for_other_hosts() -> None:
+    """In a remote worker: from now on, `serialize` takes `leaves_host` to be true."""
     global _all_leave_host
     _all_leave_host = True
 
@@ -43,6 +43,8 @@ class Private(Segment):
 
 
 class SerializedBatch(NamedTuple):
+    """A batch's pickle, and where the bytes of its tensors and arrays are."""
+
     pickled: bytes | tuple[int, int]  # Or its offset and length in the slot.
     spans: list[Span]
     inline: bytearray | None  # None if the bytes are in a slot.
@@ -50,7 +52,7 @@ class SerializedBatch(NamedTuple):
 
 
 class Placed(NamedTuple):
-    """Stands for a tensor whose bytes are already where the serialized batch needs them."""
+    """A stand-in for a tensor whose bytes are already in the batch's memory."""
 
     span: Span
 
@@ -65,10 +67,12 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def _array(number: int) -> Any:
-    raise AssertionError("replaced while a parcel is unpacked")
+    raise AssertionError("replaced while a batch is deserialized")
 
 
-def _dress(plain: torch.Tensor, kind: type, requires_grad: bool, state: dict[str, Any]) -> Any:
+def _restore_tensor(
+    plain: torch.Tensor, kind: type, requires_grad: bool, state: dict[str, Any]
+) -> Any:
     tensor = plain if kind is torch.Tensor else plain.as_subclass(kind)
     vars(tensor).update(state)
     return tensor.requires_grad_() if requires_grad else tensor
@@ -96,6 +100,8 @@ def _fills_its_memory(tensor: torch.Tensor) -> bool:
 
 
 class _Serializer(pickle.Pickler):
+    """A pickler that leaves out the bytes of tensors and arrays, and lists them to be copied."""
+
     def __init__(
         self, file: io.BytesIO, used: int, main_is_shared: bool, leaves_host: bool
     ) -> None:
@@ -144,7 +150,7 @@ class _Serializer(pickle.Pickler):
             return reducer(tensor) if reducer and tensor.is_cuda else NotImplemented
         if kind is not torch.Tensor or tensor.requires_grad or vars(tensor):
             plain = tensor.as_subclass(torch.Tensor).detach()
-            return _dress, (plain, kind, tensor.requires_grad, vars(tensor))
+            return _restore_tensor, (plain, kind, tensor.requires_grad, vars(tensor))
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
         strides = None
@@ -171,32 +177,34 @@ def serialize(
     main_is_shared: bool = True,
     leaves_host: bool = False,
 ) -> tuple[SerializedBatch, Segment]:
-    """Pack `value` into memory from `space`, after the `used` bytes already in `begun`.
+    """Write `value` into memory from `space`, after the `used` bytes already in `begun`.
 
     A tensor on a GPU goes as a handle, which only this host can open, unless `leaves_host` asks for
     a copy on the CPU.
     """
     file = io.BytesIO()
-    packer = _Serializer(file, used, main_is_shared, leaves_host)
-    packer.dump(value)
+    pickler = _Serializer(file, used, main_is_shared, leaves_host)
+    pickler.dump(value)
     pickled = file.getvalue()
-    end = packer.used + (len(pickled) if len(pickled) > INLINE_BYTES else 0)
+    end = pickler.used + (len(pickled) if len(pickled) > INLINE_BYTES else 0)
     segment = begun if begun is not None and begun.size >= end else space(end)
     if begun is not None and segment is not begun:
         copy_bytes(segment.address, begun.address, used)
-    for _, address, offset, count in packer.copies:
+    for _, address, offset, count in pickler.copies:
         if count:
             segment.write(offset, address, count)
     if isinstance(segment, Private):
         assert isinstance(segment.view.obj, bytearray)
-        return SerializedBatch(pickled, packer.spans, segment.view.obj, end), segment
-    if end == packer.used:
-        return SerializedBatch(pickled, packer.spans, None, end), segment
-    segment.view[packer.used : end] = pickled
-    return SerializedBatch((packer.used, len(pickled)), packer.spans, None, end), segment
+        return SerializedBatch(pickled, pickler.spans, segment.view.obj, end), segment
+    if end == pickler.used:
+        return SerializedBatch(pickled, pickler.spans, None, end), segment
+    segment.view[pickler.used : end] = pickled
+    return SerializedBatch((pickler.used, len(pickled)), pickler.spans, None, end), segment
 
 
 class _Deserializer(pickle.Unpickler):
+    """An unpickler that puts `arrays` back where `_Serializer` left them out."""
+
     arrays: list[Any]
 
     def find_class(self, module: str, name: str) -> Any:
@@ -216,9 +224,9 @@ def deserialize(serialized: SerializedBatch, slot: Slot | None = None) -> Any:
         if isinstance(pickled, tuple):
             pickled = bytes(slot.segment.view[pickled[0] : sum(pickled)])
     assert isinstance(pickled, bytes)
-    unpacker = _Deserializer(io.BytesIO(pickled))
-    unpacker.arrays = [read_span(span, address, slot) for span in spans]
-    return unpacker.load()
+    unpickler = _Deserializer(io.BytesIO(pickled))
+    unpickler.arrays = [read_span(span, address, slot) for span in spans]
+    return unpickler.load()
 
 
 def read_span(span: Span, address: int, slot: Slot | None) -> Any:

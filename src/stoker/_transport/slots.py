@@ -1,4 +1,4 @@
-"""The trainer's reused shared-memory slots, and the loans that keep a batch intact."""
+"""The shared-memory slots that batches arrive in, each reused once the loop has dropped it."""
 
 import os
 import weakref
@@ -12,7 +12,7 @@ from stoker._transport.segment import Segment, round_up
 from stoker._util import interrupts
 
 _HEADROOM = 1.25  # Costs nothing until it is written to, and spares ragged batches a new slot.
-_LINGERING = 3  # Batches after which a field that is still held counts as kept.
+_KEPT_AFTER = 3  # Batches after which a field that is still held counts as kept.
 
 
 def new_slot_id() -> int:
@@ -25,7 +25,11 @@ def slot_capacity(nbytes: int) -> int:
 
 
 class Slot:
-    """Holds one batch. It is free again once the engine and every loan have let go."""
+    """The shared memory of one batch.
+
+    A loan is a large field that the loop reads in place. The slot is free again once the engine
+    has released it and every loan has ended.
+    """
 
     def __init__(self, pool: "SlotPool", slot_id: int, segment: Segment) -> None:
         self.id = slot_id
@@ -48,12 +52,15 @@ class Slot:
         owner = np.frombuffer(self.segment.view, np.uint8, count, offset)
         self._claims.add(offset)
         self._lent_fields += 1
-        self.loans[offset] = (weakref.ref(owner, interrupts.callback(self._repay, offset)), count)
+        self.loans[offset] = (
+            weakref.ref(owner, interrupts.callback(self._end_loan, offset)),
+            count,
+        )
         return owner
 
     def release(self) -> None:
         """The engine has no further use for the slot."""
-        self._let_go(-1)
+        self._drop_claim(-1)
 
     def claim(self) -> None:
         self._claims = {-1}
@@ -61,7 +68,7 @@ class Slot:
         self.kept = False
         self.on_free = None
 
-    def partly_repaid(self) -> bool:
+    def partly_freed(self) -> bool:
         return not self.kept and len(self.loans) < self._lent_fields
 
     def discard_unlent(self) -> None:
@@ -74,15 +81,15 @@ class Slot:
             self.segment.discard(start, offset - start)
             start = offset + count
 
-    def _repay(self, offset: int) -> None:
+    def _end_loan(self, offset: int) -> None:
         # Runs wherever a tensor dies: in any thread, or in a forked child.
         if self._pool.pid == _pid:
             _, count = self.loans.pop(offset)
             if self.kept and not (self.seen_by_child or self.unpin):
                 self.segment.discard(offset, count)
-            self._let_go(offset)
+            self._drop_claim(offset)
 
-    def _let_go(self, claim: int) -> None:
+    def _drop_claim(self, claim: int) -> None:
         self._claims.discard(claim)
         if not self._claims and self._pool.end_use(self) and self.on_free is not None:
             on_free, self.on_free = self.on_free, None
@@ -136,7 +143,7 @@ class SlotPool:
         slot.lent_at = self._loans_made
         self._lent[slot.id] = slot
         _on_loan.add(slot)
-        if len(self._lent) > _LINGERING:
+        if len(self._lent) > _KEPT_AFTER:
             self._review_loans()
         return True
 
@@ -144,7 +151,7 @@ class SlotPool:
         held = [slot for slot in self.shared.copy().values() if slot.loans]
         held.sort(key=lambda slot: slot.lent_at)
         for age, slot in enumerate(reversed(held)):
-            if slot.lent_at <= self._loans_made - _LINGERING and slot.partly_repaid():
+            if slot.lent_at <= self._loans_made - _KEPT_AFTER and slot.partly_freed():
                 slot.discard_unlent()
             if age >= self.platform.shared_loans:
                 slot.discard_unlent()

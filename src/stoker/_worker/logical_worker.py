@@ -290,14 +290,14 @@ class LogicalWorker:
         if (
             reusable is not None
             and writer is reusable.writer
-            and len(writer.share.placed) == task.size
+            and len(writer.partial.placed) == task.size
         ):
-            self._reusable, serialized = reusable, reusable.cast()
+            self._reusable, serialized = reusable, reusable.copy()
             return Done(task.id, serialized, serialized.nbytes, task.size, in_place=True), None
-        shares = [] if writer is None else [writer.share]
-        if writer is not None and not writer.share.loose:
+        shares = [] if writer is None else [writer.partial]
+        if writer is not None and not writer.partial.loose:
             self._status.enter(task.id, COLLATING)
-            if not writer.share.layout.divisible and self._by_position:
+            if not writer.partial.layout.divisible and self._by_position:
                 self._seeder.seed_batch(task.position, task.keys, 1)
             try:
                 batch = rows.join(shares)
@@ -309,7 +309,7 @@ class LogicalWorker:
                     writer, task.size, end, done.serialized
                 )
                 return done._replace(
-                    serialized=self._reusable.cast()
+                    serialized=self._reusable.copy()
                 ) if self._reusable else done, memory
         items = list(rows.as_samples(shares, segment).values())
         return self._collate_and_ship(task, items, numbers, space)
@@ -339,7 +339,7 @@ class LogicalWorker:
         self._fetched()
         if writer is None:
             return Done(task.id, None), None
-        share = writer.share
+        share = writer.partial
         for row, sample in list(share.loose.items()):
             try:
                 default_collate([sample])

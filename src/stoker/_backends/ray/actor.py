@@ -45,9 +45,9 @@ class StokerWorker:
         self._traces = Traces(name, threads)
         self._traces.status.enter(0, STARTING)
         from stoker._backends.ray.service import Service
-        from stoker._transport.serialization import pack_for_other_hosts
+        from stoker._transport.serialization import serialize_for_other_hosts
 
-        pack_for_other_hosts()
+        serialize_for_other_hosts()
         self._service = Service(self._traces.status, self._look_ahead)
         return self._service.set_up(setting, payload, self.hello().place())
 
