@@ -87,7 +87,7 @@ class StallWatch:
 
     def raised(self, message: Message) -> None:
         """The wait ended in an exception."""
-        if self._stall and "timed out" in message["text"]:
+        if self._stall and message["timed_out"]:
             self._record("timed out")
         elif message["interrupted"]:
             self.end([])

@@ -22,7 +22,7 @@ from stoker._transport import rows
 from stoker._transport.device import Stager
 from stoker._transport.serialization import INLINE_BYTES, deserialize
 from stoker._transport.slots import Slot
-from stoker._util.errors import StokerError
+from stoker._util.errors import StokerError, UnpicklableError
 from stoker._util.sizes import format_bytes
 from stoker._worker import wrappers
 from stoker._worker.failures import capture, failure_of, rebuild
@@ -160,7 +160,7 @@ class EpochDispatcher:
             self._pool.send(self.process_of(task.worker), task, slot)
         except UnsendableKeys as error:
             text = f"{wrappers.describe_batch(task.keys)} cannot be sent to a worker: {error}"
-            self.receive(Done(task.id, None, failure=failure_of(StokerError, text)), None)
+            self.receive(Done(task.id, None, failure=failure_of(UnpicklableError, text)), None)
 
     def sized(self, answer: Sized) -> None:
         if answer.stopped:

@@ -1,5 +1,6 @@
 """The trainer's side of a pool. It has no thread: all happens in `next()`, or as a batch dies."""
 
+import copy
 import functools
 import heapq
 import itertools
@@ -32,7 +33,7 @@ from stoker._protocol.messages import (
 from stoker._protocol.worker_status import TASK_IDS
 from stoker._transport.device import Stager
 from stoker._transport.slots import Slot
-from stoker._util.errors import StokerError
+from stoker._util.errors import LoaderTimeoutError, StokerError, WorkerStartError
 from stoker._util.interrupts import INTERRUPTS, raised_when_dropped
 from stoker._util.sizes import format_bytes
 
@@ -67,7 +68,7 @@ class Engine:
         self._lock = threading.RLock()
         self._inside = False
         self._torn = False  # An exception left the bookkeeping half done.
-        self._fatal: str | None = None
+        self._fatal: StokerError | None = None  # Only copies are raised: it must hold no frames.
         self._hurried = False
         self._released: list[EpochDispatcher] = []
         self._supervisor = Supervisor(pool, self._owners)
@@ -146,7 +147,9 @@ class Engine:
 
     def _check_open(self) -> None:
         if self.closed:
-            raise StokerError(self._fatal or "the loader was closed; iterate over it again")
+            raise copy.copy(self._fatal) or StokerError(
+                "the loader was closed; iterate over it again"
+            )
         if self._torn:
             raise StokerError(INTERRUPTED)
 
@@ -180,14 +183,16 @@ class Engine:
                 return batch
             if self._fatal is not None:
                 self.close()
-                raise StokerError(self._fatal)
+                raise copy.copy(self._fatal)
             now = time.monotonic()
             if not started:
                 started = ticked = heard = now
             if timeout and now - heard >= timeout:
                 self._hurried = True
                 account = self._supervisor.account(self._awaited(dispatcher))
-                raise StokerError(f"DataLoader timed out after {timeout} seconds. {account}")
+                raise LoaderTimeoutError(
+                    f"DataLoader timed out after {timeout} seconds. {account}", seconds=timeout
+                )
             if now - ticked >= _TICK_SECONDS:
                 self._torn = True
                 self._free_stuck_workers(dispatcher)
@@ -269,7 +274,8 @@ class Engine:
             try:
                 progress |= self._handle(process, reply, slot)
             except StokerError as error:
-                self._fatal = self._fatal or str(error)  # Batches that are already here come first.
+                # Batches that are already here come first.
+                self._fatal = self._fatal or copy.copy(error)
         return progress
 
     def _handle(self, process: int, reply: Reply, slot: Slot | None) -> bool:
@@ -287,7 +293,9 @@ class Engine:
         elif isinstance(reply, Vitals):
             self._take_vitals(process, reply)
         elif isinstance(reply, CannotStart):
-            raise StokerError(f"DataLoader worker {process} cannot start. {reply.text}")
+            raise WorkerStartError(
+                f"DataLoader worker {process} cannot start. {reply.text}", worker=process
+            )
         elif isinstance(reply, Retiring):
             growth = format_bytes(reply.growth)
             log.warning("DataLoader worker %d has grown by %s and is recycled.", process, growth)
@@ -349,7 +357,9 @@ class Engine:
             try:
                 self._replace(process)
             except StokerError as error:
-                self._fatal = f"A forked worker is stuck on a lock that it inherited, and {error}"
+                self._fatal = StokerError(
+                    f"A forked worker is stuck on a lock that it inherited, and {error}"
+                )
                 return
 
     def _unanswered(self) -> list[tuple[EpochDispatcher, Any]]:

@@ -96,8 +96,8 @@ class InlineReader:
             index_batch = self._index_batch = epoch.order.pull()
         if index_batch is None:
             return END
-        if events.observers:
-            events.emit("task_begin", name=self._spec.name, keys=index_batch.keys)
+        for observer in events.observers:
+            observer.on_task_begin(self._spec.name, index_batch.keys)
         try:
             with self._fetcher.speedups:
                 while (batch := self._deliver(index_batch)) is _NOTHING:
@@ -111,8 +111,8 @@ class InlineReader:
         finally:
             if usage := self._fetcher.speedups.take_usage():
                 epoch.add_speedups(usage)
-            if events.observers:
-                events.emit("task_end", name=self._spec.name)
+            for observer in events.observers:
+                observer.on_task_end()
         try:
             raise error
         finally:
@@ -182,8 +182,8 @@ class InlineReader:
             samples, rows = self._fetch(task)
             if samples is NotImplemented or (fetcher.skips and rows == []):
                 return _NOTHING, 0
-        if events.observers:
-            events.emit("task_fetched", name=spec.name)
+        for observer in events.observers:
+            observer.on_task_fetched()
         offered = len(samples) + len(fetcher.skips) if fetcher.by_sample or spec.is_stream else size
         batch = fetcher.collate(task, samples if spec.batched else samples[0], rows)
         return batch, offered - len(fetcher.skips)

@@ -17,6 +17,7 @@ from stoker._engine.loader_state import LoaderState
 from stoker._engine.settings import Settings
 from stoker._guards.dataset_changes import ChangeWatch
 from stoker._transport.device import Stager, stager_for
+from stoker._util import events
 from stoker._util.errors import StokerError
 from stoker._util.interrupts import INTERRUPTS, raised_when_dropped
 from stoker._util.torch_private import profiler_enabled
@@ -104,7 +105,9 @@ class BatchIterator:
     def __iter__(self) -> "BatchIterator":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self, observed: bool = False) -> Any:
+        if events.observers and not observed:  # A second method would cost every batch a call.
+            return events.around_next(_next_observed, self)
         if self._spent:
             raise StopIteration
         if self._interrupted:
@@ -226,3 +229,7 @@ class BatchIterator:
     @property
     def _workers(self) -> list[Any]:
         return self._handles
+
+
+def _next_observed(iterator: BatchIterator) -> Any:
+    return iterator.__next__(observed=True)

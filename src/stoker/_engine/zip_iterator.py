@@ -109,25 +109,24 @@ class ZipIterator:
         return member.epoch.position if self._ours[number] and member is not None else None
 
     def _open(self, number: int) -> Any:
-        loader, settings = self._loaders[number], self._settings[number]
         if not self._ours[number]:
-            self._members[number] = iter(loader)
+            self._members[number] = iter(self._loaders[number])
             return self._members[number]
-        events.emit("iter_begin", loader=loader)
-        try:
-            if (member := self._members[number]) is not None:
-                member.restart(settings)
-            else:
-                dispatcher = self._dispatchers.get(number)
-                lent = (
-                    None
-                    if dispatcher is None or self._engine is None
-                    else (self._engine, dispatcher)
-                )
-                member = BatchIterator(settings, loader_state_of(loader), None, lent)
-                member.rolls_over, self._members[number] = False, member
-        finally:
-            events.emit("iter_end", loader=loader)
+        return events.around_iter(
+            lambda loader: self._open_ours(number, loader), self._loaders[number]
+        )
+
+    def _open_ours(self, number: int, loader: StockLoader[Any]) -> Any:
+        settings = self._settings[number]
+        if (member := self._members[number]) is not None:
+            member.restart(settings)
+        else:
+            dispatcher = self._dispatchers.get(number)
+            lent = (
+                None if dispatcher is None or self._engine is None else (self._engine, dispatcher)
+            )
+            member = BatchIterator(settings, loader_state_of(loader), None, lent)
+            member.rolls_over, self._members[number] = False, member
         return member
 
     def _restart(self, number: int) -> None:

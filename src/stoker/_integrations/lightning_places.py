@@ -59,7 +59,7 @@ class Tracker:
             self._records = RankRecords(depth=loop.trainer.accumulate_grad_batches + 2)
         self._latest: _Mark | None = None
         self._note(None, self._finished_steps())
-        self._before_step = self._latest
+        self._before_step: _Mark | None = self._latest
 
     def _finished_steps(self) -> int:
         return self._loop.epoch_loop.batch_progress.total.processed

@@ -202,7 +202,9 @@ class DataLoader(StockLoader[_Sample_co]):
             batches = super(DataLoader, self._stoker_spelled_out()).__iter__()
             device = self._stoker_options()["device"]
             return batches if device is None else OnDevice(batches, device)
-        events.emit("iter_begin", loader=self)
+        return events.around_iter(DataLoader._stoker_begin_epoch, self)
+
+    def _stoker_begin_epoch(self) -> Any:
         settings, length = read_settings(self), torch_private.reported_stream_length(self)
         if settings.persistent and isinstance(self._iterator, BatchIterator):
             self._iterator.restart(settings, length)
@@ -234,6 +236,8 @@ class DataLoader(StockLoader[_Sample_co]):
         a tensor, a dict of tensors or a list. With no process group it returns its input.
         """
         loader = self._stoker_in_use()
+        for observer in events.observers:
+            observer.on_gather(loader)
         if uses_stock_engine(loader):
             return gather(assumed_pass(loader.sampler, loader.batch_size, loader.drop_last), values)
         return gather(loader_state_of(loader).log, values)

@@ -1,4 +1,4 @@
-"""stoker's error and warning."""
+"""stoker's errors and its warning. An error has its facts as fields, for tools to read."""
 
 import os
 import sys
@@ -13,6 +13,30 @@ class StokerError(RuntimeError):
     """A failure that stoker itself found. The message names the cause."""
 
     __module__ = "stoker"
+
+
+class LoaderTimeoutError(StokerError):
+    """No worker made progress within the loader's `timeout`, which is `seconds`."""
+
+    def __init__(self, message: str, *, seconds: float = 0.0) -> None:
+        super().__init__(message)
+        self.seconds = seconds
+
+
+class UnpicklableError(StokerError):
+    """Something cannot be sent to a worker. `path`, if known, is such as "dataset.lock"."""
+
+    def __init__(self, message: str, *, path: str | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+class WorkerStartError(StokerError):
+    """The worker process numbered `worker` could not rebuild the dataset."""
+
+    def __init__(self, message: str, *, worker: int | None = None) -> None:
+        super().__init__(message)
+        self.worker = worker
 
 
 class StokerWarning(UserWarning):

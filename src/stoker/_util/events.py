@@ -1,23 +1,86 @@
-"""A hook through which the doctor watches the engine. With no observer it costs one test.
+"""The hooks through which a tool, such as the doctor, watches stoker's loaders.
 
-Events, each raised in the process where it happens, with these details:
-
-- `iter_begin`: loader. At `iter(loader)`, also for a loader in a `Zip`.
-- `jobs_pickled`: names, seconds, nbytes. The dataset was pickled for workers that are not forked.
-- `worker_begin`: name, worker, job. Before `worker_init_fn`. `worker_ready`: name, worker.
-- `task_begin`: name, keys (None for a stream). `task_fetched`, `task_end`: name. Between the last
-  two the batch is collated and sent. With no workers they are raised in the trainer.
-
-`name` is `id(loader)` in the trainer, in every process.
+A tool subclasses `Observer` and adds an instance to `observers`. Each hook is called in the process
+and thread where its event happens. With no observer, a hook costs the test of an empty list.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-observers: list[Callable[..., None]] = []
+
+class Observer:
+    """A listener to loaders, which by default does nothing.
+
+    `name` is the loader's `id()` in the training process, and the same number in its workers.
+    """
+
+    def around_iter(self, begin: Callable[[Any], Any], loader: Any) -> Any:
+        """Return `begin(loader)`, the iterator of a new epoch. A `Zip` calls it for each loader."""
+        return begin(loader)
+
+    def around_next(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
+        """Return `fetch(iterator)`, the next batch."""
+        return fetch(iterator)
+
+    def on_gather(self, loader: Any) -> None:
+        """`loader.gather` was called."""
+
+    def on_dataset_pickled(self, seconds: float, nbytes: int) -> None:
+        """The dataset was pickled, for workers that are not forked."""
+
+    def on_worker_begin(
+        self, name: int, worker: int, roots: Mapping[str, Any], threads: int, batch_size: int
+    ) -> None:
+        """`worker_init_fn` is about to run. `roots` holds the dataset and the collate function."""
+
+    def on_worker_ready(self, name: int) -> None:
+        """The worker has begun an epoch."""
+
+    def on_task_begin(self, name: int, keys: Any) -> None:
+        """The calling function is about to load a batch. A stream's `keys` are None.
+
+        This hook and those below are called in the training process if there are no workers.
+        """
+
+    def on_task_keys(self, task: int, keys: Any, first_row: int) -> None:
+        """The task's rows, from `first_row` on, stand for `keys`. Threads may load it early."""
+
+    def on_row_begin(self, task: int, row: int, thread: int) -> None:
+        """A thread turned to a row, or to one of the stages that `worker_status` numbers."""
+
+    def on_thread_idle(self, thread: int) -> None:
+        """A thread has finished its row. Thread 0 is the one that runs the task."""
+
+    def track_keys(self, keys: Iterable[Any]) -> Iterable[Any]:
+        """Return `keys` for the loop that loads without `on_row_begin`, one as each is needed."""
+        return keys
+
+    def on_stream_item(self, item: Any) -> None:
+        """A worker's stream has yielded an item."""
+
+    def on_stream_end(self) -> None:
+        """A worker's stream has no more items."""
+
+    def on_task_fetched(self) -> None:
+        """The samples are loaded. Collating and sending come next."""
+
+    def on_task_end(self) -> None:
+        """The batch was sent, or has failed."""
 
 
-def emit(event: str, **details: Any) -> None:
-    """On a hot path, test `observers` first."""
+observers: list[Observer] = []
+
+
+def around_iter(begin: Callable[[Any], Any], loader: Any) -> Any:
+    """Call `begin(loader)` through every observer."""
     for observer in observers:
-        observer(event, **details)
+        begin = functools.partial(observer.around_iter, begin)
+    return begin(loader)
+
+
+def around_next(fetch: Callable[[Any], Any], iterator: Any) -> Any:
+    """Call `fetch(iterator)` through every observer."""
+    for observer in observers:
+        fetch = functools.partial(observer.around_next, fetch)
+    return fetch(iterator)

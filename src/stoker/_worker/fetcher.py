@@ -13,6 +13,7 @@ from stoker._protocol.messages import Skip, Task, WorkerSpec
 from stoker._protocol.worker_status import COLLATING, WHOLE_BATCH, WorkerStatus
 from stoker._sampling.mix import Mix
 from stoker._speedups.session import Speedups
+from stoker._util import events
 from stoker._util.torch_private import custom_collate_types
 from stoker._worker import wrappers
 from stoker._worker.failures import SampleError, find_odd_sample, summary
@@ -59,7 +60,10 @@ class Fetcher:
         return batch
 
     def _rows(self, task: Task) -> Iterator[tuple[int, Any]]:
-        return enumerate(task.keys if self.spec.batched else [task.keys], task.first_row)
+        keys = task.keys if self.spec.batched else [task.keys]
+        for observer in events.observers:
+            observer.on_task_keys(task.id, keys, task.first_row)
+        return enumerate(keys, task.first_row)
 
     def calls(self, task: Task) -> list[Call]:
         """What threads can do ahead of `samples` or `whole_batch`."""
@@ -135,6 +139,8 @@ class Fetcher:
     def extend(self, samples: list[Any], keys: Iterable[Any]) -> None:
         """For the trainer, where no seed, status or skip is needed: as fast as a bare loop."""
         get, append = self.speedups.around(self._getter), samples.append
+        for observer in events.observers:
+            keys = observer.track_keys(keys)
         try:
             for key in keys:
                 append(get(key))

@@ -56,7 +56,10 @@ class LogicalWorker:
         self._tell = functools.partial(_tell, send, begin.spec, begin.worker)
         seed_as_stock_does(begin.base_seed, begin.worker)
         publish_worker_info(self._info)
-        events.emit("worker_begin", name=spec.name, worker=begin.worker, spec=spec)
+        for observer in events.observers:
+            observer.on_worker_begin(
+                spec.name, begin.worker, spec.roots(), spec.threads, spec.batch_size or 1
+            )
         before = capture_globals() if spec.worker_init_fn is not None else None
         try:
             if spec.worker_init_fn is not None:
@@ -77,7 +80,8 @@ class LogicalWorker:
             self._take_changes(begin.changes, begin.round)
         if self.spec.is_stream and self._setup_failure is self._epoch_failure is None:
             self._open_stream(begin)
-        events.emit("worker_ready", name=self.spec.name, worker=begin.worker)
+        for observer in events.observers:
+            observer.on_worker_ready(self.spec.name)
 
     def _take_changes(self, changes: dataset_changes.Changes, round: int) -> None:
         try:
@@ -229,8 +233,8 @@ class LogicalWorker:
 
     def _fetched(self) -> None:
         self._watch.after_threads()
-        if events.observers:
-            events.emit("task_fetched", name=self.spec.name)
+        for observer in events.observers:
+            observer.on_task_fetched()
 
     def _is_wanted(self, task: Task, count: int) -> bool:
         if self._stream is not None:

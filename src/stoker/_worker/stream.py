@@ -14,7 +14,7 @@ from stoker._protocol.worker_status import WorkerStatus
 from stoker._rng import generators
 from stoker._sampling.throttle import Throttle
 from stoker._speedups.session import Speedups
-from stoker._util import plain_values
+from stoker._util import events, plain_values
 from stoker._util.errors import StokerError
 from stoker._worker.failures import SampleError, summary
 from stoker._worker.stream_state import StreamState
@@ -111,6 +111,8 @@ class StreamReader:
                 self._last = self._next_early() if self._state.early else get(self._iterator)
             except StopIteration:
                 self.ended = True
+                for observer in events.observers:
+                    observer.on_stream_end()
                 self._batches -= not self._items and not self._opened_at.batches
                 if failure is not None:
                     self.skips.pop()
@@ -132,6 +134,9 @@ class StreamReader:
                 self.watch(self._last)
             if count == size and self._in_worker:
                 self._digest_last()  # Before a collate function can change the item.
+            if events.observers:
+                for observer in events.observers:
+                    observer.on_stream_item(self._last)
             yield self._last
 
     def _skip(self, item: int, reason: str) -> Skip:

@@ -101,13 +101,14 @@ class WorkerLoop:
         if task.switched_off:
             session.adopt(task.switched_off)
         started = time.perf_counter()
-        if events.observers:
-            events.emit("task_begin", name=logical_worker.spec.name, keys=task.keys)
+        for observer in events.observers:
+            observer.on_task_begin(logical_worker.spec.name, task.keys)
         if task.mode == Mode.PROBE:
             sized = logical_worker.probe(task)
             self._link.send(sized)
             if sized.stopped:
-                events.emit("task_end", name=logical_worker.spec.name)
+                for observer in events.observers:
+                    observer.on_task_end()
                 return
         threads = logical_worker.fetcher.read_ahead
         if threads is not None:
@@ -133,8 +134,8 @@ class WorkerLoop:
                 self._link.send(Note(task.spec, task.worker, "warning", text))
         seconds = time.perf_counter() - started
         self._link.send(Done._make((*done[:4], seconds, *done[5:])), memory)
-        if events.observers:
-            events.emit("task_end", name=logical_worker.spec.name)
+        for observer in events.observers:
+            observer.on_task_end()
         if report := self._vitals.after_task(seconds, self._may_retire):
             self.retired = isinstance(report, Retiring)
             self._link.send(report)

@@ -24,7 +24,7 @@ from stoker._transport.classes import MAIN_MODULES, has_name, remember_origin
 from stoker._transport.platform import Platform
 from stoker._transport.segment import Handle, round_up
 from stoker._transport.serialization import ALIGNMENT, INLINE_BYTES, storage_bytes
-from stoker._util.errors import StokerError
+from stoker._util.errors import UnpicklableError
 from stoker._util.torch_private import reduce_shared_storage
 
 _inherited: list[int] = []
@@ -188,7 +188,7 @@ class Payload:
             raise
         except Exception as error:
             self._start.close()
-            raise StokerError(_explain(specs, script, error)) from error
+            raise _explain(specs, script, error) from error
         self.serves_all = target is None and not pickler.loads_once
         self.modules = list(pickler.modules)
         self._shared = pickler.shared  # Their files last only while something holds them.
@@ -212,7 +212,9 @@ class Payload:
         self._segment.unshare()
 
 
-def _explain(specs: Sequence[WorkerSpec], script: MainScript | None, error: Exception) -> str:
+def _explain(
+    specs: Sequence[WorkerSpec], script: MainScript | None, error: Exception
+) -> UnpicklableError:
     def dump(value: Any) -> None:
         start = _Start()
         with contextlib.closing(start), _starting(start):
@@ -227,7 +229,7 @@ def explain_refusal(
     error: Exception,
     target: str,
     advice: str,
-) -> str:
+) -> UnpicklableError:
     """Name the part of the jobs that `dump` refuses, and the fix."""
     for spec in specs:
         for name, root in (spec.roots() | {"worker_init_fn": spec.worker_init_fn}).items():
@@ -235,13 +237,14 @@ def explain_refusal(
                 dump(root)
             except Exception as refusal:
                 path, part = find_unpicklable(name, root, dump)
-                return (
+                return UnpicklableError(
                     f"{path}, a {type(part).__name__}, cannot be sent to {target} "
                     f"({type(refusal).__name__}: {refusal}). Create it in the worker instead: on "
                     "first use in __getitem__, or in worker_init_fn. Or leave it out in "
-                    f"__getstate__. {advice}"
+                    f"__getstate__. {advice}",
+                    path=path,
                 )
-    return f"the dataset cannot be sent to {target}: {error}"
+    return UnpicklableError(f"the dataset cannot be sent to {target}: {error}", path="dataset")
 
 
 def load(

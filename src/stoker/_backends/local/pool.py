@@ -172,8 +172,8 @@ class LocalPool:
         except NeedsTarget:
             payload = Payload(self._specs, self._platform, self._script, child.process._popen)
         self._payloads.append(payload)
-        names, seconds = [spec.name for spec in self._specs], time.perf_counter() - started
-        events.emit("specs_pickled", names=names, seconds=seconds, nbytes=payload.nbytes)
+        for observer in events.observers:
+            observer.on_dataset_pickled(time.perf_counter() - started, payload.nbytes)
         return payload
 
     def send(self, process: int, command: Command, slot: Slot | None = None) -> None:

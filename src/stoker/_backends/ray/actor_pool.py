@@ -59,8 +59,8 @@ class ActorPool:
         self._patience = crews.patience()
         started = time.perf_counter()
         payload = ClusterPayload(specs)
-        names, seconds = [spec.name for spec in specs], time.perf_counter() - started
-        events.emit("specs_pickled", names=names, seconds=seconds, nbytes=payload.nbytes)
+        for observer in events.observers:
+            observer.on_dataset_pickled(time.perf_counter() - started, payload.nbytes)
         self._payload: ClusterPayload | None = payload
         threads = max(1 if spec.is_stream else spec.threads for spec in specs)
         install = threads, pickle.dumps(environment.here(payload.reads_s3)), payload.ref

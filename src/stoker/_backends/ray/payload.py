@@ -23,7 +23,7 @@ from stoker._datasets.shared import Block
 from stoker._protocol.messages import WorkerSpec
 from stoker._transport.classes import remember_origin
 from stoker._transport.serialization import INLINE_BYTES, storage_bytes
-from stoker._util.errors import StokerError
+from stoker._util.errors import StokerError, UnpicklableError
 from stoker._util.torch_private import collate_map, custom_collate_types
 
 _MOST_DATASETS_SEARCHED = 64
@@ -95,7 +95,7 @@ class ClusterPayload:
             classes = [(kind, id(kind)) for kind in pickler.classes]
             pickler.dump((classes, pickler.shared, list(pickler.places.values())))
         except Exception as error:
-            raise StokerError(_explain(specs, error)) from error
+            raise _explain(specs, error) from error
         pickled, *buffers = (
             np.frombuffer(b, np.uint8) for b in (file.getbuffer(), *pickler.buffers)
         )
@@ -118,7 +118,7 @@ class ClusterPayload:
         return Refresh([storage_bytes(one) for one in self._shared]) if self._shared else None
 
 
-def _explain(specs: Sequence[WorkerSpec], error: Exception) -> str:
+def _explain(specs: Sequence[WorkerSpec], error: Exception) -> UnpicklableError:
     def dump(value: Any) -> None:
         _ClusterPickler(io.BytesIO()).dump(value)
 

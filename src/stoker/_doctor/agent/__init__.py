@@ -21,4 +21,3 @@ def _start() -> None:
     folder = os.environ.get(trace.FOLDER_VARIABLE, "")
     if trace.is_ours(folder):
         patches.activate(folder)
-        after_import(patches.ZIP_MODULE, patches.wrap_zip)

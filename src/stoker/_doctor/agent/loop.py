@@ -1,5 +1,6 @@
 """Times the training loop: how long it waits in `iter()` and `next()`, and how long it works."""
 
+import multiprocessing
 import threading
 import time
 import weakref
@@ -7,7 +8,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from stoker._doctor.agent import loaders, places, state
+from stoker._doctor.agent import loaders, places, state, stock
 from stoker._doctor.agent.copies import object_pages
 from stoker._doctor.agent.lines import keeper
 from stoker._doctor.agent.loaders import Watched
@@ -26,6 +27,7 @@ from stoker._doctor.agent.steps import Rounds, batch_bytes, first_part
 from stoker._doctor.trace import WAIT_IS_START, WAIT_LOADER, WAIT_SINCE
 from stoker._system.host import auto_workers
 from stoker._system.memory import anonymous_bytes
+from stoker._util.errors import LoaderTimeoutError, StokerError
 
 
 class Pass:
@@ -40,35 +42,43 @@ class Pass:
         self.quick_batches = 0
 
 
-def timed_next(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Make the stand-in for an iterator class's `__next__`."""
+def timed_iter(agent: State, begin: Callable[[Any], Any], loader: Any) -> Any:
+    """Return `begin(loader)`, which is `iter(loader)`, and follow that iterator from now on."""
+    inside = agent.calling.loader
+    # A script with no __main__ guard runs again in each worker, until multiprocessing stops it.
+    importing_main = getattr(multiprocessing.current_process(), "_inheriting", False)
+    if agent.ticket or importing_main or (inside and inside.loader() is loader):
+        return begin(loader)
+    stock.install()
+    agent.loop = agent.loop or Loop(agent)
+    return agent.loop.begin(begin, loader)
 
-    def __next__(iterator: Any) -> Any:
-        loop = state.current and state.current.loop
-        current = loop.passes.get(id(iterator)) if loop else None
-        if not loop or current is None:
-            return original(iterator)
-        calling, start = loop.state.calling, monotonic()
-        if calling.loader is not None or start >= current.quick_until:
-            inside = calling.loader is current.watched
-            return original(iterator) if inside else loop.advance(original, iterator, current)
-        numbers = loop.numbers
-        numbers[WAIT_SINCE], calling.loader = start, current.watched
-        try:
-            batch = original(iterator)
-        except BaseException as error:
-            calling.loader = None
-            loop.leave(current.watched, None, start, "wait", error)
-            raise
-        numbers[WAIT_SINCE], calling.loader = 0, None
-        current.quick_end = end = monotonic()
-        current.quick_seconds += end - start
-        current.quick_batches += 1
-        if end - start > QUICK:
-            loop.settle()
-        return batch
 
-    return __next__
+def timed_next(fetch: Callable[[Any], Any], iterator: Any) -> Any:
+    """Return `fetch(iterator)`, which is `next(iterator)`, and account for the wait."""
+    loop = state.current and state.current.loop
+    current = loop.passes.get(id(iterator)) if loop else None
+    if not loop or current is None:
+        return fetch(iterator)
+    calling, start = loop.state.calling, monotonic()
+    if calling.loader is not None or start >= current.quick_until:
+        inside = calling.loader is current.watched
+        return fetch(iterator) if inside else loop.advance(fetch, iterator, current)
+    numbers = loop.numbers
+    numbers[WAIT_SINCE], calling.loader = start, current.watched
+    try:
+        batch = fetch(iterator)
+    except BaseException as error:
+        calling.loader = None
+        loop.leave(current.watched, None, start, "wait", error)
+        raise
+    numbers[WAIT_SINCE], calling.loader = 0, None
+    current.quick_end = end = monotonic()
+    current.quick_seconds += end - start
+    current.quick_batches += 1
+    if end - start > QUICK:
+        loop.settle()
+    return batch
 
 
 class Loop:
@@ -260,9 +270,15 @@ class Loop:
             text = f"{type(error).__name__}: {lines[0][:300]}".removesuffix(": ")
             if lines[0].startswith("Caught "):  # A worker's error, whose last line is the cause.
                 text = lines[-1][:300]
-            interrupted = not isinstance(error, Exception)
+            # torch's timeout is a plain RuntimeError.
+            timed_out = "timed out" in text and not isinstance(error, StokerError)
             self.state.send(
-                "raised", loader=watched.number, text=text, waited=waited, interrupted=interrupted
+                "raised",
+                loader=watched.number,
+                text=text,
+                waited=waited,
+                interrupted=not isinstance(error, Exception),
+                timed_out=timed_out or isinstance(error, LoaderTimeoutError),
             )
         self.state.flush()
 

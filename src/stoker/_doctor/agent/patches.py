@@ -4,7 +4,9 @@ import atexit
 import contextlib
 import multiprocessing
 import multiprocessing.reduction
+import os
 import sys
+import time
 from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -15,13 +17,11 @@ from stoker._doctor.agent.wrapping import wrap
 from stoker._inspect.walk import package_of
 from stoker._util import events
 
-ZIP_MODULE = "stoker._engine.zip_iterator"
-
 
 def activate(folder: str) -> None:
     if state.current and state.current.folder == folder:
         return
-    state.current = State(folder)
+    _switch_to(State(folder))
     if wrapping.replaced:
         return
     from torch.utils.data import DataLoader
@@ -32,7 +32,6 @@ def activate(folder: str) -> None:
     wrap(BaseProcess, "run", _run)
     wrap(multiprocessing.reduction, "dump", _dump)
     wrap(sys, "excepthook", _excepthook)
-    events.observers.append(engine.observe)
     atexit.register(_finish)
 
 
@@ -44,49 +43,50 @@ def activated(folder: str, *loaders_made_earlier: Any) -> Iterator[None]:
     try:
         for loader in loaders_made_earlier:
             _wrap_subclass(type(loader))
-        if ZIP_MODULE in sys.modules:
-            wrap_zip()
         yield
     finally:
         _finish()
-        state.current = outer
+        _switch_to(outer)
         if outer is None:
             wrapping.restore()
-            events.observers.remove(engine.observe)
             atexit.unregister(_finish)
 
 
-def wrap_zip() -> None:
-    """A `Zip` starts its loaders without calling their `__iter__`."""
+def _switch_to(agent: State | None) -> None:
+    state.current = agent
+    others = [one for one in events.observers if not isinstance(one, engine.EngineObserver)]
+    if agent:
+        agent.observer = agent.observer or engine.EngineObserver(agent)
+        others.append(agent.observer)
+    events.observers[:] = others
 
-    def start(agent: State, original: Any, zipped: Any, number: int) -> Any:
-        return iterate(agent, lambda _: original(zipped, number), zipped._loaders[number])
 
-    wrap(sys.modules[ZIP_MODULE].ZipIterator, "_open", start)
+def _after_fork() -> None:
+    if inherited := state.current:
+        agent = State(inherited.folder)
+        agent.forked_at = time.monotonic()
+        _switch_to(agent)
+        inherited.close()
 
 
 def iterate(agent: State, original: Any, loader: Any) -> Any:
-    inside = agent.calling.loader
-    # A script with no __main__ guard runs again in each worker, until multiprocessing stops it.
-    importing_main = getattr(multiprocessing.current_process(), "_inheriting", False)
-    if agent.ticket or importing_main or (inside and inside.loader() is loader):
-        return original(loader)
-    stock.install()
-    agent.loop = agent.loop or loop.Loop(agent)
-    iterator = agent.loop.begin(original, loader)
-    with contextlib.suppress(TypeError):  # A generator's type cannot be changed.
-        wrapping.replace(type(iterator), "__next__", loop.timed_next)
+    iterator = loop.timed_iter(agent, original, loader)
+    if package_of(type(iterator)) != "stoker":  # stoker's iterators have a hook.
+        with contextlib.suppress(TypeError):  # A generator's type cannot be changed.
+            wrapping.replace(type(iterator), "__next__", _timed_next)
     return iterator
+
+
+def _timed_next(original: Any) -> Any:
+    return lambda iterator: loop.timed_next(original, iterator)
 
 
 @careful
 def _wrap_subclass(kind: type) -> None:
-    """These loaders make their iterators without calling torch's `__iter__`."""
+    """torchdata's loaders make their iterators without calling torch's `__iter__`."""
     for base in kind.__mro__:
-        if package_of(base) in ("stoker", "torchdata") and "__iter__" in vars(base):
+        if package_of(base) == "torchdata" and "__iter__" in vars(base):
             wrap(base, "__iter__", iterate)
-        if package_of(base) == "stoker" and "gather" in vars(base):
-            wrap(base, "gather", _gather)
 
 
 def _create(agent: State, original: Any, loader: Any, name: str, value: Any) -> None:
@@ -99,13 +99,6 @@ def _create(agent: State, original: Any, loader: Any, name: str, value: Any) -> 
     if agent.ticket is None and not agent.built_loader:
         agent.built_loader = True
         agent.send("built")
-
-
-def _gather(agent: State, original: Any, loader: Any, /, *arguments: Any, **options: Any) -> Any:
-    for watched in agent.loop.known.values() if agent.loop else ():
-        if watched.loader() is loader._stoker_in_use():
-            agent.send("gathered", loader=watched.number)
-    return original(loader, *arguments, **options)
 
 
 def _start(agent: State, original: Any, process: Any) -> None:
@@ -146,3 +139,7 @@ def _finish() -> None:
         agent.close()
         if agent.loop:
             agent.loop.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

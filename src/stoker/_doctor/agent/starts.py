@@ -8,7 +8,6 @@ import contextlib
 import importlib
 import io
 import os
-import re
 import sys
 import time
 from collections import Counter
@@ -23,7 +22,7 @@ from stoker._doctor.agent.loaders import Watched
 from stoker._doctor.agent.state import State, careful
 from stoker._inspect.footprint import Footprint
 from stoker._inspect.walk import ANY, Reached, walk
-from stoker._util.errors import StokerError
+from stoker._util.errors import UnpicklableError, WorkerStartError
 
 _SLOW_START = 0.2
 _arrivals: dict[str, float] = {}
@@ -211,11 +210,14 @@ def _explain_unpicklable(agent: State, watched: Watched, error: Exception) -> No
 @careful
 def explain_refusal(agent: State, watched: Watched, error: BaseException) -> None:
     """stoker's loader names what it cannot send. Add the line."""
-    text = str(error)
-    if isinstance(error, StokerError) and re.search("cannot (start|be sent)|pickle", text):
-        cause = text.partition(", cannot be sent")[0]  # The advice after it names other things.
-        path, place = _locate(_roots(watched), lambda node: node.name in cause, deepest=True)
-        agent.send("unpicklable", loader=watched.number, text=text[:300], path=path, place=place)
+    if isinstance(error, UnpicklableError | WorkerStartError):
+        named = (error.path or "") if isinstance(error, UnpicklableError) else "dataset"
+        path, place = _locate(
+            _roots(watched), lambda node: named.startswith(node.name), deepest=True
+        )
+        agent.send(
+            "unpicklable", loader=watched.number, text=str(error)[:300], path=path, place=place
+        )
 
 
 def _roots(watched: Watched) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import faulthandler
 import functools
 import os
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -39,7 +38,7 @@ class State:
         self.loop: Any = None
         self.profiler: Any = None
         self.meter: Any = None  # The one that measured last.
-        self.tasks: Any = None  # What stoker's engine is loading.
+        self.observer: Any = None
         self.in_detail: Any = None  # The loader whose wait is being taken apart.
         self.flushers: list[Callable[[], None]] = []
         self.forked_at = 0.0
@@ -126,15 +125,3 @@ class Spans:
     def take(self) -> list[list[float]]:
         spans, self._spans = self._spans, []
         return spans
-
-
-def _after_fork() -> None:
-    global current
-    if current:
-        inherited, current = current, State(current.folder)
-        inherited.close()
-        current.forked_at = time.monotonic()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
