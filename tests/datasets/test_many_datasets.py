@@ -15,8 +15,9 @@ from sample_kit import Logged, in_child
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import stoker
-from stoker._datasets import files, shared
+from stoker._datasets import shared
 from stoker._datasets.caches import location
+from stoker._system import files
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 

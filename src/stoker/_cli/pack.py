@@ -121,7 +121,7 @@ def _verify(shard: ShardInfo, place: str, store: ObjectStore | None) -> None:
     import tempfile
 
     from stoker._datasets.packs.shard import verify
-    from stoker._datasets.places import scratch_folder
+    from stoker._system.places import scratch_folder
 
     if store is None:
         verify(path := os.path.join(place, shard.file), shard, path)

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from multiprocessing import reduction
 from typing import Any, NamedTuple
 
-from stoker._datasets.files import FilePool, UnnamedFile, next_start
-from stoker._datasets.mapping import map_part
+from stoker._system.files import FilePool, UnnamedFile, next_start
+from stoker._system.mapping import map_part
 from stoker._util.errors import StokerError
 
 _SHARE_FROM = 1 << 18  # A smaller block is cheaper to copy than to map.

@@ -18,10 +18,10 @@ from filelock import FileLock
 
 from stoker._datasets.caches.owner import other_dataset, warn_if_others_can_write
 from stoker._datasets.caches.store import Store, is_stokers, overhead
-from stoker._datasets.files import FilePool, NamedFile, UnnamedFile
-from stoker._datasets.places import own_folder, scratch_folder
 from stoker._system import memfd
+from stoker._system.files import FilePool, NamedFile, UnnamedFile
 from stoker._system.host import available_memory
+from stoker._system.places import own_folder, scratch_folder
 from stoker._util.errors import warn
 
 FILE_NAME = "samples.stoker-cache"

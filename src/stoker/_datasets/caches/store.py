@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
-from stoker._datasets.files import Descriptor, SharedFile
+from stoker._system.files import Descriptor, SharedFile
 
 try:
     import fcntl

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from stoker._datasets.packs.manifest import ShardInfo
 from stoker._datasets.packs.object_store import ObjectStore
 from stoker._datasets.packs.shard import verify
-from stoker._datasets.places import own_folder
+from stoker._system.places import own_folder
 from stoker._util.errors import StokerError
 from stoker._util.sizes import parse_bytes
 

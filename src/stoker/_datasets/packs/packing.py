@@ -24,7 +24,7 @@ from stoker._datasets.packs.object_store import ObjectStore, locate
 from stoker._datasets.packs.packed import Packed
 from stoker._datasets.packs.plain import as_stored
 from stoker._datasets.packs.reading import Workers, frames, is_stream, stream_frames
-from stoker._datasets.places import own_folder
+from stoker._system.places import own_folder
 from stoker._util.errors import StokerError, warn
 
 

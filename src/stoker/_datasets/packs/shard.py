@@ -9,10 +9,10 @@ import os
 from collections.abc import Iterable, Iterator, MutableSequence
 from typing import Any
 
-from stoker._datasets.mapping import map_part
 from stoker._datasets.packs.columns import ColumnWriter, find_cells, pyarrow
 from stoker._datasets.packs.fields import Schema
 from stoker._datasets.packs.manifest import CHUNK, ShardInfo, checksum
+from stoker._system.mapping import map_part
 from stoker._util.errors import StokerError
 
 

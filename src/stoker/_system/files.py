@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator, MutableMapping
 from multiprocessing import reduction
 from typing import Any, ClassVar
 
-from stoker._datasets.mapping import map_part
 from stoker._system import memfd
+from stoker._system.mapping import map_part
 
 _BINARY = getattr(os, "O_BINARY", 0)
 _MOST_OPEN = 128  # named files
