@@ -81,7 +81,7 @@ def warnings_from(data, in_worker=True, step=lambda: None):
     ("keep", "rows", "named"),
     [
         (lambda data, index: data.blobs.append({"raw": blob()}), 100, "in dataset.blobs."),
-        (lambda data, index: SEEN.update({str(index): blob()}), 100, "test_probe_leaks.SEEN."),
+        (lambda data, index: SEEN.update({str(index): blob()}), 100, "test_leaks.SEEN."),
         (lambda data, index: decode(index), 100, "decode.<cache>."),
         (store_page, 100, 'dataset.rows[*]["page"].'),
         (store_page, 200_000, 'dataset.rows[*]["page"].'),

@@ -15,7 +15,8 @@ from torch.utils.data import Dataset
 from stoker._datasets.keys import position
 from stoker._datasets.pickling import ValuePickler, ValueUnpickler
 from stoker._datasets.shared import Block
-from stoker._datasets.tables.frames import index_names, is_a
+from stoker._datasets.tables.frames import index_names
+from stoker._inspect.objects import is_a
 from stoker._util.errors import StokerError
 
 _BOUNDS = struct.Struct("=qq")

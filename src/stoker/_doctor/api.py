@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import os
-import random
 import signal
 import tempfile
 import threading
@@ -11,7 +10,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
@@ -22,8 +20,9 @@ from stoker._doctor.agent.starts import Summons
 from stoker._doctor.report import Report
 from stoker._doctor.run import Run
 from stoker._doctor.watch import TICK, Watch
-from stoker._inspect.walk import attributes
+from stoker._inspect.objects import attributes
 from stoker._launch.process import end_processes
+from stoker._rng import generators
 from stoker._util import torch_private
 
 SECONDS = 6.0
@@ -153,20 +152,12 @@ class _Watcher:
             end_processes(list(filter(processes.is_alive, workers)))
 
 
-@contextlib.contextmanager
-def _same_draws_afterwards(parts: list[DataLoader[Any]]) -> Iterator[None]:
+def _same_draws_afterwards(parts: list[DataLoader[Any]]) -> contextlib.AbstractContextManager[None]:
     samplers = [
         holder
         for one in parts
         for holder in (one, one.sampler, getattr(one.batch_sampler, "sampler", None))
     ]
-    found = [torch.default_generator, *(attributes(one).get("generator") for one in samplers)]
-    generators = [(one, one.get_state()) for one in found if isinstance(one, torch.Generator)]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in generators:
-            generator.set_state(state)
+    found = [attributes(one).get("generator") for one in samplers]
+    own = {str(at): one for at, one in enumerate(found) if isinstance(one, torch.Generator)}
+    return generators.preserved({**generators.GLOBALS, **own})

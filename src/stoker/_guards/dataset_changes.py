@@ -8,9 +8,6 @@ import copy
 import functools
 import inspect
 import pickle
-import types
-import zlib
-from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,15 +15,14 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from stoker._guards.repeats import digest
-from stoker._inspect.walk import attributes, is_library, names_in
+from stoker._inspect.objects import fields, is_library, names_in
+from stoker._inspect.walk import Path, Reached, breadth_first
 from stoker._rng import generators
 
-Path = tuple[str, ...]
 _MOST_OBJECTS = 500  # Beside datasets and whatever has `set_epoch`, which are all looked at.
 _MOST_MARKS = 2000
 _MOST_ITEMS = 64
 _SCALARS = int, float, str, bytes
-_SLOT = types.MemberDescriptorType
 _MISSING = object()
 
 
@@ -44,42 +40,23 @@ class Changes(NamedTuple):
 
 def _objects(roots: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
     """The roots and the objects that they hold, nearest first."""
-    pending: deque[tuple[Path, Any]] = deque(((n,), _owner(root)) for n, root in roots.items())
-    seen: set[int] = set()
     others = 0
-    while pending:
-        path, value = pending.popleft()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if not _is_data(value):
-            if others >= _MOST_OBJECTS:
-                continue
-            others += 1
-        yield path, value
-        for name, held in _fields(value).items():
+
+    def is_wanted(value: Any) -> bool:
+        return others < _MOST_OBJECTS or _is_data(value)
+
+    def expand(node: Reached) -> Iterator[Reached]:
+        nonlocal others
+        if not is_wanted(node.value):
+            return
+        others += not _is_data(node.value)
+        for name, held in fields(node.value).copy().items():
             if _is_object(held):
-                pending.append(((*path, f".{name}"), held))
-            pending += (((*path, f".{name}[{key!r}]"), item) for key, item in _parts(held))
+                yield Reached((*node.path, f".{name}"), held)
+            yield from (Reached((*node.path, f".{name}[{k!r}]"), item) for k, item in _parts(held))
 
-
-def _fields(value: Any) -> dict[str, Any]:
-    """Its attributes, with those in slots."""
-    fields = dict(attributes(value))
-    for slot in _slots(type(value)):  # type: ignore[arg-type]
-        with contextlib.suppress(AttributeError):
-            fields[slot.__name__] = slot.__get__(value)
-    return fields
-
-
-@functools.lru_cache(256)
-def _slots(kind: type) -> list[Any]:
-    bases = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
-    return [one for base in bases for one in base.values() if type(one) is _SLOT]
-
-
-def _owner(root: Any) -> Any:
-    return root.__self__ if inspect.ismethod(root) else root
+    starts = [Reached((n,), r.__self__ if inspect.ismethod(r) else r) for n, r in roots.items()]
+    return ((path, value) for path, value, _ in breadth_first(starts, expand) if is_wanted(value))
 
 
 def _is_data(value: Any) -> bool:
@@ -88,7 +65,7 @@ def _is_data(value: Any) -> bool:
 
 def _is_object(value: Any) -> bool:
     is_code = inspect.isroutine(value) or inspect.ismodule(value) or inspect.isclass(value)
-    if is_code or not _fields(value):
+    if is_code or not fields(value):
         return False
     module = type(value).__module__
     return _is_data(value) or callable(value) or not is_library(module) or module == "argparse"
@@ -111,7 +88,7 @@ def _mark(value: Any) -> Any:
     if _is_object(value):
         return type(value).__name__  # Its attributes have marks of their own.
     if generators.is_private(value):
-        return zlib.crc32(repr(generators.capture({"own": value})).encode())
+        return generators.checksum(generators.state_of(value))
     if isinstance(value, np.ndarray):  # It may be mapped from a slow drive.
         return value.shape, digest(np.asarray(value).flat[:1024])
     if isinstance(value, range | set | frozenset):
@@ -183,7 +160,7 @@ class ChangeWatch:
             if path[-1][1:].partition("[")[0] in outer:  # As in `self.schedule.step = epoch`.
                 named |= outer
             names[path] = named
-            for name, value in _fields(owner).items():
+            for name, value in fields(owner).copy().items():
                 if name in named and not _is_object(value) and not _parts(value):
                     self._compare_carried((*path, name), value, is_first)
                 elif (*path, name) in self._marks:
@@ -221,7 +198,7 @@ def apply(roots: Mapping[str, Any], changes: Changes, applied: Changes | None) -
             _take(owners[path[:-1]], path[-1], pickled)
     owners = dict(_objects(roots))
     for path, mark in changes.marks.items():
-        value = _fields(owners.get(path[:-1])).get(path[-1], _MISSING)
+        value = fields(owners.get(path[:-1])).get(path[-1], _MISSING)
         if mark != applied.marks.get(path) and (value is _MISSING or _mark(value) != mark):
             return (
                 f"{''.join(path[:-1])}.{path[-1]} has changed in the training process, but "
@@ -234,7 +211,7 @@ def apply(roots: Mapping[str, Any], changes: Changes, applied: Changes | None) -
 def _take(owner: Any, name: str, pickled: bytes) -> None:
     """An equal value is left alone, since it may be in memory that the trainer shares."""
     with contextlib.suppress(Exception):  # The comparison of marks then reports it.
-        value, present = pickle.loads(pickled), _fields(owner).get(name)
+        value, present = pickle.loads(pickled), fields(owner).get(name)
         is_shared = getattr(present, "is_shared", bool)()
         if not (is_shared and _mark(present) == _mark(value)):
             object.__setattr__(owner, name, value)

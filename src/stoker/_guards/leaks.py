@@ -1,6 +1,5 @@
 """Guards against memory that keeps growing: on the dataset, in native code, or in the loop."""
 
-import bisect
 import operator
 import time
 import weakref
@@ -8,7 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stoker._inspect.footprint import Footprint, Owner, payload, user_globals
-from stoker._inspect.walk import attributes, is_a, walk
+from stoker._inspect.objects import attributes, is_a, package_of
+from stoker._inspect.walk import walk
+from stoker._inspect.wrappers import step_inside
 from stoker._system.memory import anonymous_bytes, footprint, free_heap_bytes
 from stoker._util.sizes import MB, format_bytes
 
@@ -144,22 +145,17 @@ def _row_keys(dataset: Any, keys: Sequence[Any]) -> list[Any]:
     for key in keys[:16] if type(keys) in (list, tuple) else ():
         inner = dataset
         try:
-            while is_a(inner, "torch.utils.data", "Subset") or is_a(
-                inner, "torch.utils.data", "ConcatDataset"
-            ):
-                fields = attributes(inner)
-                if "cumulative_sizes" in fields:
-                    part = bisect.bisect_right(fields["cumulative_sizes"], key)
-                    key -= fields["cumulative_sizes"][part - 1] if part else 0
-                    inner = fields["datasets"][part]
-                elif type(fields["indices"]).__module__ in ("builtins", "numpy", "torch"):
-                    key, inner = fields["indices"][key], fields["dataset"]
-                else:
-                    break
+            while _has_plain_indices(inner) and (step := step_inside(inner, key)):
+                _, inner, key = step
             rows.append(key if type(key) is str else operator.index(key))
-        except (TypeError, LookupError):
+        except (TypeError, LookupError, AttributeError):
             continue
     return rows
+
+
+def _has_plain_indices(dataset: Any) -> bool:
+    """Indices of any other type would run the user's code."""
+    return package_of(type(attributes(dataset).get("indices"))) in ("builtins", "numpy", "torch")
 
 
 class _Sampled(NamedTuple):

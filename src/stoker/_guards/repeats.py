@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from stoker._inspect.walk import attributes, is_a, is_library
+from stoker._inspect.objects import attributes, is_a, is_library
 
 STREAM_DIGESTS = 64
 

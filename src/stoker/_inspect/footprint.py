@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stoker._inspect.walk import ANY, Path, attributes, is_a, is_library, package_of, walk
+from stoker._inspect.objects import attributes, is_a, is_library, package_of
+from stoker._inspect.walk import ANY, Path, walk
 
 _BUDGET = 30_000
 _SHARE = 256

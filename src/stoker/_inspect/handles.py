@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stoker._inspect.walk import is_a, package_of, walk
+from stoker._inspect.objects import is_a, package_of
+from stoker._inspect.walk import walk
 
 if sys.platform != "win32":
     import fcntl

@@ -7,6 +7,8 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from stoker._inspect.objects import closure, fields
+
 _SEARCH_SECONDS = 10
 
 
@@ -24,9 +26,7 @@ def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, functools.partial):
         yield from ((f"{path}.{n}", getattr(value, n)) for n in ("func", "args", "keywords"))
     elif isinstance(value, types.FunctionType):
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):
-                yield f"{path} -> closure variable {name}", cell.cell_contents
+        yield from ((f"{path} -> closure variable {n}", item) for n, item in closure(value))
         for name in value.__code__.co_names:
             if name in value.__globals__:
                 yield f"{path} -> global {name}", value.__globals__[name]
@@ -42,10 +42,7 @@ def _attributes(value: Any) -> dict[str, Any]:
         with contextlib.suppress(Exception):
             if isinstance(state := value.__getstate__(), dict):
                 return state
-    found = dict(getattr(value, "__dict__", {}))
-    for name in getattr(type(value), "__slots__", ()):
-        found[name] = getattr(value, name, None)
-    return found
+    return dict(vars(value) if isinstance(value, type) else fields(value))
 
 
 def find_unpicklable(path: str, value: Any, dump: Callable[[Any], object]) -> tuple[str, Any]:

@@ -1,20 +1,31 @@
-"""Walks from a dataset to the objects that it holds, and names the path to each.
+"""The walk from a dataset to the objects that it holds, with the path to each.
 
-No code of the user's runs: types are tested by `issubclass`, containers are read through the
-built-in base class and attributes through `__dict__` and slots. Large containers are sampled,
-since touching an object writes its reference count and so copies its page in a forked worker.
+`breadth_first` is the traversal, and its caller says which parts of an object count. `walk` takes
+a sample of all parts, and runs no code of the user's. It samples large containers because touching
+an object writes its reference count, and so copies its page in a forked worker.
 """
 
 import functools
 import gc
 import itertools
-import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-ANY = "[*]"
+from stoker._inspect.objects import (
+    OPAQUE_PACKAGES,
+    class_bases,
+    class_dict,
+    closure,
+    fields,
+    is_a,
+    is_library,
+    names_in,
+    package_of,
+)
+
+ANY = "[*]"  # The step of a path that stands for any element of a container.
 
 _RECORD_FIELDS = 32  # A dict of at most this many entries is a record, whose keys are named.
 _NAMED_PARTS = 64  # In a list of at most this many, an object is named by its position.
@@ -24,23 +35,7 @@ _DEEPEST = 16
 _LEAST_SHARE = 3
 
 _ATOMS = frozenset({str, bytes, int, float, bool, complex, bytearray, range, type(None)})
-# What these packages' objects hold is never the dataset's own state.
-_OPAQUE = frozenset(
-    {"numpy", "pandas", "pyarrow", "polars", "PIL", "h5py", "scipy", "pathlib", "logging"}
-    | {"threading", "multiprocessing", "concurrent", "asyncio", "enum", "typing", "random"}
-    | {"IPython", "ipykernel", "tqdm", "wandb", "lightning", "pytorch_lightning", "ray"}
-)
-_LIBRARIES = (
-    _OPAQUE
-    | (sys.stdlib_module_names - {"__main__"})
-    | {"torch", "torchvision", "torchaudio", "torchdata", "stoker", "cv2", "sklearn", "timm"}
-    | {"datasets", "transformers", "tokenizers", "albumentations", "webdataset", "fsspec"}
-)
 _CACHE_WRAPPER = type(functools.lru_cache(len))
-_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
-_class_dict = type.__dict__["__dict__"].__get__
-_class_bases = type.__dict__["__mro__"].__get__
-_class_module = type.__dict__["__module__"].__get__
 
 Path = tuple[str, ...]
 # Path step, object, how many objects it stands for. A step with no "." or "[" starts a new path.
@@ -52,48 +47,30 @@ class Reached(NamedTuple):
 
     path: Path
     value: Any
-    weight: float
+    weight: float = 1.0
 
     @property
     def name(self) -> str:
         return "".join(self.path)
 
 
-def package_of(kind: type) -> str:
-    """Return the top-level package that defines a class."""
-    try:
-        return _class_module(kind).partition(".")[0]
-    except (AttributeError, TypeError):
-        return ""
-
-
-def is_a(value: object, module: str, name: str) -> bool:
-    """Test for a library's class, without importing it or asking `value` for its class."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and type.__subclasscheck__(kind, type(value))
-
-
-def is_library(module: object) -> bool:
-    return not isinstance(module, str) or module.partition(".")[0] in _LIBRARIES
-
-
-def attributes(value: object) -> dict[str, Any]:
-    """Return an object's `__dict__`, or an empty one if reading it would run the user's code."""
-    for base in _class_bases(type(value)):
-        descriptor = _class_dict(base).get("__dict__")
-        if type(descriptor) in _DESCRIPTORS:
-            found = descriptor.__get__(value)
-            return found if type(found) is dict else {}
-    return {}
-
-
-def names_in(code: types.CodeType) -> list[str]:
-    """List the globals and attributes that a function and those nested in it mention."""
-    names = list(code.co_names)
-    for constant in code.co_consts:
-        if type(constant) is types.CodeType:
-            names += names_in(constant)
-    return names
+def breadth_first(
+    roots: Iterable[Reached],
+    expand: Callable[[Reached], Iterable[Reached]],
+    seen: dict[int, Any] | None = None,
+) -> Iterator[Reached]:
+    """Yield the roots and all that `expand` leads to, each object once and the nearest first."""
+    seen = {} if seen is None else seen  # It holds the objects, so that no id is used again.
+    queue: deque[Reached] = deque()
+    while True:
+        for node in roots:
+            if id(node.value) not in seen:
+                seen[id(node.value)] = node.value
+                queue.append(node)
+        if not queue:
+            return
+        yield queue[0]
+        roots = expand(queue.popleft())
 
 
 def walk(
@@ -111,49 +88,45 @@ def walk(
     With `keys`, large containers give the elements at those keys instead. Numbers and strings
     are yielded only with `atoms`. `others` are roots for what `roots` do not lead to.
     """
-    walker = _Walker(atoms, keys)
+    sampler = _PartSampler(share, atoms, keys)
     try:
-        yield from walker.run(roots, budget, share)
-        if others:
-            yield from walker.run(others, len(walker.seen) + budget, share)
+        for group in (roots, others or {}):
+            sampler.most_seen = len(sampler.seen) + budget
+            starts = [Reached((name,), value) for name, value in group.items()]
+            yield from breadth_first(starts, sampler.expand, sampler.seen)
     finally:
-        walker.readers.clear()  # Its bound methods are a cycle, which would keep a batch alive.
+        sampler.readers.clear()  # Its bound methods are a cycle, which would keep a batch alive.
 
 
-class _Walker:
-    def __init__(self, atoms: bool, keys: Sequence[Any]) -> None:
-        self.atoms = atoms
-        self.keys = keys
-        self.seen: dict[int, Any] = {}  # Holds the objects, so that no id is used again.
+class _PartSampler:
+    """The state of one `walk`, which picks the parts of each object to go on to."""
+
+    def __init__(self, share: int, atoms: bool, keys: Sequence[Any]) -> None:
+        self.share, self.atoms, self.keys = share, atoms, keys
+        self.seen: dict[int, Any] = {}
+        self.most_seen = 0
+        self.shares: dict[int, int] = {}  # How many elements to sample, by the container's id.
         self.readers: dict[int, Callable[[Any, int], list[_Child]] | None] = {}
 
-    def run(self, roots: Mapping[str, Any], budget: int, share: int) -> Iterator[Reached]:
-        seen = self.seen
-        queue: deque[tuple[Reached, int]] = deque()
-        for name, value in roots.items():
-            if id(value) not in seen:
-                seen[id(value)] = value
-                queue.append((Reached((name,), value, 1.0), share))
-        while queue:
-            node, share = queue.popleft()
-            yield node
-            if len(seen) >= budget or len(node.path) >= _DEEPEST:
+    def expand(self, node: Reached) -> Iterator[Reached]:
+        if len(self.seen) >= self.most_seen or len(node.path) >= _DEEPEST:
+            return
+        share = self.shares.get(id(node.value), self.share)
+        try:
+            reader = self.reader(node.value)
+            children = reader(node.value, share) if reader else []
+        except Exception:  # Changed by another thread, or an object that defies inspection.
+            return
+        sampled = sum(step == ANY or step[1:2].isdigit() for step, _, _ in children)
+        share = max(_LEAST_SHARE, min(share, 4 * share // max(1, sampled)))
+        for step, child, weight in children:
+            if child is None or id(child) in self.seen or (not self.atoms and _is_atom(child)):
                 continue
-            try:
-                reader = self.reader(node.value)
-                children = reader(node.value, share) if reader else []
-            except Exception:  # Changed by another thread, or an object that defies inspection.
-                continue
-            sampled = sum(step == ANY or step[1:2].isdigit() for step, _, _ in children)
-            share = max(_LEAST_SHARE, min(share, 4 * share // max(1, sampled)))
-            for step, child, weight in children:
-                if child is None or id(child) in seen or (not self.atoms and _is_atom(child)):
-                    continue
-                seen[id(child)] = child
-                if step[0] in ".[":
-                    queue.append((Reached((*node.path, step), child, node.weight * weight), share))
-                else:
-                    queue.append((Reached((step,), child, 1.0), share))
+            self.shares[id(child)] = share
+            if step[0] in ".[":
+                yield Reached((*node.path, step), child, node.weight * weight)
+            else:
+                yield Reached((step,), child)
 
     def reader(self, value: Any) -> Callable[[Any, int], list[_Child]] | None:
         key = id(type(value))
@@ -177,7 +150,7 @@ class _Walker:
             return _captured
         if kind is _CACHE_WRAPPER:
             return _cached
-        opaque = package_of(kind) in _OPAQUE or is_a(value, "torch", "Tensor")
+        opaque = package_of(kind) in OPAQUE_PACKAGES or is_a(value, "torch", "Tensor")
         return None if opaque or is_a(value, "torch.optim", "Optimizer") else _fields
 
     def elements(self, value: Any, share: int) -> list[_Child]:
@@ -243,28 +216,20 @@ def _members(value: Any, share: int) -> list[_Child]:
 
 def _fields(value: Any, share: int) -> list[_Child]:
     children: list[_Child] = []
-    fields = attributes(value)
     is_module = is_a(value, "torch.nn", "Module")
-    for name, item in itertools.islice(fields.items(), _MOST_ATTRIBUTES):
+    for name, item in itertools.islice(fields(value).items(), _MOST_ATTRIBUTES):
         if is_module and name == "_modules":
             children += [(f".{key}", part, 1.0) for key, part in item.items()]
         elif not (is_module and type(name) is str and "_hooks" in name):
             children.append((f".{name}" if type(name) is str else ANY, item, 1.0))
-    for base in _class_bases(type(value))[:-1]:
-        members = _class_dict(base)
-        for name, member in members.items() if "__slots__" in members else ():
-            if type(member) is types.MemberDescriptorType:
-                try:
-                    children.append((f".{name}", member.__get__(value), 1.0))
-                except AttributeError:
-                    continue
-        if not is_library(members.get("__module__")):
+    for base in class_bases(type(value))[:-1]:
+        if not is_library(class_dict(base).get("__module__")):
             children.append((base.__name__, base, 1.0))
     return children
 
 
 def _class_members(kind: type, share: int) -> list[_Child]:
-    members = _class_dict(kind)
+    members = class_dict(kind)
     if is_library(members.get("__module__")):
         return []
     children: list[_Child] = []
@@ -286,12 +251,7 @@ def _captured(function: Any, share: int) -> list[_Child]:
     if type(function) is not types.FunctionType:
         return [(f".{name}", getattr(function, name), 1.0) for name in ("func", "args", "keywords")]
     code, scope = function.__code__, function.__globals__
-    children: list[_Child] = []
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            children.append((f".<closure>.{name}", cell.cell_contents, 1.0))
-        except ValueError:
-            continue
+    children = [(f".<closure>.{name}", item, 1.0) for name, item in closure(function)]
     module = scope.get("__name__")
     if is_library(module):
         return children

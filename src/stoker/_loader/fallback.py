@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from stoker._inspect.objects import names_in
 from stoker._util import torch_private
 from stoker._util.torch_private import ITERATOR_INTERNALS, ITERATOR_MAKERS
 
@@ -80,7 +81,7 @@ def _find_reason(kind: type) -> str | None:
 
 def _private_name(function: types.FunctionType, owner: type, follow: bool) -> str | None:
     """`follow` also looks at the helpers that the function takes from its own module."""
-    for name in _names(function.__code__):
+    for name in names_in(function.__code__):
         is_own = hasattr(owner, name) and not hasattr(DataLoader, name)
         if (name in ITERATOR_INTERNALS or name in ITERATOR_MAKERS) and not is_own:
             return name
@@ -105,10 +106,3 @@ def _methods(owner: type) -> Iterator[types.FunctionType]:
             function = inspect.unwrap(function)  # type: ignore[arg-type]
         if isinstance(function, types.FunctionType):
             yield function
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)

@@ -3,6 +3,7 @@
 import contextlib
 import random
 import sys
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,16 +15,27 @@ States = dict[str, Any]
 # The two modules answer to the same calls as the generators that they hide.
 GLOBALS: Generators = {"torch": torch.default_generator, "numpy": np.random, "random": random}
 TORCH_GLOBAL: Generators = {"torch": torch.default_generator}
+# The generator behind each module's functions, by that module's name.
+GLOBAL_INSTANCES: Generators = {
+    "random": random._inst,  # type: ignore[attr-defined]
+    "numpy.random": np.random.mtrand._rand,
+    "torch": torch.default_generator,
+}
+_KINDS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+_WORDS_SEARCHED = 1 << 15
 
 
 def is_private(value: Any) -> bool:
     """Whether it is a generator with a state of its own."""
-    kinds = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
-    shared = value is torch.default_generator or isinstance(value, random.SystemRandom)
-    return isinstance(value, kinds) and not shared
+    shared = value is torch.default_generator or issubclass(type(value), random.SystemRandom)
+    return issubclass(type(value), _KINDS) and not shared
 
 
-def _state_of(generator: Any) -> Any:
+def is_global(value: Any) -> bool:
+    return any(value is generator for generator in GLOBAL_INSTANCES.values())
+
+
+def state_of(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
@@ -57,8 +69,29 @@ def _thawed(value: Any) -> Any:
     return np.frombuffer(value[0], value[1]).copy() if isinstance(value, list) else value
 
 
+def checksum(state: Any) -> int:
+    """A number that is equal for equal states, in any process."""
+    return zlib.crc32(repr(state).encode())
+
+
+def leads_to(start: Any, later: Any) -> bool:
+    """Whether draws alone, with no seeding, took a generator from one state to the other."""
+    if isinstance(start, bytes):
+        return torch_seed(start) == torch_seed(later)
+    words, upcoming = _next_words(start, _WORDS_SEARCHED), _next_words(later, 2)
+    return bool(((words[:-1] == upcoming[0]) & (words[1:] == upcoming[1])).any())
+
+
+def _next_words(state: Any, count: int) -> np.ndarray:
+    if isinstance(state, tuple):  # Python's generator is numpy's MT19937.
+        state = {"bit_generator": "MT19937", "state": {"key": state[1][:-1], "pos": state[1][-1]}}
+    copy = getattr(np.random, state["bit_generator"])(0)
+    copy.state = _thawed(state)
+    return np.asarray(copy.random_raw(count))
+
+
 def capture(generators: Generators) -> States:
-    return {name: _state_of(generator) for name, generator in generators.items()}
+    return {name: state_of(generator) for name, generator in generators.items()}
 
 
 def capture_globals() -> States:

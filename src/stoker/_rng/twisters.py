@@ -8,18 +8,19 @@ import ctypes
 import functools
 import random
 import struct
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from stoker._rng.generators import GLOBAL_INSTANCES, state_of
 from stoker._util.torch_private import TWISTER_MARK, twister_address
 
 WORDS = 624
 # The fields of torch's TWISTER_MARK, in 32-bit words. The initial seed takes the first two.
 _LEFT, _NEXT, _STATE, _HOLDS_FLOAT, _HOLDS_DOUBLE = 2, 4, 5, 631, 634
+_TORCH_WORDS = -(-TWISTER_MARK.size // 4)
 
 
 class Twister(NamedTuple):
@@ -30,7 +31,7 @@ class Twister(NamedTuple):
     resets: Sequence[tuple[memoryview, int]] = ()
 
 
-class _Setter(NamedTuple):
+class _Seeder(NamedTuple):
     """Stands in for `words` where the memory cannot be reached."""
 
     seed: Callable[[np.ndarray], None]
@@ -45,16 +46,35 @@ def _words_at(address: int, count: int, owner: object) -> memoryview:
     return memoryview(memory).cast("B").cast("I")
 
 
+def _python_words(generator: random.Random) -> memoryview:
+    return _words_at(id(generator) + object.__basicsize__, WORDS + 1, generator)
+
+
+def mark_reader(generator: Any) -> Callable[[], Any]:
+    """A function whose value changes with each draw from any generator.
+
+    Of a twister it reads the position and a few words, which is far quicker than `state_of`.
+    """
+    if isinstance(generator, random.Random):
+        return _python_words(generator)[:4].tobytes
+    if isinstance(generator, torch.Generator):
+        if generator.device.type == "cpu" and (address := twister_address(generator)):
+            memory = _words_at(address, _TORCH_WORDS, generator)
+            return functools.partial(TWISTER_MARK.unpack_from, memory)
+    elif type(engine := getattr(generator, "bit_generator", None)) is np.random.MT19937:
+        return _words_at(engine.ctypes.state_address, WORDS + 1, engine)[-4:].tobytes
+    return functools.partial(state_of, generator)
+
+
 def of_numpy() -> Twister:
-    engine = getattr(np.random, "get_bit_generator", lambda: None)()
-    legacy, offset = getattr(np.random.get_state, "__self__", None), _has_gauss_offset()
-    if type(engine) is np.random.MT19937 and type(legacy) is np.random.RandomState and offset > 0:
+    engine, legacy = np.random.get_bit_generator(), GLOBAL_INSTANCES["numpy.random"]
+    if type(engine) is np.random.MT19937 and (offset := _has_gauss_offset()) > 0:
         state: Any = engine.state["state"]
         memory = _words_at(engine.ctypes.state_address, WORDS + 1, engine)
         if (memory[0], memory[WORDS]) == (state["key"][0], state["pos"]):
             has_gauss = _words_at(id(legacy) + offset, 1, legacy)
             return Twister(memory[:WORDS], [(memory[WORDS:], 0), (has_gauss, 0)])
-    return Twister(_Setter(lambda words: np.random.seed(words[:8])))
+    return Twister(_Seeder(lambda words: np.random.seed(words[:8])))
 
 
 @functools.cache
@@ -67,24 +87,22 @@ def _has_gauss_offset() -> int:
 
 def python_generator() -> Any:
     """The instance behind the functions of `random`. Its `gauss_next` is a held normal draw."""
-    return getattr(random.getstate, "__self__", None) or random.Random()
+    return GLOBAL_INSTANCES["random"]
 
 
 def of_random() -> Twister:
-    generator = getattr(random.getstate, "__self__", None)
-    if sys.implementation.name == "cpython" and type(generator) is random.Random:
-        *words, position = random.getstate()[1]
-        memory = _words_at(id(generator) + object.__basicsize__, WORDS + 1, generator)
-        if (memory[0], memory[1]) == (position, words[0]):
-            return Twister(memory[1:], [(memory, 0)])
-    return Twister(_Setter(lambda words: random.seed(words[:8].tobytes())))
+    *words, position = random.getstate()[1]
+    memory = _python_words(python_generator())
+    if (memory[0], memory[1]) == (position, words[0]):
+        return Twister(memory[1:], [(memory, 0)])
+    return Twister(_Seeder(lambda words: random.seed(words[:8].tobytes())))
 
 
 def of_torch(initial_seed: int) -> Twister:
     """`torch.initial_seed()` goes on returning `initial_seed`."""
     generator = torch.default_generator
     if address := twister_address(generator):
-        memory = _words_at(address, -(-TWISTER_MARK.size // 4), generator)
+        memory = _words_at(address, _TORCH_WORDS, generator)
         fields = dict(enumerate(struct.unpack("2I", struct.pack("Q", initial_seed))))
         fields |= {_LEFT: 1, _NEXT: 0, _HOLDS_FLOAT: 0, _HOLDS_DOUBLE: 0}
         resets = [(memory[at:], value) for at, value in fields.items()]
@@ -95,4 +113,4 @@ def of_torch(initial_seed: int) -> Twister:
         state.numpy()[24 : 24 + 8 * WORDS].view(np.uint64)[:] = words
         generator.set_state(state)
 
-    return Twister(_Setter(seed))
+    return Twister(_Seeder(seed))

@@ -8,8 +8,8 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from stoker._guards import dataset_changes
+from stoker._inspect.objects import attributes
 from stoker._inspect.unpicklable import find_unpicklable, refuses
-from stoker._inspect.walk import attributes
 from stoker._protocol.messages import Begin, Done, Failure, Mode, Note, Sized, Task, WorkerSpec
 from stoker._protocol.worker_status import COLLATING, SENDING, WorkerStatus
 from stoker._rng import reseeds

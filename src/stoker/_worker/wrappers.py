@@ -1,6 +1,5 @@
 """Seeing through torch's `Subset`, `ConcatDataset` and `StackDataset`, and through `Mix`."""
 
-import bisect
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
+from stoker._inspect.wrappers import step_inside
 from stoker._sampling.mix import Mix
 from stoker._transport.serialization import is_dense
 
@@ -80,13 +80,8 @@ def describe_sample(dataset: Any, key: Any) -> str:
 
 
 def _step_inside(dataset: Any, key: Any) -> tuple[str, Any, Any] | None:
-    if _is_plain(dataset, Subset):
-        return ".dataset", dataset.dataset, dataset.indices[key]
-    if _is_plain(dataset, ConcatDataset):
-        key = key + len(dataset) if key < 0 else key
-        part = bisect.bisect_right(dataset.cumulative_sizes, key)
-        start = dataset.cumulative_sizes[part - 1] if part else 0
-        return f".datasets[{part}]", dataset.datasets[part], key - start
+    if _is_plain(dataset, Subset) or _is_plain(dataset, ConcatDataset):
+        return step_inside(dataset, key)
     if isinstance(dataset, Mix):
         source, inner = key if type(key) is tuple else dataset._locate(key, 0, False)
         return f"'s source {dataset._names[source]!r}", dataset._sources[source], inner

@@ -19,6 +19,8 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 import stoker
 from stoker._datasets.fingerprint import code_digest, draw_watch
+from stoker._rng import twisters
+from stoker._rng.generators import globals_preserved
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 MODULE_GENERATOR = np.random.default_rng(0)
@@ -59,7 +61,7 @@ def test_a_random_dataset_is_noticed_and_not_frozen(draw):
 @pytest.mark.parametrize("knows_torch", [True, False])
 def test_every_draw_moves_a_generator_and_a_restored_state_does_not(monkeypatch, knows_torch):
     if not knows_torch:
-        monkeypatch.setattr(draw_watch, "twister_address", lambda generator: 0)
+        monkeypatch.setattr(twisters, "twister_address", lambda generator: 0)
     generators = draw_watch.DrawWatch([])
     for name, draw in [
         *[("torch", lambda: torch.randn(1))] * 2,  # The second was held back by the first.
@@ -68,7 +70,7 @@ def test_every_draw_moves_a_generator_and_a_restored_state_does_not(monkeypatch,
         ("random", lambda: random.getrandbits(32 * 624)),
     ] * 3:
         before = generators.states()
-        with draw_watch.globals_preserved():
+        with globals_preserved():
             draw()
         assert not generators.moved_since(before)
         draw()

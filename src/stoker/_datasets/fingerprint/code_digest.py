@@ -14,10 +14,10 @@ from stoker._datasets.fingerprint.definitions import (
     digest_of,
     indices_digest,
     is_own,
-    package_of,
     reachable,
 )
 from stoker._datasets.fingerprint.syntax import describe_source
+from stoker._inspect.objects import package_of
 
 _VERSION = "2"
 

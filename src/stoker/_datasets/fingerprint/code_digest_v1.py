@@ -13,9 +13,9 @@ from stoker._datasets.fingerprint.definitions import (
     digest_of,
     indices_digest,
     is_own,
-    package_of,
     reachable,
 )
+from stoker._inspect.objects import package_of
 
 # It took in the bytecode of each of these classes' `__getitem__`. This is compiled, never run.
 _GETTERS = """

@@ -15,6 +15,9 @@ import numpy as np
 import xxhash
 from torch.utils.data import Dataset
 
+from stoker._inspect.objects import closure, names_in, package_of
+from stoker._inspect.walk import ANY, Reached, breadth_first
+
 _INERT = (str, bytes, int, float, type(None), types.ModuleType, np.ndarray, os.PathLike)
 _DEPTH = 12
 _LONGEST_CONTAINER = 64  # A longer one holds the data, not the recipe.
@@ -22,15 +25,13 @@ _LONGEST_CONTAINER = 64  # A longer one holds the data, not the recipe.
 
 def reachable(dataset: Any) -> list[Any]:
     """Attributes, methods and the globals they name, breadth first, to a bounded depth."""
-    found, level = {id(dataset): dataset}, [dataset]
-    for _ in range(_DEPTH):
-        parts = (part for value in level for part in _parts(value))
-        level = [
-            found.setdefault(id(part), part)
-            for part in parts
-            if id(part) not in found and not issubclass(type(part), _INERT)
-        ]
-    return list(found.values())
+
+    def expand(node: Reached) -> list[Reached]:
+        parts = _parts(node.value) if len(node.path) < _DEPTH else ()
+        path = (*node.path, ANY)
+        return [Reached(path, part) for part in parts if not issubclass(type(part), _INERT)]
+
+    return [node.value for node in breadth_first([Reached((), dataset)], expand)]
 
 
 def digest_of(prints: set[str]) -> str:
@@ -53,10 +54,6 @@ def _describe(constant: Any) -> Any:
     if isinstance(constant, tuple):
         return [_describe(item) for item in constant]
     return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
-
-
-def package_of(definition: Any) -> str:
-    return (getattr(definition, "__module__", None) or "").partition(".")[0]
 
 
 def is_own(definition: Any) -> bool:
@@ -93,10 +90,9 @@ def _parts(value: Any) -> Iterator[Any]:
         yield kind
         yield inspect.getattr_static(kind, "__call__", None)
         try:
-            attributes = list(object.__getattribute__(value, "__dict__").values())
+            yield from list(object.__getattribute__(value, "__dict__").values())
         except AttributeError:
-            attributes = []
-        yield from attributes
+            return
 
 
 def _shapes_samples(name: str) -> bool:
@@ -108,7 +104,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
     yield getattr(function, "__wrapped__", None)
     if not is_own(function):
         return
-    names = sorted(_names(function.__code__))
+    names = sorted(set(names_in(function.__code__)))
     for name in names:
         value = function.__globals__.get(name)
         yield value
@@ -116,13 +112,4 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
             members = (vars(value).get(member) for member in names)
             yield from (member for member in members if callable(member) and is_own(member))
     yield from function.__defaults__ or ()
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:
-            continue
-
-
-def _names(code: types.CodeType) -> set[str]:
-    inner = (_names(item) for item in code.co_consts if isinstance(item, types.CodeType))
-    return set(code.co_names).union(*inner)
+    yield from (item for _, item in closure(function))

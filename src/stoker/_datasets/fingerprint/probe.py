@@ -12,8 +12,9 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from stoker._datasets.fingerprint.attribute_watch import AttributeWatch
-from stoker._datasets.fingerprint.draw_watch import DrawWatch, drawing, globals_preserved
+from stoker._datasets.fingerprint.draw_watch import DrawWatch, drawing
 from stoker._datasets.fingerprint.sample_digest import sample_digest
+from stoker._rng.generators import globals_preserved
 
 # Both ends, and places between that follow no period which a dataset is likely to have.
 # The first is read twice, which makes eight reads.

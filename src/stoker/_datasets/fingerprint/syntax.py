@@ -7,10 +7,10 @@ import functools
 import linecache
 import types
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 from stoker._datasets.fingerprint.definitions import describe_bytecode
+from stoker._inspect.objects import nested_code
 
 _Place = tuple[str, int]  # a function's name and first line
 
@@ -38,7 +38,7 @@ def _functions(text: str) -> tuple[dict[_Place, list[Any]], dict[_Place, list[An
     except (SyntaxError, ValueError, RecursionError):
         return {}, {}
     compiled: dict[_Place, list[Any]] = {}
-    for code in _codes(module):
+    for code in nested_code(module):
         compiled.setdefault((code.co_name, code.co_firstlineno), []).append(code)
     trees: dict[_Place, list[Any]] = {}
     for node in ast.walk(tree):
@@ -47,13 +47,6 @@ def _functions(text: str) -> tuple[dict[_Place, list[Any]], dict[_Place, list[An
             if (place := (getattr(node, "name", "<lambda>"), line)) in compiled:
                 trees.setdefault(place, []).append([node.args, node.body])
     return trees, compiled
-
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
 
 
 def _plain(node: Any) -> Any:

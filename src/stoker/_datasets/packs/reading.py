@@ -13,6 +13,7 @@ from torch.utils.data import Dataset, IterableDataset
 from stoker._datasets.fingerprint.draw_watch import DrawWatch, drawing
 from stoker._datasets.packs.draft import make_frame
 from stoker._datasets.packs.plain import to_plain
+from stoker._loader.data_loader import DataLoader
 from stoker._rng import reseeds
 from stoker._util.errors import warn
 
@@ -88,8 +89,6 @@ def _frame(samples: list[Any]) -> tuple[int, bytes]:
 
 def frames(dataset: Any, start: int, num_workers: Workers, threads: int) -> Frames:
     """The samples from `start` on, in order."""
-    from stoker import DataLoader
-
     if start == len(dataset):
         return
     batches = _GrowingBatchSampler(start, len(dataset), threads)

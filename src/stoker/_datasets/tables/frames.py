@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stoker._inspect.objects import is_a
+
 _INDEX_NAME = re.compile(r"__index_level_\d+__")
 
 
@@ -15,12 +17,6 @@ class Frame(NamedTuple):
     names: list[Any]
     columns: list[Any]  # of the library's own types
     saved_index: dict[Any, Any]  # the columns in which Parquet or Feather keeps pandas' index
-
-
-def is_a(value: Any, library: str, *kinds: str) -> bool:
-    """Whether it is of one of these classes, without importing their library."""
-    module = sys.modules.get(library)
-    return module is not None and isinstance(value, tuple(getattr(module, kind) for kind in kinds))
 
 
 def index_names(table: Any) -> list[str]:

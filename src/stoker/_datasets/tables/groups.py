@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from stoker._datasets.tables.frames import as_array, as_frame, as_list, is_a
+from stoker._datasets.tables.frames import as_array, as_frame, as_list
+from stoker._inspect.objects import is_a
 from stoker._util.errors import StokerError, warn
 
 _ISO_DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d")

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker._datasets.tables.frames import as_array, as_frame, as_list, is_a
+from stoker._datasets.tables.frames import as_array, as_frame, as_list
+from stoker._inspect.objects import is_a
 from stoker._util.errors import StokerError, warn
 
 _NAMES_SHOWN = 8

@@ -9,7 +9,8 @@ from stoker._doctor.agent.lines import last_name, use
 from stoker._doctor.agent.places import Place
 from stoker._doctor.agent.state import careful
 from stoker._inspect.footprint import payload
-from stoker._inspect.walk import ANY, attributes, is_a, package_of, walk
+from stoker._inspect.objects import attributes, is_a, package_of
+from stoker._inspect.walk import ANY, walk
 from stoker._system.memory import PrivateGrowth, anonymous_bytes
 from stoker._util.sizes import MB
 

@@ -14,7 +14,7 @@ from stoker._doctor.agent.release import Releases
 from stoker._doctor.agent.state import State, Tally, careful
 from stoker._guards.leaks import KeptBatches
 from stoker._guards.repeats import SetEpochWatch, distributed_sampler
-from stoker._inspect.walk import is_a
+from stoker._inspect.objects import is_a
 from stoker._system.host import usable_cores
 
 _MOST_TWINS = 128

@@ -32,7 +32,7 @@ from stoker._doctor.trace import (
 )
 from stoker._guards.cloned_generators import GeneratorWatch
 from stoker._guards.repeats import STREAM_DIGESTS, digest
-from stoker._inspect.walk import is_a
+from stoker._inspect.objects import is_a
 from stoker._system.memory import anonymous_bytes
 
 _EXACT = 2**53  # A board holds numbers as floats.

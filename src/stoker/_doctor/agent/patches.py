@@ -14,7 +14,7 @@ from typing import Any
 from stoker._doctor.agent import engine, loaders, loop, starts, state, stock, wrapping
 from stoker._doctor.agent.state import State, careful
 from stoker._doctor.agent.wrapping import wrap
-from stoker._inspect.walk import package_of
+from stoker._inspect.objects import package_of
 from stoker._util import events
 
 

@@ -8,7 +8,8 @@ import sysconfig
 import types
 from typing import Any
 
-from stoker._inspect.walk import attributes, is_a, is_library, package_of
+from stoker._inspect.objects import is_library, package_of
+from stoker._inspect.wrappers import step_inside
 
 Place = tuple[str, int]
 
@@ -31,11 +32,8 @@ def is_own(filename: str) -> bool:
 def leaf_dataset(dataset: Any) -> Any:
     """Look through torch's wrappers. The package that defines the result is the user's own."""
     for _ in range(8):
-        fields = attributes(dataset)
-        if is_a(dataset, "torch.utils.data", "Subset"):
-            dataset = fields["dataset"]
-        elif is_a(dataset, "torch.utils.data", "ConcatDataset"):
-            dataset = fields["datasets"][0]
+        if step := step_inside(dataset):
+            dataset = step[1]
     package = package_of(type(dataset))
     if not is_library(package) and package not in _installed_by_user:
         _installed_by_user.add(package)

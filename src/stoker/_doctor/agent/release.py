@@ -11,7 +11,8 @@ from time import monotonic
 from typing import Any
 
 from stoker._doctor.agent import state
-from stoker._inspect.walk import is_a, walk
+from stoker._inspect.objects import is_a
+from stoker._inspect.walk import walk
 
 LARGE_BATCH = 16_000_000
 

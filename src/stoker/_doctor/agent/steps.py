@@ -4,7 +4,8 @@ import weakref
 from typing import Any
 
 from stoker._inspect.footprint import payload
-from stoker._inspect.walk import is_a, walk
+from stoker._inspect.objects import is_a
+from stoker._inspect.walk import walk
 
 _MOST_KINDS = 16
 

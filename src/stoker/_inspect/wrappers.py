@@ -1,0 +1,22 @@
+"""The way from torch's `Subset` and `ConcatDataset` to the dataset inside."""
+
+import bisect
+from typing import Any
+
+from stoker._inspect.objects import is_a
+
+
+def step_inside(dataset: Any, key: Any = None) -> tuple[str, Any, Any] | None:
+    """The path to the inner dataset that has `key`, that dataset, and the key there.
+
+    With no `key`, it is the first inner dataset. The result is None if `dataset` is no wrapper.
+    """
+    if is_a(dataset, "torch.utils.data", "Subset"):
+        return ".dataset", dataset.dataset, None if key is None else dataset.indices[key]
+    if not is_a(dataset, "torch.utils.data", "ConcatDataset"):
+        return None
+    part, ends = 0, dataset.cumulative_sizes
+    if key is not None:
+        key = key + ends[-1] if key < 0 else key
+        part = bisect.bisect_right(ends, key)
+    return f".datasets[{part}]", dataset.datasets[part], key - ends[part - 1] if part else key
