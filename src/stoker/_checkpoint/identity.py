@@ -3,29 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch.utils.data import BatchSampler, Subset
+from torch.utils.data import BatchSampler
 
 from stoker._checkpoint import state_checks, state_format
 from stoker._rng import generators
 from stoker._rng.seeds import key_number
 from stoker._sampling import samplers
 from stoker._sampling.mix import Mix
+from stoker._sampling.passes import subset_mark
 from stoker._sampling.source_batches import SourceBatches, chosen_sampler
 from stoker._util.errors import StokerError
 
 State = state_format.State
-BEFORE_FIRST_EPOCH: Mapping[str, Any] = {
-    "midway": False,
-    "epoch": 0,
-    "sampler_epoch": None,
-    "base_seed": None,
-    "round": 0,
-    "delivered": 0,
-    "out_of_turn": [],
-    "turn": 0,
-    "order": None,
-    "streams": [],
-}
 _ABOUT_DATA = "class", "length", "mix", "subset"
 
 
@@ -49,15 +38,6 @@ def describe(dataset: Any, index_sampler: Any, batch_size: int | None) -> dict[s
         "sampler": " of ".join(type(layer).__name__ for layer in samplers.layers(index_sampler)),
         "sampler seed": None if seed is None else key_number(seed),
     }
-
-
-def subset_mark(dataset: Any) -> str | None:
-    """Tells apart the parts that `random_split` makes under different seeds."""
-    if not isinstance(dataset, Subset):
-        return None
-    count = len(dataset.indices)
-    some = [dataset.indices[at] for at in range(0, count, count // 8 + 1)]
-    return f"indices with checksum {key_number(some) & 0xFFFFFFFF:08x}"
 
 
 def _batch_size(dataset: Any, index_sampler: Any, batch_size: int | None) -> Any:
@@ -158,6 +138,18 @@ def _is_counts(value: Any) -> bool:
     if isinstance(value, Mapping):
         return all("rank" not in str(key) and _is_counts(item) for key, item in value.items())
     return value is None or isinstance(value, int)
+
+
+def usable_globals(state: State, index_sampler: Any) -> generators.States:
+    """Another rank's serve only if this one was seeded alike, or has to draw the same order."""
+    saved = state["globals"]
+    if samplers.rank_and_world(index_sampler)[0] == state["rank"]:
+        return saved
+    if shares_draws(index_sampler) and not samplers.is_torchs_own(chosen_sampler(index_sampler)):
+        return saved
+    seed = generators.TORCH_GLOBAL["torch"].initial_seed()
+    is_alike = "torch" in saved and generators.torch_seed(saved["torch"]) == seed
+    return {"torch": saved["torch"]} if is_alike else {}
 
 
 def initial_seeds(own: generators.Generators) -> dict[str, int]:

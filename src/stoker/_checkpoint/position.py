@@ -1,7 +1,7 @@
 """How far the loop has got in an epoch."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stoker._checkpoint import replay
@@ -9,9 +9,23 @@ from stoker._checkpoint.cursor import Cursor
 from stoker._sampling import samplers
 from stoker._sampling.sampler_iterator import IndexBatch, SamplerIterator
 
+# A position's entries in a saved state, as they are before the first epoch.
+UNREAD: Mapping[str, Any] = {
+    "midway": False,
+    "epoch": 0,
+    "sampler_epoch": None,
+    "base_seed": None,
+    "round": 0,
+    "delivered": 0,
+    "out_of_turn": [],
+    "turn": 0,
+    "order": None,
+    "streams": [],
+}
+
 
 class Position:
-    """Counts what the loop received, never what was prefetched."""
+    """A place in one epoch, by what the loop has received and never by what was prefetched."""
 
     def __init__(
         self, order: SamplerIterator | None, epoch_owner: Any, epoch: int, copies: int
@@ -25,49 +39,46 @@ class Position:
         self.finished = False
         self.is_restored = False
         self.may_be_over = False  # Restored from a state that the last batch may have come before.
-        self.opens_twice = False  # As stock's first iterator does, once its workers run.
+        self.opens_twice = False  # torch calls the sampler's `iter()` again once workers run.
         self.cursors: list[Cursor] = [Cursor()] * copies
         self.turn = 0  # The copy of a stream that the next batch comes from.
-        self.live_cursor: Callable[[int], Cursor] | None = None  # After so many batches.
+        self.live_cursor: Callable[[int], Cursor] | None = None  # A stream's, without workers.
         # While the loop asks for a batch, and after that was interrupted: the `mark` from before.
         self.before: tuple[Any, ...] | None = None
         self._epoch_owner = epoch_owner
-        self._overruled: int | None = None  # The keeper's epoch before a state set another.
+        self._overruled: int | None = None  # The owner's epoch before a state set another.
         self._last: IndexBatch | None = None
         self._out_of_turn: dict[int, IndexBatch] = {}
         self.note_stream_epoch()
 
     def note_stream_epoch(self) -> None:
-        self._stream_epoch = self.epoch_owner_epoch()
+        self._stream_epoch = self.owner_epoch()
 
-    def epoch_owner_epoch(self) -> int | None:
+    def owner_epoch(self) -> int | None:
         return None if self._epoch_owner is None else int(self._epoch_owner.epoch)
 
     def _begun_epoch(self) -> int | None:
         if self.order is None:
             return self._stream_epoch
-        return self.epoch_owner_epoch() if self.order.at_pull is None else self.order.sampler_epoch
+        return self.owner_epoch() if self.order.at_pull is None else self.order.sampler_epoch
 
     def advance(self, index_batch: IndexBatch) -> None:
         self.delivered += 1
         if not self._out_of_turn and index_batch.number == self.delivered - 1:
             self._last = index_batch
             return
-        self._out_of_turn = {
-            **self._out_of_turn,
-            index_batch.number: index_batch,
-        }  # A mark has the old one.
+        self._out_of_turn = self._out_of_turn | {index_batch.number: index_batch}  # See `mark`.
         while (due := self._last.number + 1 if self._last else 0) in self._out_of_turn:
             self._last = self._out_of_turn.pop(due)
 
     def advance_stream(self, copy: int, cursor: Cursor, delivered: bool) -> None:
-        cursors = self.cursors[:]  # A mark has the old list.
+        cursors = self.cursors[:]  # See `mark`.
         cursors[copy] = cursors[copy].then(cursor)
         self.cursors, self.turn = cursors, (copy + 1) % len(cursors)
         self.delivered += delivered
 
     def mark(self) -> tuple[Any, ...]:
-        """All that a batch changes. It is taken for every batch, so it copies nothing."""
+        """All that a batch changes. Nothing is copied, so changes must make new containers."""
         return self.delivered, self.turn, self.cursors, self._last, self._out_of_turn
 
     def received(self) -> int:
@@ -97,6 +108,11 @@ class Position:
         epoch = self.order.epoch if self.order else self.epoch
         return epoch + (self.finished or self.delivered > 1)
 
+    def save_unread(self) -> dict[str, Any]:
+        """The entries of a loader that was never iterated."""
+        order = self.order and replay.save_end(self.order)
+        return {**UNREAD, "sampler_epoch": self.owner_epoch(), "order": order}
+
     def save(self, carries_over: bool, over: bool | None) -> dict[str, Any]:
         """`carries_over`: the same copies of a stream serve the next epoch.
 
@@ -115,7 +131,7 @@ class Position:
         if over:
             saved = order and replay.save_end(order)
             cursors = [one.next_epoch() for one in cursors] if carries_over else []
-            now = self.epoch_owner_epoch()
+            now = self.owner_epoch()
             begun = begun + 1 if begun and now == begun else now  # At 0 nobody may be counting.
         elif order is not None:
             saved = replay.save(order, self._last)
@@ -132,21 +148,30 @@ class Position:
             "streams": [cursor._asdict() for cursor in cursors],
         }
 
-    def resume(self, state: dict[str, Any], deals_again: bool) -> None:
+    def follow(self, ended: dict[str, Any]) -> None:
+        """Become the start of the epoch after one that ended in an earlier run."""
+        asked = self.owner_epoch()
+        if self.order is not None and ended["order"] is not None:
+            replay.follow(self.order, ended["order"])
+        self._restore(ended, asked or ended["sampler_epoch"] or None)  # At 0, nobody has set it.
+        self._overruled = None
+
+    def _restore(self, state: dict[str, Any], epoch: int | None) -> None:
         self.is_restored = True
+        if self._epoch_owner is not None and epoch not in (None, self._epoch_owner.epoch):
+            self._overruled = self.owner_epoch()
+            self._epoch_owner.set_epoch(epoch)
+        self.note_stream_epoch()
+        if len(state["streams"]) == len(self.cursors):  # Or no stream was read yet.
+            self.cursors = list(map(Cursor.of, state["streams"]))
+
+    def resume(self, state: dict[str, Any], deals_again: bool) -> None:
+        """Move to the middle of an epoch. `deals_again`: the number of ranks has changed."""
         self.base_seed, self.round = state["base_seed"], state["round"]
         self.delivered, self.turn = state["delivered"], state["turn"]
         self.may_be_over = bool(self.delivered or (self.order and state["order"]["deals"]))
-        if self._epoch_owner is not None and state["sampler_epoch"] not in (
-            None,
-            self._epoch_owner.epoch,
-        ):
-            self._overruled = self.epoch_owner_epoch()
-            self._epoch_owner.set_epoch(state["sampler_epoch"])
-        self.note_stream_epoch()
+        self._restore(state, state["sampler_epoch"])
         if self.order is None:
-            if len(state["streams"]) == len(self.cursors):  # Or nothing was read yet.
-                self.cursors = list(map(Cursor.of, state["streams"]))
             return
         same_rank = samplers.rank_and_world(self.order.index_sampler)[0] == state["rank"]
         old_world = state["world"] if deals_again else None
@@ -157,5 +182,5 @@ class Position:
     def hand_epoch_back(self) -> None:
         """The restored epoch had nothing left, so the user's `set_epoch` was for the next one."""
         asked, begun, self._overruled = self._overruled, self._begun_epoch(), None
-        if asked is not None and begun is not None and self.epoch_owner_epoch() == begun:
+        if asked is not None and begun is not None and self.owner_epoch() == begun:
             self._epoch_owner.set_epoch(max(asked, begun + 1))

@@ -111,7 +111,7 @@ def resume(
 def _replay(order: SamplerIterator, saved: Saved, same_rank: bool) -> IndexBatch | None:
     snapshot, batches = saved["snapshot"], saved["batches"]
     jumps = batches > 0 and order.can_jump()
-    order.epoch = order.epoch_owner_epoch() or order.epoch
+    order.epoch = order.owner_epoch() or order.epoch
     _start(order, saved, batches - 1 if jumps else 0)
     order.pulled = batches - 1 if jumps else snapshot["batches"] if snapshot and batches else 0
     last = None

@@ -6,11 +6,11 @@ import json
 import os
 from collections.abc import Sequence
 
-from stoker._integrations import is_disabled
 from stoker._integrations.install import HOOK, OPTIONS_VARIABLE, run_options
 from stoker._launch import target
 from stoker._launch.hooks import hooked_environment
 from stoker._launch.process import become
+from stoker._util.environment import is_disabled
 from stoker._util.sizes import parse_bytes
 
 _MOST_THREADS = 4096

@@ -1,33 +1,27 @@
 """Making an engine on the back end that the settings ask for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from stoker._backends.local.pool import LocalPool, PoolResources, StartMethod, way_for
-from stoker._backends.pool import Pool
+from stoker._backends.ray.pool import make_pool as make_ray_pool
 from stoker._engine.budget import budget_for
 from stoker._engine.engine import Engine
 from stoker._engine.loader_state import LoaderState
-from stoker._engine.settings import Settings
+from stoker._engine.settings import LoaderSettings
 from stoker._inspect.handles import fragile_handles
-from stoker._protocol.messages import WorkerSpec
 from stoker._transport.platform import current_platform
 from stoker._util.sizes import parse_bytes
 
-# Further back ends by name. The front registers them, since the engine imports none.
-pool_makers: dict[str, Callable[[Sequence[WorkerSpec], int, dict[str, Any]], Pool]] = {}
 
-
-def make_engine(members: Sequence[Settings], loader_state: LoaderState) -> Engine:
+def make_engine(members: Sequence[LoaderSettings], loader_state: LoaderState) -> Engine:
     """One pool and one budget for all the members. `loader_state` keeps what outlives the epoch."""
     specs, first = [settings.spec for settings in members], members[0]
     size = max(spec.workers for spec in specs)
     limits = [parse_bytes(settings.memory) for settings in members if settings.memory != "auto"]
     budget = budget_for(min(limits, default="auto"))
-    pool: Pool
-    if first.backend != "local":
-        pool = pool_makers[first.backend](specs, size, loader_state.resources)
-        return Engine(pool, budget)
+    if first.backend == "ray":
+        return Engine(make_ray_pool(specs, size, loader_state.resources), budget)
     platform = current_platform()
     resources = loader_state.resources.get(platform.name) or PoolResources(platform)
     loader_state.resources[platform.name] = resources

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from stoker._checkpoint.position import Position
-from stoker._engine import checkpoint
 from stoker._engine.loader_state import LoaderState
-from stoker._engine.settings import Settings
+from stoker._engine.settings import LoaderSettings
 from stoker._engine.skipping import Skipping
 from stoker._guards.dataset_changes import Changes
 from stoker._protocol.messages import Skip
@@ -21,13 +20,13 @@ _NO_ROWS: frozenset[int] = frozenset()
 
 class Epoch:
     def __init__(
-        self, settings: Settings, loader_state: LoaderState, served: Position | None = None
+        self, settings: LoaderSettings, loader_state: LoaderState, served: Position | None = None
     ) -> None:
         self.settings = settings
         self.spec = settings.spec
         self.loader_state = loader_state
         loader_state.has_begun = True
-        self.position = checkpoint.begin_epoch(settings, loader_state, served)
+        self.position = loader_state.checkpointer(settings).begin_epoch(served)
         self.order = self.position.order
         self.skipping: Skipping | None = None
         if self.spec.skips_errors:
@@ -51,9 +50,10 @@ class Epoch:
         if self._requested:
             return
         self._requested = True
-        self.loader_state.continuation.catch_up()  # The script may have restored its generators by now.
-        if self.loader_state.position is self.position:
-            self.loader_state.loaded_state = None
+        resume = self.loader_state.resume
+        resume.continuation.catch_up()  # The script may have restored its generators by now.
+        if resume.position is self.position:
+            resume.loaded = None
         iterates = getattr(self.spec.dataset, "__iter__", None) if self.order is None else None
         if not self.spec.workers and inspect.isgeneratorfunction(iterates):
             self.position.note_stream_epoch()  # Only now does that stream begin.

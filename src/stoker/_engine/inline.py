@@ -41,10 +41,10 @@ class InlineReader:
         if spec.is_stream:
             self._stream = StreamReader(spec, status, self._fetcher.speedups, in_worker=False)
             position = epoch.position
-            self._draws_before = loader_state.continuation.draws
-            with loader_state.continuation.in_force():
+            self._draws_before = loader_state.resume.continuation.draws
+            with loader_state.resume.continuation.in_force():
                 self._stream.open(position.cursors[0] if position.is_restored else None)
-            self._is_continued = bool(loader_state.continuation)
+            self._is_continued = bool(loader_state.resume.continuation)
             self._undelivered = self._stream.batches - position.delivered
             position.live_cursor = self.cursor
         elif spec.threads > 1:
@@ -55,7 +55,7 @@ class InlineReader:
         self._stalls.before_batch()
         if not self._is_continued:
             return self._next()
-        continuation = self._epoch.loader_state.continuation
+        continuation = self._epoch.loader_state.resume.continuation
         with continuation.in_force():
             batch = self._next()
         self._is_continued = continuation.draws > self._draws_before and bool(continuation)

@@ -14,7 +14,7 @@ from stoker._engine.engine import INTERRUPTED, Engine
 from stoker._engine.epoch import END, Epoch
 from stoker._engine.inline import InlineReader
 from stoker._engine.loader_state import LoaderState
-from stoker._engine.settings import Settings
+from stoker._engine.settings import LoaderSettings
 from stoker._guards.dataset_changes import ChangeWatch
 from stoker._transport.device import Stager, stager_for
 from stoker._util import events
@@ -28,7 +28,7 @@ class BatchIterator:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: LoaderSettings,
         loader_state: LoaderState,
         stream_length: int | None = None,
         lent: tuple[Engine, int] | None = None,
@@ -46,12 +46,12 @@ class BatchIterator:
         loader_state.iterators.add(self)
         self.restart(settings, stream_length)
 
-    def restart(self, settings: Settings, stream_length: int | None = None) -> None:
+    def restart(self, settings: LoaderSettings, stream_length: int | None = None) -> None:
         """Begin the next epoch, on the same workers if they are persistent."""
         served = changes = None
         if self._epoch is not None and self._engine is not None:
             stays = settings.persistent and self._engine.is_usable()
-            if stays and self._loader_state.loaded_state is None:
+            if stays and self._loader_state.resume.loaded is None:
                 spec, changes = self._epoch.spec, self._changes.look()
                 # `set_epoch` could undo the sharding that a stream's `worker_init_fn` has done.
                 may_be_sharded = spec.is_stream and spec.worker_init_fn is not None
@@ -65,7 +65,7 @@ class BatchIterator:
         self._settings, self._stream_length = settings, stream_length
         self._yielded = 0
         self._closed = self._spent = self._interrupted = False
-        loaded = self._loader_state.loaded_state
+        loaded = self._loader_state.resume.loaded
         try:
             epoch = Epoch(settings, self._loader_state, served)
             if served is not None:
@@ -77,7 +77,7 @@ class BatchIterator:
         except BaseException:
             self.close()
             if loaded is not None:  # Or the next try would start the epoch over, in silence.
-                self._loader_state.position, self._loader_state.loaded_state = None, loaded
+                self._loader_state.resume.position, self._loader_state.resume.loaded = None, loaded
             raise
 
     def _start(self, epoch: Epoch) -> None:

@@ -6,16 +6,18 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from stoker._checkpoint.position import Position
+from stoker._checkpoint.checkpointer import Checkpointer, ResumeState
 from stoker._engine.guards import Guards
 from stoker._engine.notices import Notices
 from stoker._engine.prefetch import PrefetchHistory
+from stoker._engine.settings import LoaderSettings
 from stoker._engine.stats import Stats
-from stoker._rng.continuation import Continuation
 from stoker._sampling.passes import PassLog
 
 
 class LoaderState:
+    """The part of a loader or a Zip that outlives an iterator: totals, position, warm workers."""
+
     def __init__(self, owner: int = 0) -> None:
         self.owner = owner, os.getpid()
         self.stats = Stats()
@@ -24,15 +26,18 @@ class LoaderState:
         self.guards = Guards(self.notices)
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.has_begun = False  # Whether `iter()` was ever called.
-        self.position: Position | None = None
+        self.resume = ResumeState()
         self.log: PassLog | None = None
-        self.loaded_state: dict[str, Any] | None = None  # Takes effect at the next `iter()`.
-        self.continuation = Continuation({})
-        self.is_reseeded = False  # The script seeds the generator alike before every epoch.
         self.prefetch = PrefetchHistory()
         self.skipped_before: set[Hashable] = set()
         self.resources: dict[str, Any] = {}  # By back end: what makes the next epoch start fast.
         weakref.finalize(self, _close_all, self.resources, os.getpid()).atexit = False
+
+    def checkpointer(self, settings: LoaderSettings) -> Checkpointer:
+        spec = settings.spec
+        data = spec.dataset, settings.index_sampler, spec.batched, spec.batch_size
+        workers = spec.workers, settings.persistent, settings.in_order
+        return Checkpointer(self.resume, *data, settings.generator, *workers, self.notices.once)
 
     def waited(self) -> float:
         """Seconds inside `next()`, with the call that is under way."""
@@ -59,9 +64,7 @@ def loader_state_of(owner: object) -> LoaderState:
     if loader_state is None or loader_state.owner != (id(owner), os.getpid()):
         inherited, loader_state = loader_state, LoaderState(id(owner))
         if inherited is not None and inherited.owner[0] == id(owner):
-            loader_state.loaded_state = (
-                inherited.loaded_state
-            )  # Loaded before the ranks were forked.
-            loader_state.continuation = inherited.continuation
+            resume = inherited.resume  # A state may have been loaded before the ranks were forked.
+            loader_state.resume = ResumeState(None, resume.loaded, resume.continuation)
         vars(owner)["_loader_state"] = loader_state
     return loader_state

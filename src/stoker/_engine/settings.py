@@ -78,7 +78,7 @@ def index_sampler_of(loader: DataLoader[Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class Settings:
+class LoaderSettings:
     spec: WorkerSpec
     index_sampler: Any
     generator: torch.Generator | None
@@ -96,7 +96,7 @@ class Settings:
     skip_limit: float
 
 
-def read_settings(loader: DataLoader[Any]) -> Settings:
+def read_settings(loader: DataLoader[Any]) -> LoaderSettings:
     """It reads torch's own loader too."""
     # A subclass of torch's may well have a `device` of its own, which means something else.
     own_options = getattr(type(loader), "_stoker_options", None)
@@ -128,7 +128,7 @@ def read_settings(loader: DataLoader[Any]) -> Settings:
         spec.batched = True
         if spec.collate_fn is torch.utils.data.default_convert:
             spec.collate_fn = torch.utils.data.default_collate
-    return Settings(
+    return LoaderSettings(
         spec=spec,
         index_sampler=index_sampler,
         generator=loader.generator,

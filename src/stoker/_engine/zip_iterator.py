@@ -7,42 +7,20 @@ import torch
 from torch.utils.data import DataLoader as StockLoader
 
 from stoker._checkpoint.position import Position
+from stoker._checkpoint.zip_state import ZipPosition
 from stoker._engine.backends import make_engine
 from stoker._engine.engine import Engine
 from stoker._engine.epoch import END
 from stoker._engine.iterator import BatchIterator
 from stoker._engine.loader_state import LoaderState, loader_state_of
-from stoker._engine.settings import Settings, read_settings
+from stoker._engine.settings import LoaderSettings, read_settings
 from stoker._rng import generators
 from stoker._rng.seeds import mix
 from stoker._util import events
 from stoker._util.errors import StokerError
 
 
-@dataclasses.dataclass
-class Progress:
-    """One epoch of a Zip; the lists have an entry per loader."""
-
-    restarts: list[int]
-    seeds: list[int]  # Of its first pass, from which its restarts are seeded.
-    steps: int = 0
-    over: bool = False
-    # While a step is being taken: where each loader that it has reached stood, and its restarts.
-    before: dict[int, tuple[Position, int]] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def fresh(cls, loaders: int) -> "Progress":
-        return cls([0] * loaders, [0] * loaders)
-
-    def is_complete(self, positions: list[Position | None], cycles: bool) -> bool:
-        """Whether the epoch is known to have no further step."""
-        ended = [position is not None and position.is_over() for position in positions]
-        if not cycles:
-            return any(ended)
-        return all(end or restarts for end, restarts in zip(ended, self.restarts, strict=True))
-
-
-def settings_in_zip(loaders: list[StockLoader[Any]]) -> list[Settings]:
+def settings_in_zip(loaders: list[StockLoader[Any]]) -> list[LoaderSettings]:
     """Workers that are shared persist only if all loaders want them to."""
     members = [read_settings(loader) for loader in loaders]
     if all(one.persistent for one in members if one.spec.workers):
@@ -67,11 +45,11 @@ class ZipIterator:
         self._engine: Engine | None = None
         self._members: list[Any] = [None] * len(self._loaders)
         self._dispatchers: dict[int, int] = {}
-        self._settings: list[Settings] = []
+        self._settings: list[LoaderSettings] = []
         self._step: dict[int, Any] = {}
         self._closed = self.persistent = False
 
-    def begin(self, progress: Progress) -> None:
+    def begin(self, progress: ZipPosition) -> None:
         self._progress, self._closed = progress, False
         self._may_be_over = progress.steps > 0
         self._step.clear()
@@ -158,7 +136,7 @@ class ZipIterator:
             if not self._may_be_over:
                 raise StopIteration
             # It was resumed from a state taken after the last step.
-            vars(progress).update(vars(Progress.fresh(len(self._loaders))))
+            vars(progress).update(vars(ZipPosition.fresh(len(self._loaders))))
             self.begin(progress)
             return next(self)
         items = [self._step[number] for number in range(len(self._loaders))]

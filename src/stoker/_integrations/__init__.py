@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import os
 
 from stoker._launch.hooks import after_import
 
@@ -13,10 +12,6 @@ _ADAPTERS = {
     "lightning.pytorch.trainer.trainer": "lightning",
     "pytorch_lightning.trainer.trainer": "lightning",
 }
-
-
-def is_disabled() -> bool:
-    return os.environ.get("STOKER_DISABLE", "").strip().lower() not in ("", "0", "false", "no")
 
 
 def is_adopted(loader: object) -> bool:

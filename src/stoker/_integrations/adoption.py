@@ -39,7 +39,7 @@ class DataLoader(data_loader.DataLoader[Any]):
 
     def _stoker_resumes_unasked(self) -> bool:
         """Whether resuming is sure to work, and at once. The script did not ask for it."""
-        position = loader_state_of(self).position
+        position = loader_state_of(self).resume.position
         order = None if position is None else position.order
         plain = type(self).__iter__ is data_loader.DataLoader.__iter__
         return plain and order is not None and order.predictable

@@ -7,8 +7,9 @@ a loader that the script made as stoker's, so what `stoker run` saves also loads
 from collections.abc import Callable
 from typing import Any
 
-from stoker._integrations import is_adopted, is_disabled
+from stoker._integrations import is_adopted
 from stoker._integrations.lightning_places import Tracker, is_ours, stateful_loaders
+from stoker._util.environment import is_disabled
 from stoker._util.errors import StokerError, warn
 from stoker._util.patching import wrap
 

@@ -1,7 +1,6 @@
 """`stoker.DataLoader`: torch's arguments, stoker's engine."""
 
 import copy
-import importlib
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -11,8 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, Dataset, Sampler
 from torch.utils.data import DataLoader as StockLoader
 
-from stoker._engine import checkpoint
-from stoker._engine.backends import pool_makers
+from stoker._checkpoint.checkpointer import Checkpointer
 from stoker._engine.iterator import BatchIterator
 from stoker._engine.loader_state import loader_state_of
 from stoker._engine.settings import (
@@ -23,13 +21,13 @@ from stoker._engine.settings import (
     read_settings,
 )
 from stoker._engine.stats import Stats
-from stoker._integrations import is_disabled
 from stoker._loader import fallback
 from stoker._loader.gather import gather
 from stoker._sampling.passes import assumed_pass
 from stoker._sampling.source_batches import SourceBatches, index_sampler_for
 from stoker._transport.device import OnDevice
 from stoker._util import events, torch_private
+from stoker._util.environment import is_disabled
 from stoker._util.errors import StokerError
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
@@ -185,13 +183,13 @@ class DataLoader(StockLoader[_Sample_co]):
         # A subclass that only wraps another loader may never have run torch's `__init__`.
         if "dataset" not in vars(self) or uses_stock_engine(self):
             return {}
-        return checkpoint.save(read_settings(self), loader_state_of(self), end_epoch)
+        return _checkpointer(self).save(end_epoch)
 
     def _stoker_up_to_date(self, state: dict[str, Any]) -> dict[str, Any]:
         """A state of this loader that was taken before the step, with the step's random draws."""
         if "globals" not in state:
             return state
-        return checkpoint.brought_up_to_date(read_settings(self), loader_state_of(self), state)
+        return _checkpointer(self).with_present_globals(state)
 
     def __iter__(self) -> Any:
         self._stoker_before_iter()
@@ -254,7 +252,8 @@ class DataLoader(StockLoader[_Sample_co]):
                 "DataPipe, it uses torch's private iterator or a multiprocessing_context of its "
                 "own, or STOKER_DISABLE is set"
             )
-        checkpoint.load(read_settings(self), loader_state_of(self), state)
+        checkpointer = _checkpointer(self)
+        checkpointer.adopt(checkpointer.read(state))
 
     def close(self) -> None:
         """Stop the workers and free shared memory. Batches stay valid, and the loader usable."""
@@ -274,12 +273,9 @@ class _StandIn(weakref.ref[Any]):
         return type(None), ()
 
 
-def _make_ray_pool(*arguments: Any) -> Any:
-    return importlib.import_module("stoker._backends.ray.pool").make_pool(*arguments)
+def _checkpointer(loader: DataLoader[Any]) -> Checkpointer:
+    return loader_state_of(loader).checkpointer(read_settings(loader))
 
 
 def uses_stock_engine(loader: StockLoader[Any]) -> bool:
     return is_disabled() or torch_private.is_datapipe(loader.dataset) or fallback.applies(loader)
-
-
-pool_makers["ray"] = _make_ray_pool

@@ -5,18 +5,17 @@ from typing import Any, Literal
 
 from torch.utils.data import DataLoader as StockLoader
 
-from stoker._checkpoint import identity, replay, state_checks, state_format
-from stoker._engine import checkpoint
+from stoker._checkpoint import zip_state
+from stoker._checkpoint.checkpointer import Checkpointer
+from stoker._checkpoint.zip_state import ZipPosition
 from stoker._engine.loader_state import loader_state_of
 from stoker._engine.settings import index_sampler_of
-from stoker._engine.zip_iterator import Progress, ZipIterator, settings_in_zip
+from stoker._engine.zip_iterator import ZipIterator, settings_in_zip
 from stoker._loader.data_loader import DataLoader, uses_stock_engine
 from stoker._sampling import samplers
 from stoker._sampling.source_batches import chosen_sampler
 from stoker._util import torch_private
 from stoker._util.errors import StokerError
-
-_FORMAT = "stoker.Zip"
 
 
 class Zip:
@@ -51,7 +50,7 @@ class Zip:
         self._loaders: list[StockLoader[Any]] = list(named.values())
         self._keyed = isinstance(loaders, Mapping)
         self._mode = mode
-        self._progress: Progress | None = None
+        self._progress: ZipPosition | None = None
         self._resumes = False
         self._iterator: ZipIterator | None = None  # Only with persistent workers.
 
@@ -61,7 +60,7 @@ class Zip:
     def __iter__(self) -> Iterator[Any]:
         self._warn_if_unsharded()
         if not self._resumes or self._progress is None:
-            self._progress = Progress.fresh(len(self._loaders))
+            self._progress = ZipPosition.fresh(len(self._loaders))
         self._resumes = False
         iterator = self._iterator or ZipIterator(
             dict(zip(self._names, self._loaders, strict=True)),
@@ -90,76 +89,37 @@ class Zip:
         """`zip.sampler.set_epoch(n)` reaches every loader's sampler. Lightning calls it."""
         return _Samplers(self._loaders)
 
-    def _require_resumable(self) -> None:
-        for name, loader in zip(self._names, self._loaders, strict=True):
-            if not _is_ours(loader):
-                raise StokerError(
-                    f"loader {name!r} has an iterator of its own, so it cannot resume"
-                )
+    def _checkpointers(self) -> dict[Any, Checkpointer]:
+        members = zip(self._names, self._loaders, settings_in_zip(self._loaders), strict=True)
+        return {name: loader_state_of(loader).checkpointer(one) for name, loader, one in members}
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop stands. After an epoch's last step, that is the next epoch's start."""
         return self._stoker_state(False)
 
     def _stoker_state(self, end_epoch: bool) -> dict[str, Any]:
-        state: dict[str, Any] = {"format": _FORMAT, "version": state_format.VERSION}
-        state["mode"] = self._mode
         if not all(map(_is_ours, self._loaders)):
-            return state  # A checkpoint can still be written. Loading this says what is wrong.
-        loader_states = list(map(loader_state_of, self._loaders))
-        positions = [loader_state.position for loader_state in loader_states]
-        progress = self._progress or Progress([], [], over=True)
-        over, restarts = end_epoch or progress.over, progress.restarts[:]
-        if not (over or progress.before):
-            over = progress.is_complete(positions, self._mode == "cycle")
-        # After a timeout or an interrupt, some loaders are one batch ahead of the loop.
-        for number, (position, count) in () if over else progress.before.items():
-            positions[number], restarts[number] = position, count
-        if not (over or progress.steps):
-            replay.forecast([one.order for one in positions if one and one.order])
-        places = zip(settings_in_zip(self._loaders), loader_states, positions, strict=True)
-        members = [checkpoint.save_at(*place, over) for place in places]
-        counts = {"restarts": restarts, "seeds": progress.seeds[:], "steps": progress.steps}
-        names = list(map(str, self._names))
-        state |= {"names": names, "world": samplers.rank_and_world()[1], "loaders": tuple(members)}
-        state["progress"] = None if over else state_format.as_pairs(counts)
-        may_grow = all(identity.may_deal_again(index_sampler_of(one)) for one in self._loaders)
-        return state_format.with_own_copy(state, may_grow)
+            # A checkpoint can still be written. Loading this says what is wrong.
+            return zip_state.header(self._mode)
+        return zip_state.save(self._checkpointers(), self._mode, self._progress, end_epoch)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter()` carry on from `state`. An empty one means a fresh start."""
-        settings = settings_in_zip(self._loaders)
-        members: list[Any] = [None] * len(settings)
-        counts = None
+        members, progress = self._checkpointers(), None
+        states: list[Any] = [None] * len(members)
         if not isinstance(state, Mapping) or state:
-            state = state_format.own_copy(state)
-            counts = self._read(state)
-            for number, name in enumerate(self._names):
-                try:
-                    members[number] = checkpoint.read(settings[number], state["loaders"][number])
-                except StokerError as error:
-                    raise StokerError(f"loader {name!r}: {error}") from None
+            for name, loader in zip(self._names, self._loaders, strict=True):
+                if not _is_ours(loader):
+                    raise StokerError(
+                        f"loader {name!r} has an iterator of its own, so it cannot resume"
+                    )
+            progress, states = zip_state.read(members, self._mode, state)
         if self._iterator is not None:  # Persistent workers have seeds of their own by now.
             self._iterator.close()
             self._iterator = None
-        for loader, one, member in zip(self._loaders, settings, members, strict=True):
-            checkpoint.adopt(one, loader_state_of(loader), member)
-        self._progress = counts and Progress(counts["restarts"], counts["seeds"], counts["steps"])
-        self._resumes = counts is not None
-
-    def _read(self, state: Mapping[str, Any]) -> Any:
-        """The progress in a state that is this Zip's."""
-        self._require_resumable()
-        own = state_format.read(state, _FORMAT, ("names", "mode", "progress", "loaders"))
-        own["progress"] = state_format.from_pairs(own["progress"])
-        state_checks.check_zip(own)
-        names = list(map(str, self._names))
-        if (own["names"], own["mode"], len(own["loaders"])) != (names, self._mode, len(names)):
-            raise StokerError(
-                f"the state is from another Zip: it has loaders {own['names']} and mode "
-                f"{own['mode']!r}, and this one has {names} and {self._mode!r}"
-            )
-        return own["progress"]
+        for member, one in zip(members.values(), states, strict=True):
+            member.adopt(one)
+        self._progress, self._resumes = progress, progress is not None
 
     def close(self) -> None:
         """Stop the workers and free shared memory. Batches stay valid, and the Zip usable."""

@@ -6,8 +6,9 @@ import operator
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch.utils.data import Subset
 
-from stoker._checkpoint.identity import subset_mark
+from stoker._rng.seeds import key_number
 from stoker._sampling import samplers
 from stoker._sampling.sampler_iterator import IndexBatch, SamplerIterator
 from stoker._sampling.source_batches import chosen_sampler
@@ -117,6 +118,15 @@ def assumed_pass(sampler: Any, batch_size: int | None, drop_last: bool) -> PassL
     log = PassLog(SamplerIterator(sampler, False, None, 0), None)
     log.extend(0, len(sampler) - (len(sampler) % (batch_size or 1) if drop_last else 0))
     return log
+
+
+def subset_mark(dataset: Any) -> str | None:
+    """Tells apart the parts that `random_split` makes under different seeds."""
+    if not isinstance(dataset, Subset):
+        return None
+    count = len(dataset.indices)
+    some = [dataset.indices[at] for at in range(0, count, count // 8 + 1)]
+    return f"indices with checksum {key_number(some) & 0xFFFFFFFF:08x}"
 
 
 def _dealt_at_once(index_sampler: Any, world: int) -> int:

@@ -43,7 +43,7 @@ class SamplerIterator:
     def __init__(self, index_sampler: Any, batched: bool, dataset: Any, epoch: int) -> None:
         self.index_sampler = index_sampler
         self.sampler = samplers.unbatched(index_sampler)
-        self.epoch_owner = samplers.epoch_epoch_owner(index_sampler)
+        self.epoch_owner = samplers.epoch_owner(index_sampler)
         self.predictable = samplers.is_torchs_own(chosen_sampler(index_sampler))
         self.own_generators = samplers.own_generators(index_sampler)
         self.generator = next(iter(self.own_generators.values()), None)
@@ -85,7 +85,7 @@ class SamplerIterator:
                 self.at_iter = generators.changed(before, generators.capture(self.watched))
 
     def start(self, skip: int = 0) -> None:
-        self.sampler_epoch = self.epoch_owner_epoch()
+        self.sampler_epoch = self.owner_epoch()
         self.iterator, self.exhausted = None, False
         self.first_snapshot = self.snapshot()
         if skip or self._is_dealt_here():
@@ -94,11 +94,11 @@ class SamplerIterator:
             self.iterator = rank_shares.whole(self.sampler)
         else:
             self.iterator = iter(self.sampler)
-        self._epoch_after_iter = self.epoch_owner_epoch()
+        self._epoch_after_iter = self.owner_epoch()
         if self.first_snapshot or samplers.is_stateful(self.iterator):
             self._throttle = Throttle(_DEAR_SECONDS)
 
-    def epoch_owner_epoch(self) -> int | None:
+    def owner_epoch(self) -> int | None:
         return None if self.epoch_owner is None else int(self.epoch_owner.epoch)
 
     def _is_dealt_here(self) -> bool:
@@ -117,7 +117,7 @@ class SamplerIterator:
         return samplers.covered_length(self.sampler) is not None
 
     def _deal(self, skip: int) -> Iterator[Any]:
-        epoch = self.epoch_owner_epoch() or self.epoch
+        epoch = self.owner_epoch() or self.epoch
         if isinstance(self.sampler, SourceBatches):
             return self.sampler.batches(epoch, self.deals, skip)
         consumed = sum(world * samples for world, _, samples in self.deals)
@@ -161,13 +161,13 @@ class SamplerIterator:
         return self.follows_restored and self.epoch_owner is not None and not self.pulled
 
     def _first_index_batch(self) -> IndexBatch | None:
-        if not self.batch_size and self.epoch_owner_epoch() != self._epoch_after_iter:
+        if not self.batch_size and self.owner_epoch() != self._epoch_after_iter:
             if inspect.isgenerator(self.iterator) and not self._is_dealt_here():
-                self.sampler_epoch = self.epoch_owner_epoch()
+                self.sampler_epoch = self.owner_epoch()
             elif self.follows_restored or self._is_dealt_here():
                 self.open()
         before, self.at_pull = generators.capture(self.watched), {}
-        self.epoch = self.epoch_owner_epoch() or self.epoch
+        self.epoch = self.owner_epoch() or self.epoch
         if self.batch_size:
             self.start()
         index_batch = self.next_index_batch()

@@ -85,7 +85,7 @@ def own_generators(index_sampler: Any) -> dict[str, Any]:
     return dict(found.values())
 
 
-def epoch_epoch_owner(index_sampler: Any) -> Any:
+def epoch_owner(index_sampler: Any) -> Any:
     """The layer that `set_epoch` is called on, if there is one."""
     for layer in layers(index_sampler):
         if hasattr(layer, "set_epoch") and hasattr(getattr(layer, "epoch", None), "__index__"):

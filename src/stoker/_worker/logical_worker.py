@@ -55,6 +55,7 @@ class LogicalWorker:
         self._opened_in_epoch: int | None = None
         self._tell = functools.partial(_tell, send, begin.spec, begin.worker)
         seed_as_stock_does(begin.base_seed, begin.worker)
+        self._seeded = capture_globals()
         publish_worker_info(self._info)
         for observer in events.observers:
             observer.on_worker_begin(
@@ -110,6 +111,7 @@ class LogicalWorker:
 
     def _open_stream(self, begin: Begin) -> None:
         self._stream = StreamReader(self.spec, self._status, self.fetcher.speedups, in_worker=True)
+        self._stream.seeded = self._seeded
         if begin.cursor is None or not begin.cursor.batches:
             self._stream.watch = self._watch.begin_stream()
         self._start_generators = capture_globals() if begin.round and not begin.cursor else None

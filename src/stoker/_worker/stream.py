@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from stoker._checkpoint.cursor import Cursor
+from stoker._checkpoint.stream_state import StreamState
 from stoker._guards.repeats import digest
 from stoker._protocol.messages import Skip, WorkerSpec
 from stoker._protocol.worker_status import WorkerStatus
@@ -17,7 +18,6 @@ from stoker._speedups.session import Speedups
 from stoker._util import events, plain_values
 from stoker._util.errors import StokerError
 from stoker._worker.failures import SampleError, summary
-from stoker._worker.stream_state import StreamState
 
 _NOTHING = object()
 _MOST_FAILURES_IN_A_ROW = 1000  # A stream that only ever raises must still come to an end.
@@ -30,6 +30,7 @@ class StreamReader:
         self.skips: list[Skip] = []
         self.watch: Callable[[Any], None] | None = None
         self.ended = False
+        self.seeded: generators.States = {}
         self.spec = spec
         self._status = status
         self._speedups = speedups
@@ -213,7 +214,7 @@ class StreamReader:
         self._throttle.taken()
         if saved is None and not self.ended:
             return cursor
-        states = self._state.worker_generators()
+        states = generators.changed(generators.capture_globals(), self.seeded)
         return cursor._replace(saved=saved, saved_at=self._batches, generators=states)
 
     def _cursor_in_trainer(self) -> Cursor:

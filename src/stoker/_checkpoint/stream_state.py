@@ -5,12 +5,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import get_worker_info
-
 from stoker._rng import generators
 from stoker._rng.generators import States, borrowed, capture_globals, changed
 from stoker._sampling.samplers import is_stateful
-from stoker._worker.seeding import seed_as_stock_does
 
 # Datasets that were given a state, which may still be in force when their next epoch begins.
 _loaded: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -32,7 +29,7 @@ def state_loses_samples(dataset: Any) -> bool:
 
 
 class StreamState:
-    """One epoch of one copy.
+    """The own state of one copy of a stream, during one epoch.
 
     A stream that shuffles from a global generator as it starts, and saves only how far it is,
     must draw the same again when it is resumed. So the draws of its start are noted too.
@@ -45,7 +42,6 @@ class StreamState:
         self._may_be_at_end = self._repeats_start = False
         self.at_iter: States = {}  # The generators that `iter()` drew from,
         self._at_first: States = {}  # and those that only the first item did.
-        self._seeded: States | None = None
 
     def load(self, saved: dict[str, Any]) -> None:
         dataset = self._dataset
@@ -118,12 +114,3 @@ class StreamState:
         if states and not ended:
             states |= {"at_iter": self.at_iter, "at_first": self._at_first}
         return states or None
-
-    def worker_generators(self) -> States:
-        """The global generators, but for those that a new worker would have in the same state."""
-        if self._seeded is None:
-            info: Any = get_worker_info()
-            with generators.globals_preserved():
-                seed_as_stock_does(info.seed - info.id, info.id)
-                self._seeded = capture_globals()
-        return changed(capture_globals(), self._seeded)

@@ -1,0 +1,199 @@
+"""Saving a loader's state, loading one, and starting each epoch afresh or from such a state."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from stoker._checkpoint import identity, state_checks, state_format
+from stoker._checkpoint.position import UNREAD, Position
+from stoker._checkpoint.state_format import State
+from stoker._checkpoint.stream_state import state_loses_samples
+from stoker._rng import generators
+from stoker._rng.continuation import Continuation
+from stoker._sampling import samplers
+from stoker._sampling.sampler_iterator import SamplerIterator
+from stoker._sampling.source_batches import chosen_sampler
+
+_FORMAT = "stoker.DataLoader"
+_FIELDS = ("loader", "rank", "world", "persistent", "in_order", "generators", "seeds", "globals")
+
+
+@dataclass
+class ResumeState:
+    """What a loader keeps between epochs so that it can be saved and resumed."""
+
+    position: Position | None = None  # In the latest epoch.
+    loaded: State | None = None  # From `load_state_dict`. It takes effect at the next `iter()`.
+    continuation: Continuation = field(default_factory=lambda: Continuation({}))
+    is_reseeded: bool = False  # The script seeds the generator alike before every epoch.
+
+
+@dataclass
+class Checkpointer:
+    """A loader's `ResumeState`, together with the present settings that decide its order."""
+
+    resume: ResumeState
+    dataset: Any
+    index_sampler: Any  # None for a stream.
+    batched: bool
+    batch_size: int | None
+    generator: torch.Generator | None
+    workers: int
+    persistent: bool
+    in_order: bool
+    warn_once: Callable[[str, str], None]  # Given a topic and a text.
+
+    def save(self, end_epoch: bool) -> State:
+        state = self.save_at(self.resume.position, end_epoch or None)
+        return state_format.with_own_copy(state, identity.may_deal_again(self.index_sampler))
+
+    def save_at(self, position: Position | None, over: bool | None) -> State:
+        """`over` overrules the position's own view of whether its epoch has ended."""
+        if position is None and self.resume.loaded is not None:
+            return state_format.write_loader(self.resume.loaded)
+        with self.resume.continuation.in_force():
+            if position is None:
+                place = self._new_position(0).save_unread()
+            else:
+                place = position.save(self.persistent or not self.workers, over)
+            shared = self._capture_globals()
+        rank, world = samplers.rank_and_world(self.index_sampler)
+        own = self._own_generators()
+        state = {
+            "format": _FORMAT,
+            "version": state_format.VERSION,
+            "loader": identity.describe(self.dataset, self.index_sampler, self.batch_size),
+            "rank": rank,
+            "world": world,
+            "persistent": self.persistent,
+            "in_order": self.in_order or not self.workers,
+            "generators": generators.capture(own),
+            "seeds": identity.initial_seeds(own),
+            "globals": shared,
+        }
+        return state_format.write_loader(state | place)
+
+    def with_present_globals(self, state: State) -> State:
+        """For a framework that reads ahead, and hands out a state from before the step's draws."""
+        if self.resume.position is None:
+            return state
+        with self.resume.continuation.in_force():
+            return state_format.with_globals(state, self._capture_globals())
+
+    def _own_generators(self) -> dict[str, Any]:
+        own = samplers.own_generators(self.index_sampler)
+        if generators.is_private(self.generator) and self.generator not in own.values():
+            own["loader"] = self.generator
+        return own
+
+    def _capture_globals(self) -> generators.States:
+        """The states of those global generators that later epochs may draw from."""
+        sampler, drawn = self.index_sampler, generators.GLOBALS
+        if self.workers if sampler is None else samplers.is_torchs_own(chosen_sampler(sampler)):
+            has_own = generators.is_private(self.generator)
+            has_own &= sampler is None or bool(samplers.own_generators(sampler))
+            drawn = {} if has_own else generators.TORCH_GLOBAL
+        return {} if self.resume.is_reseeded else generators.capture(drawn)
+
+    def read(self, stored: Mapping[str, Any]) -> State | None:
+        """A checked copy of a stored state. An empty one means a fresh start, and gives None."""
+        if isinstance(stored, Mapping) and not stored:
+            return None
+        fields = *_FIELDS, *UNREAD
+        state = state_format.read_loader(state_format.own_copy(stored), _FORMAT, fields)
+        state_checks.check_loader(state, self._own_generators())
+        self._check_fits(state)
+        return state
+
+    def _check_fits(self, state: State) -> None:
+        description = identity.describe(self.dataset, self.index_sampler, self.batch_size)
+        identity.check_fits(state, description, self.index_sampler, max(1, self.workers))
+
+    def adopt(self, state: State | None) -> None:
+        """Take a state from `read`. Generators are set at once: other loaders may share them."""
+        sampler, resume = self.index_sampler, self.resume
+        resume.position, resume.loaded = None, state
+        resume.continuation = Continuation(identity.usable_globals(state, sampler) if state else {})
+        if state is None:
+            return
+        own: generators.Generators = self._own_generators()
+        if samplers.rank_and_world(sampler)[0] != state["rank"]:
+            shared = samplers.own_generators(sampler) if identity.shares_draws(sampler) else {}
+            own = {**identity.alike_generators(state, own), **shared}
+        generators.restore(own, state["generators"])
+
+    def begin_epoch(self, served: Position | None) -> Position:
+        """`served` is the last epoch of persistent workers that are still running."""
+        resume, state = self.resume, self.resume.loaded
+        if state is not None:
+            resume.continuation.begin()
+        with resume.continuation.in_force():
+            if state is None:
+                resume.position = self._next_epoch(served)
+            else:
+                self._check_fits(state)  # The process group may have come into being since.
+                resume.position = self._midway(state) if state["midway"] else self._after(state)
+        return resume.position
+
+    def _new_position(self, epoch: int) -> Position:
+        sampler, order = self.index_sampler, None
+        if sampler is not None:
+            order = SamplerIterator(sampler, self.batched, self.dataset, epoch)
+            order.continuation = self.resume.continuation
+        owner = samplers.epoch_owner(self.dataset) if order is None else order.epoch_owner
+        return Position(order, owner, epoch, max(1, self.workers))
+
+    def _next_epoch(self, served: Position | None) -> Position:
+        previous = self.resume.position
+        position = self._new_position(0 if previous is None else previous.following_epoch())
+        if served is not None:
+            position.cursors = [cursor.next_epoch() for cursor in served.cursors]
+        self._draw(position, served and (served.base_seed, served.round))
+        if previous is not None and served is None:
+            self.resume.is_reseeded = position.base_seed == previous.base_seed
+        return position
+
+    def _after(self, ended: State) -> Position:
+        """The state stays loaded until a batch is asked for: Lightning may call `iter()` twice."""
+        if self.resume.position is None:
+            ended["generators"] = generators.capture(self._own_generators())
+        generators.restore(self._own_generators(), ended["generators"])
+        position = self._new_position(ended["epoch"])
+        position.follow(ended)
+        carries = ended["persistent"] and self.persistent and ended["base_seed"] is not None
+        self._draw(position, (ended["base_seed"], ended["round"]) if carries else None)
+        return position
+
+    def _draw(self, position: Position, seeded: tuple[int, int] | None) -> None:
+        """Draw what torch's loader draws, in its order. Persistent workers are `seeded` once."""
+        if position.order is not None:
+            position.order.open()
+        if seeded is None:
+            position.base_seed = generators.draw_seed(self.generator)
+            position.opens_twice = self.workers > 0
+        else:
+            position.base_seed, position.round = seeded[0], seeded[1] + 1
+
+    def _midway(self, state: State) -> Position:
+        position = self._new_position(state["epoch"])
+        position.resume(state, identity.deals_again(state, self.index_sampler))
+        fix = "Give it state_dict() and load_state_dict() to resume at once."
+        if position.order is None:
+            replayed = any(c.batches and c.saved is None and not c.ended for c in position.cursors)
+            what, cost = self.dataset, "loads and drops every item up to there"
+            if state_loses_samples(what):
+                fix = "Its own state leaves out the shuffle buffer, whose samples would be lost."
+        else:
+            what = samplers.users_own(self.index_sampler)
+            cost = "pulls and drops every index up to there"
+            replayed = state["delivered"] and what is not None and not state["order"]["snapshot"]
+        if replayed:
+            self.warn_once(
+                "replay",
+                f"{type(what).__name__} has no state that says exactly where it was, so it is "
+                f"replayed from the epoch's start, which {cost}. {fix}",
+            )
+        self.resume.loaded = None
+        return position
