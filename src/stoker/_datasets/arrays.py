@@ -1,6 +1,4 @@
-"""Tensors and arrays as raw bytes, and back."""
-
-from __future__ import annotations
+"""Conversions of tensors and arrays to raw bytes, and back."""
 
 import functools
 from typing import Any
@@ -45,7 +43,7 @@ def raw_bytes(array: Any) -> memoryview:
 
 
 class ArrayType:
-    """Rebuilds a "tensor", an "ndarray" or a numpy "scalar" of one dtype."""
+    """A dtype of a "tensor", an "ndarray" or a numpy "scalar", which rebuilds such values."""
 
     def __init__(self, kind: str, dtype: str) -> None:
         self.kind = kind

@@ -1,7 +1,5 @@
 """Indices, checked the way a list checks them."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

@@ -1,6 +1,4 @@
-"""Finding the class of a stored namedtuple without importing anything."""
-
-from __future__ import annotations
+"""A look-up of a stored namedtuple's class that imports nothing."""
 
 import collections
 import functools

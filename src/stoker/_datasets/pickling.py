@@ -1,7 +1,5 @@
 """A pickler for many small values: compact tensors, and classes that have no importable name."""
 
-from __future__ import annotations
-
 import io
 import pickle
 import sys
@@ -44,7 +42,7 @@ def _numbered(number: int) -> Any:
 
 
 class ValuePickler(pickle.Pickler):
-    """Writes a notebook's classes and functions as numbers in `definitions`.
+    """A pickler that writes a notebook's classes and functions as numbers in `definitions`.
 
     The table travels once with its owner, so that no value has to carry a class's code.
     """
@@ -62,6 +60,8 @@ class ValuePickler(pickle.Pickler):
 
 
 class ValueUnpickler(pickle.Unpickler):
+    """An unpickler that turns `ValuePickler`'s numbers back into their definitions."""
+
     def __init__(self, data: memoryview, definitions: list[Any]) -> None:
         super().__init__(io.BytesIO(data))
         self._definitions = definitions

@@ -1,7 +1,5 @@
 """`Records`: a list that workers share and cannot change."""
 
-from __future__ import annotations
-
 import array
 import io
 import os

@@ -17,6 +17,8 @@ _pool = FilePool(UnnamedFile.in_memory)
 
 
 class _Part(NamedTuple):
+    """The place of a block in a shared file."""
+
     file: UnnamedFile
     start: int
     size: int

@@ -1,7 +1,5 @@
 """`Windows`: sliding windows over a table that is stored once."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any, NamedTuple
 
@@ -18,6 +16,8 @@ from stoker._util.errors import warn
 
 
 class _Views(NamedTuple):
+    """The arrays that look into the shared table, which each process makes for itself."""
+
     windows: np.ndarray  # [r] is the window that starts at row r
     rows: np.ndarray
     ends: np.ndarray  # by group: the number of windows up to its end
@@ -81,7 +81,7 @@ class Windows(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         index = position(index, self._count)
-        windows, rows, ends, shifts = self._views or self._look()
+        windows, rows, ends, shifts = self._views or self._make_views()
         start = index * self._stride
         if self._groups > 1:
             start += int(shifts[ends.searchsorted(index, "right")])
@@ -95,7 +95,7 @@ class Windows(Dataset[Any]):
         indices = positions(keys, self._count)
         if indices is None or type(self).__getitem__ is not Windows.__getitem__:
             return NotImplemented
-        windows, rows, ends, shifts = self._views or self._look()
+        windows, rows, ends, shifts = self._views or self._make_views()
         starts = indices * self._stride
         if self._groups > 1:
             starts += shifts[ends.searchsorted(indices, "right")]
@@ -105,7 +105,7 @@ class Windows(Dataset[Any]):
             return batch
         return [batch, tensor(rows[starts + (self._span - 1)].take(self._target, axis=1))]
 
-    def _look(self) -> _Views:
+    def _make_views(self) -> _Views:
         view = self._block.view
         bounds = np.ndarray((2, self._groups), np.int64, view)
         carrier = array_type("tensor", self._dtype).carrier

@@ -1,4 +1,4 @@
-"""Finds a random generator that was cloned into every worker, and so repeats its draws."""
+"""A guard against a generator that is copied into every worker, and so repeats its draws."""
 
 import contextlib
 import types
@@ -16,7 +16,7 @@ _SHUFFLING = frozenset({"shuffle", "permutation", "permuted", "randperm", "pop"}
 
 
 class DrawEvidence(NamedTuple):
-    """A generator that a worker drew from, with fingerprints of its states."""
+    """A generator that a worker drew from, with checksums of its first and later states."""
 
     path: str
     start: int
@@ -34,7 +34,7 @@ class _WatchedGenerator(NamedTuple):
 
 
 class GeneratorWatch:
-    """Watches the generators on a worker's dataset through its first batches."""
+    """A worker's watch on its dataset's generators, through the first batches."""
 
     def __init__(self, roots: Mapping[str, Any], with_globals: bool = False) -> None:
         """`with_globals` adds the global generators, for a loader that seeds them only once."""
@@ -86,7 +86,7 @@ class GeneratorWatch:
 
 
 class RepeatedRandomness:
-    """Compares the workers' evidence, and speaks once."""
+    """A comparison of the workers' evidence, which gives a warning's text at most once."""
 
     def __init__(self) -> None:
         self._seen: dict[tuple[int, str], tuple[int, DrawEvidence]] = {}

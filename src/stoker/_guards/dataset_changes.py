@@ -1,4 +1,4 @@
-"""What the trainer changes on a dataset of which persistent workers already have their copies.
+"""A guard for changes to a dataset of which persistent workers already have their copies.
 
 What `set_epoch` did is carried to them. Any other change is reported, unless they see it too.
 """
@@ -27,7 +27,11 @@ _MISSING = object()
 
 
 class Changes(NamedTuple):
-    """Since the workers started. An attribute's path is that of its object, and then its name."""
+    """The changes to a dataset since its workers started.
+
+    An attribute's path is that of its object, and then its name. A mark is a cheap summary of a
+    value, which is equal for equal values in any process.
+    """
 
     epochs: dict[Path, int]  # For `set_epoch`.
     values: dict[Path, bytes]  # Attributes that `set_epoch` has changed, pickled.
@@ -82,7 +86,7 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
 
 
 def _mark(value: Any) -> Any:
-    """Equal for equal values in any process. It may miss a change in a large one."""
+    """A summary that any process gives equal values. It may miss a change in a large one."""
     if inspect.isroutine(value) or inspect.isclass(value):
         return getattr(value, "__qualname__", None)
     if _is_object(value):
@@ -133,7 +137,7 @@ def _is_new_setting(owner: Any, name: str, value: Any) -> bool:
 
 
 class ChangeWatch:
-    """The trainer's side. It is made as the workers start."""
+    """The trainer's watch on a dataset's attributes. It is made as the workers start."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self._roots = roots

@@ -19,7 +19,7 @@ _BULK = (("torch", "Tensor"), ("numpy", "ndarray"), ("PIL.Image", "Image"))
 
 
 class Snapshot(NamedTuple):
-    """What the process and the dataset hold at one moment."""
+    """The memory that the process and the dataset hold at one moment."""
 
     anonymous: int
     free_heap: int
@@ -28,7 +28,7 @@ class Snapshot(NamedTuple):
 
 
 class GrowthLocator:
-    """Takes snapshots, and says who holds the growth between two of them."""
+    """A maker of snapshots, which finds the path that holds the growth between two of them."""
 
     def __init__(self, roots: Mapping[str, Any], in_worker: bool) -> None:
         self._roots = dict(roots)
@@ -55,7 +55,7 @@ class GrowthLocator:
 
 
 class LeakWatch:
-    """Speaks once, when memory has grown by 200 MB and goes on growing.
+    """A guard that warns once, when memory has grown by 200 MB and goes on growing.
 
     Between batches it only reads a counter. The dataset is first walked when memory has begun
     to grow, so a healthy job never pays for that.
@@ -159,6 +159,8 @@ def _has_plain_indices(dataset: Any) -> bool:
 
 
 class _Sampled(NamedTuple):
+    """A batch that is watched through weak references, on behalf of `stands_for` batches."""
+
     stands_for: int
     size: int
     footprint: tuple[int, int, int]
@@ -169,7 +171,7 @@ class _Sampled(NamedTuple):
 
 
 class KeptBatches:
-    """Speaks once, when the loop has let go of no batch for more than 200 MB."""
+    """A guard that warns once, when the loop has let go of no batch for more than 200 MB."""
 
     _LEAST_BATCHES = 33  # Up to here it may be a window for gradient accumulation.
     _MOST_SAMPLED = 512

@@ -1,4 +1,4 @@
-"""Finds samples that repeat by mistake: an unsharded stream, or an order that never changes."""
+"""Guards against repeated samples: an unsharded stream, or an order that never changes."""
 
 import pathlib
 import sys
@@ -76,7 +76,7 @@ def _array_bytes(array: Any) -> bytes:
 
 
 class RepeatedStream:
-    """Compares the first items of each worker's stream, and speaks once."""
+    """A guard that warns once, when two workers' streams begin with the same items."""
 
     def __init__(self) -> None:
         self._streams: dict[int, list[int]] = {}
@@ -114,7 +114,7 @@ def distributed_sampler(sampler: Any) -> Any:
 
 
 class SetEpochWatch:
-    """Speaks once, when training begins again in the order of a pass that was completed."""
+    """A guard that warns once, when an epoch begins in the order of the one before it."""
 
     def __init__(self) -> None:
         self._begun: tuple[Any, Any] | None = None

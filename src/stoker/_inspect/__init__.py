@@ -1,1 +1,1 @@
-"""Walking the objects that a dataset holds."""
+"""Tools that look into the objects that a dataset holds."""

@@ -1,4 +1,4 @@
-"""Estimates the bytes behind each path from a dataset, and finds the path that grew."""
+"""An estimate of the bytes behind each path from a dataset, and of the path that grew."""
 
 import mmap
 import re

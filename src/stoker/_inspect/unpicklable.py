@@ -1,4 +1,4 @@
-"""Find the part of an object that a pickler refuses."""
+"""A search for the part of an object that a pickler refuses."""
 
 import contextlib
 import functools

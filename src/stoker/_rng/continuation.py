@@ -67,7 +67,10 @@ def _distance(name: str, start: Any, end: Any, most: int) -> int | None:
 
 
 class _SavedGenerator:
-    """The continuation of one generator. Loaders that were saved together share it."""
+    """The saved state of one global generator, kept in step with the script's draws.
+
+    Loaders that were saved together share it.
+    """
 
     def __init__(self, name: str, state: Any) -> None:
         self.name = name
@@ -150,7 +153,10 @@ def _shared(name: str, state: Any) -> _SavedGenerator:
 
 
 class Continuation:
-    """What one loader draws from. With nothing `saved`, that is the real generators."""
+    """The generator states that a resumed loader draws from, in place of the global ones.
+
+    With nothing `saved`, the loader draws from the global ones.
+    """
 
     def __init__(self, saved: States) -> None:
         self.draws = 0  # Times that something was drawn while it was in force.

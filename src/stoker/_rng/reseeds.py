@@ -1,4 +1,4 @@
-"""Lets a thread that watches the global generators tell the loader's seeding from a draw."""
+"""A counter by which a thread that watches the global generators tells seeding from a draw."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ _edges = 0  # Odd while the generators are being seeded.
 
 @contextlib.contextmanager
 def under_way() -> Iterator[None]:
-    """For the one thread that seeds."""
+    """Mark the loader's seeding. Only one thread may do so."""
     global _edges
     _edges += 1
     try:

@@ -24,7 +24,7 @@ _TORCH_WORDS = -(-TWISTER_MARK.size // 4)
 
 
 class Twister(NamedTuple):
-    """A generator. To seed it, assign to `words[:]`, and give each field its value."""
+    """A generator's memory. To seed it, assign to `words[:]` and give each field its value."""
 
     words: Any
     # Its position in the words, and whether it holds the second of two normal draws.
@@ -32,7 +32,7 @@ class Twister(NamedTuple):
 
 
 class _Seeder(NamedTuple):
-    """Stands in for `words` where the memory cannot be reached."""
+    """A stand-in for `Twister.words` where the memory cannot be reached."""
 
     seed: Callable[[np.ndarray], None]
 
@@ -67,7 +67,8 @@ def mark_reader(generator: Any) -> Callable[[], Any]:
 
 
 def of_numpy() -> Twister:
-    engine, legacy = np.random.get_bit_generator(), GLOBAL_INSTANCES["numpy.random"]
+    legacy = GLOBAL_INSTANCES["numpy.random"]
+    engine = legacy._bit_generator
     if type(engine) is np.random.MT19937 and (offset := _has_gauss_offset()) > 0:
         state: Any = engine.state["state"]
         memory = _words_at(engine.ctypes.state_address, WORDS + 1, engine)

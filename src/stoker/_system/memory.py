@@ -58,6 +58,8 @@ def private_bytes(pid: int | str = "self") -> int | None:
 
 
 class _MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`, of which only the free bytes are read."""
+
     _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("_", ctypes.c_size_t))
 
 
@@ -83,8 +85,8 @@ class PrivateGrowth:
     the page tables, so that is done only when page faults suggest it, in under 1% of the time.
     """
 
-    _TICK = 0.01
-    _WORTH_A_LOOK = 16 * MB
+    _TICK = 0.01  # Seconds for which an answer is reused.
+    _FAULTS_WORTH_A_WALK = 16 * MB
     _USUAL_WALK_SECONDS = 0.01
 
     def __init__(self, rest_ratio: float = 150) -> None:
@@ -93,7 +95,7 @@ class PrivateGrowth:
         _, resident, self._anonymous = footprint()
         self._growth = self._copied = 0
         self._next_tick = 0.0
-        self._next_look = time.monotonic() + rest_ratio * self._USUAL_WALK_SECONDS
+        self._next_walk = time.monotonic() + rest_ratio * self._USUAL_WALK_SECONDS
         self._forked = self._anonymous > 0 and _was_forked()
         if self._forked:
             self._unexplained = _faulted_bytes() - resident
@@ -107,14 +109,14 @@ class PrivateGrowth:
             return self._growth
         _, resident, anonymous = footprint()
         allocated = anonymous - self._anonymous
-        if self._forked and now >= self._next_look:
+        if self._forked and now >= self._next_walk:
             unexplained = _faulted_bytes() - resident
-            if unexplained - self._unexplained >= self._WORTH_A_LOOK:
+            if unexplained - self._unexplained >= self._FAULTS_WORTH_A_WALK:
                 self._unexplained = unexplained
                 started = time.thread_time()
                 if (private := private_bytes()) is not None:
                     self._copied = max(0, private - self._private - allocated)
-                self._next_look = now + self._rest_ratio * (time.thread_time() - started)
+                self._next_walk = now + self._rest_ratio * (time.thread_time() - started)
         before, self._growth = self._growth, max(0, allocated + self._copied)
         self._next_tick = now + self._TICK * (1 if self._growth > before + MB // 4 else 4)
         return self._growth

@@ -1,4 +1,4 @@
-"""Looks at a process that makes no progress: what it waits for, and where."""
+"""Tools for a process that makes no progress, which tell what it waits for and where."""
 
 import contextlib
 import faulthandler

@@ -1,7 +1,7 @@
-"""Keeping Ctrl-C alive where Python drops exceptions: in weak references' callbacks and `__del__`.
+"""Helpers that keep a Ctrl-C alive in weak references' callbacks and `__del__`.
 
 A signal's handler runs in whatever Python code comes next. As a batch dies that is often such a
-callback, and its KeyboardInterrupt or SystemExit would only be printed.
+callback, where Python would only print its KeyboardInterrupt or SystemExit.
 """
 
 import ctypes
@@ -14,7 +14,10 @@ INTERRUPTS = KeyboardInterrupt, SystemExit
 
 
 def raised_when_dropped(error: BaseException) -> object:
-    """For a callback to return. Dropping it runs no Python code, so the caller gets the error."""
+    """An object that raises `error` in this thread when it is dropped, for a callback to return.
+
+    Dropping it runs no Python code, so the error arrives in the code that the callback interrupted.
+    """
     kind: Any = type(error)
     if error.args:  # Only a class can be raised in this way.
         initialise = functools.partialmethod(kind.__init__, *error.args)
@@ -28,7 +31,10 @@ def raised_when_dropped(error: BaseException) -> object:
 
 
 def callback(action: Callable[[Any], None], argument: Any) -> Callable[[Any], object]:
-    """For one weak reference. A function could be interrupted before its `try`; a generator not."""
+    """A callback for one weak reference, which calls `action(argument)` and loses no interrupt.
+
+    A function could be interrupted before its `try`. A generator can wait inside one.
+    """
     steps = _call_once(action, argument)
     next(steps)
     return steps.send

@@ -1,4 +1,4 @@
-"""Copying a state to and from values that `torch.load(weights_only=True)` accepts."""
+"""Copies of a state in values that `torch.load(weights_only=True)` accepts, and the way back."""
 
 import base64
 import copy

@@ -1,4 +1,4 @@
-"""Every private name of torch that stoker relies on."""
+"""Accessors for the private names of torch's data loading, generators and shared memory."""
 
 import ctypes
 import functools

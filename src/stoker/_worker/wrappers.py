@@ -1,4 +1,4 @@
-"""Seeing through torch's `Subset`, `ConcatDataset` and `StackDataset`, and through `Mix`."""
+"""Batch fetches and sample descriptions that see through torch's wrappers and `Mix`."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -1,6 +1,4 @@
-"""`cached`: read each sample from its slow source once."""
-
-from __future__ import annotations
+"""`cached`: a dataset that reads each sample from its slow source once."""
 
 import operator
 import os
@@ -52,15 +50,12 @@ def cached(
         path = os.path.abspath(os.path.expanduser(path))
         if os.path.isfile(path):
             raise StokerError(f"a cache needs a folder, and {path} is a file")
-    return Cached(dataset, path, transform, None if limit is None else _bytes(limit))
-
-
-def _bytes(limit: int | str) -> int:
-    return 0 if limit == 0 else parse_bytes(limit)
+    size = None if limit is None else 0 if limit == 0 else parse_bytes(limit)
+    return Cached(dataset, path, transform, size)
 
 
 class Cached(Dataset[Any]):
-    """What `cached` returns."""
+    """A dataset that keeps the samples of another in a store. `cached` returns it."""
 
     def __init__(self, dataset: Any, path: str | None, transform: Any, limit: int | None) -> None:
         self._dataset, self._path, self._transform, self._limit = dataset, path, transform, limit
@@ -137,7 +132,7 @@ class Cached(Dataset[Any]):
                 return self._dataset[index]
             return self._fill(home, index)
         finally:
-            self._settings.blame_reading()
+            self._settings.ignore_changes_by_reading()
 
     def _fill(self, home: Home, index: int) -> Any:
         if self._source is None or self._source.pid != os.getpid():

@@ -1,6 +1,7 @@
 """A cached sample as bytes: its plan, then its arrays, then its other values.
 
-Samples of one structure begin with the same plan, so a batch is read by column.
+The plan is the sample's structure, with each array's dtype and shape. Samples of one structure
+begin with the same plan, so a batch of them is read by column.
 """
 
 from __future__ import annotations
@@ -81,6 +82,8 @@ def _split(value: Any, arrays: list[Any], others: list[Any]) -> Any:
 
 
 class _TensorPickler(pickle.Pickler):
+    """A pickler that writes plain tensors compactly."""
+
     def reducer_override(self, value: Any) -> Any:
         return reduce_tensor(value) if is_plain_tensor(value) else NotImplemented
 
@@ -100,6 +103,8 @@ def _dump(others: list[Any]) -> bytes:
 
 
 class _EntryPlan:
+    """A parsed plan: a tree of readers, one for each part of a sample."""
+
     def __init__(self, head: bytes) -> None:
         self.size = len(head)  # in the end, where the other values start
         self._others = 0
@@ -120,6 +125,8 @@ _plan = functools.lru_cache(maxsize=1024)(_EntryPlan)
 
 
 class _ValueReader:
+    """A reader of a value that is neither an array nor a container of arrays."""
+
     def __init__(self, number: int) -> None:
         self._number = number
 
@@ -131,6 +138,8 @@ class _ValueReader:
 
 
 class _ArrayReader:
+    """A reader of an array or a tensor at a fixed place in an entry."""
+
     def __init__(self, kind: str, dtype: str, shape: tuple[int, ...], start: int) -> None:
         self._type, self._shape, self._start = array_type(kind, dtype), shape, start
         self.stop = start + math.prod(shape) * self._type.carrier.itemsize
@@ -146,6 +155,8 @@ class _ArrayReader:
 
 
 class _ContainerReader:
+    """A reader of a dict, list or tuple, whose items have readers of their own."""
+
     def __init__(self, kind: str, keys: tuple[str, ...], nodes: list[Any]) -> None:
         self._kind, self._keys, self._nodes = kind, keys, nodes
 

@@ -1,6 +1,4 @@
-"""Watches a cache's dataset: whether a sample may be kept, and whether kept ones still hold."""
-
-from __future__ import annotations
+"""The checks on a cache's dataset: whether a sample may be kept, and kept ones still hold."""
 
 import os
 import threading
@@ -16,7 +14,7 @@ _MOST_SECOND_READS = 64
 
 
 class SettingsWatch:
-    """Compares the probed samples again whenever an attribute of the dataset has changed."""
+    """A watch that compares the probed samples again after each change of an attribute."""
 
     def __init__(self, dataset: Any, probed: ProbeResult, culprit: str = "") -> None:
         self._dataset, self._probed, self._culprit = dataset, probed, culprit
@@ -31,8 +29,8 @@ class SettingsWatch:
             self._attributes.accept()
         return self._culprit
 
-    def blame_reading(self) -> None:
-        """What has changed since `culprit`, with only a read in between, is no setting."""
+    def ignore_changes_by_reading(self) -> None:
+        """Call after a read: what that changed is a counter or a memo, and not a setting."""
         if not self._attributes.look_the_same():
             self._probed.restless |= self._attributes.changed()
 
@@ -41,7 +39,7 @@ class SettingsWatch:
 
 
 class SourceReader:
-    """Watches the random generators during each read. One serves one process."""
+    """One process's reader of the dataset, which watches the generators during each read."""
 
     def __init__(self, dataset: Any, self_seeded: frozenset[str]) -> None:
         self.pid = os.getpid()

@@ -1,6 +1,4 @@
-"""Noticing that a dataset, or a transform that it holds, was given a new attribute value."""
-
-from __future__ import annotations
+"""A check of whether a dataset, or a transform that it holds, has a new attribute value."""
 
 import itertools
 from collections.abc import Iterable
@@ -15,7 +13,10 @@ _SMALL = (bool, int, float, str, tuple)
 
 
 class AttributeWatch:
-    """Goes by identity, so it is quick whatever the values are, and keeps no large one alive."""
+    """A watch on the attributes of a dataset and of its transforms.
+
+    It compares identities, so it is quick whatever the values are, and keeps no large one alive.
+    """
 
     def __init__(self, dataset: Any) -> None:
         parts = (part for part in reachable(dataset) if _has_settings(part, dataset))

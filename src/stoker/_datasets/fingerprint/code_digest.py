@@ -1,7 +1,5 @@
 """A digest of a dataset's own code, which outlasts an upgrade of stoker, torch or Python."""
 
-from __future__ import annotations
-
 import sys
 import types
 from typing import Any, NamedTuple
@@ -23,6 +21,8 @@ _VERSION = "2"
 
 
 class _Parts(NamedTuple):
+    """The fields of a digest, which is stored with colons between them."""
+
     version: str
     choice: str  # the datasets' classes, and the indices of each Subset
     python: str

@@ -1,7 +1,5 @@
 """The digest of a dataset's code as stoker 0.1.0 made it, by which its stores are recognised."""
 
-from __future__ import annotations
-
 import functools
 import types
 from typing import Any

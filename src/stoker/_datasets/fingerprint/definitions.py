@@ -1,6 +1,7 @@
-"""The code and the objects that a dataset's samples come from."""
+"""The code and the objects that a dataset's samples come from.
 
-from __future__ import annotations
+Stored digests depend on exactly what `reachable` finds: to change that is to change their format.
+"""
 
 import collections
 import functools

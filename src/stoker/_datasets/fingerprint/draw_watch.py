@@ -14,7 +14,9 @@ class DrawWatch:
 
     def __init__(self, dataset: Any, ignored: frozenset[str] = frozenset()) -> None:
         # A `Generator` around the same bits can be read quickly, and a `RandomState` cannot.
-        numpy_global = np.random.Generator(np.random.get_bit_generator())
+        numpy_global = np.random.Generator(
+            generators.GLOBAL_INSTANCES["numpy.random"]._bit_generator
+        )
         found = list({**generators.GLOBAL_INSTANCES, "numpy.random": numpy_global}.items())
         for value in reachable(dataset):
             if generators.is_private(value) and not generators.is_global(value):

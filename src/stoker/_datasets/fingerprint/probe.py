@@ -1,6 +1,4 @@
-"""Reading a few samples to learn which dataset this is, and whether it repeats itself."""
-
-from __future__ import annotations
+"""A few trial reads, which tell what dataset this is and whether it repeats its samples."""
 
 import contextlib
 import copy
@@ -25,6 +23,8 @@ _MOST_COMPARED = 256
 
 @dataclasses.dataclass
 class ProbeResult:
+    """The digests of the samples that were read, and what else the reads showed."""
+
     digests: dict[int, str] = dataclasses.field(default_factory=dict)
     randomness: str = ""  # completes "the dataset ..."; empty if none was seen
     # Generators that the dataset seeds itself before it draws, so that its samples repeat.

@@ -1,7 +1,5 @@
 """A digest that is the same for equal samples, in any process."""
 
-from __future__ import annotations
-
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """A function's source, in a form that every version of Python gives alike."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import linecache

@@ -1,7 +1,5 @@
 """Arrow columns as bare buffers: the only place that knows Arrow's types."""
 
-from __future__ import annotations
-
 import array
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,6 +18,8 @@ def pyarrow() -> Any:
 
 
 class Column(NamedTuple):
+    """The name and type of one Arrow column."""
+
     name: str
     form: str  # "null", "bool", "value", "fixed" (list), "list", "text" or "binary"
     element: str = "u1"  # a numpy dtype
@@ -48,6 +48,8 @@ class Column(NamedTuple):
 
 
 class ColumnWriter:
+    """A builder of one Arrow column from each row's bytes."""
+
     def __init__(self, column: Column) -> None:
         self._column, self._data, self._present = column, bytearray(), bytearray()
         self._ends = array.array("q", [0])
@@ -100,7 +102,7 @@ class Cells(NamedTuple):
 
 
 class BatchRows(NamedTuple):
-    """Where the samples of a batch lie. Its loops are most of what a batch costs."""
+    """The shard and the row of each sample of a batch. Its loops are most of a batch's cost."""
 
     shards: dict[int, list[Cells]]  # the columns of each shard among them
     shard_numbers: list[int]

@@ -1,7 +1,5 @@
 """The host's bounded cache of downloaded shards, which all its processes share."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import os
@@ -48,7 +46,7 @@ def _unmark(path: str) -> None:
 
 
 class Downloads:
-    """Serves one process: threads do not survive a fork."""
+    """One process's downloader of shards into the cache. Its threads do not survive a fork."""
 
     def __init__(self, store: ObjectStore) -> None:
         self._store = store

@@ -1,7 +1,5 @@
 """A pack in the making: finished shards, and a journal of the samples for the next one."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import itertools
@@ -53,7 +51,7 @@ def make_frame(samples: list[Any]) -> bytes:
 
 
 class Draft:
-    """Opens `folder`, and keeps whatever an earlier attempt left there intact."""
+    """The folder of an unfinished pack. Opening it keeps what an earlier attempt left intact."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder

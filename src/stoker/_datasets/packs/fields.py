@@ -1,4 +1,4 @@
-"""A layout at work: each field writes itself to columns, and reads a row or a batch back."""
+"""The fields of a sample, each of which writes its columns and reads a row or a batch back."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _NUMBERS = {"int": ("q", "<i8"), "float": ("d", "<f8"), "": ("q", "<i8")}
 
 
 class Schema:
+    """The columns that a layout needs, and the tree of fields that use them."""
+
     def __init__(self, layout: SampleLayout) -> None:
         self.columns: list[Column] = []
         self._names: set[str] = set()
@@ -39,7 +41,7 @@ class Schema:
 
 
 class PackField:
-    """A value that is None in every sample. Subclasses store more."""
+    """A field that is None in every sample, and the base of those that store more."""
 
     description = "None"
 
@@ -83,6 +85,8 @@ class PackField:
 
 
 class BoolField(PackField):
+    """A bool, stored as a bit."""
+
     description = "bool"
 
     def declare(self, schema: Schema) -> list[int]:
@@ -96,6 +100,8 @@ class BoolField(PackField):
 
 
 class NumberField(PackField):
+    """An int or a float, stored in 64 bits."""
+
     def declare(self, schema: Schema) -> list[int]:
         self.description = self.layout.kind
         code, self._dtype = _NUMBERS[self.layout.kind]
@@ -113,6 +119,8 @@ class NumberField(PackField):
 
 
 class TextField(PackField):
+    """A str or a bytes value."""
+
     def declare(self, schema: Schema) -> list[int]:
         self.description = self.layout.kind
         self._is_text = self.layout.kind == "str"
@@ -135,6 +143,8 @@ class TextField(PackField):
 
 
 class NumberListField(PackField):
+    """A list of ints or of floats, of any length."""
+
     def declare(self, schema: Schema) -> list[int]:
         self.description = f"list of {self.layout.name or 'nothing'}"
         self._code, self._dtype = _NUMBERS[self.layout.name]
@@ -157,6 +167,8 @@ class NumberListField(PackField):
 
 
 class ArrayField(PackField):
+    """A tensor or numpy value. If its shape varies, that has a second column."""
+
     def declare(self, schema: Schema) -> list[int]:
         kind, dtype, shape = self.layout[:3]
         self._type = array_type(kind, dtype)
@@ -190,7 +202,7 @@ class ArrayField(PackField):
 
 
 class JsonField(PackField):
-    """Whatever has no column type of its own, or differs in kind from sample to sample."""
+    """A value stored as JSON, since it has no column type or differs in kind between samples."""
 
     def declare(self, schema: Schema) -> list[int]:
         self.description = "PIL image" if self.layout.kind == "image" else "any (as JSON)"
@@ -204,6 +216,8 @@ class JsonField(PackField):
 
 
 class GroupField(PackField):
+    """A dict, tuple or list, each of whose items is a field."""
+
     def __init__(self, schema: Schema, layout: SampleLayout, path: str) -> None:
         steps = layout.keys or range(len(layout.items))
         self._fields = [

@@ -1,4 +1,4 @@
-"""What all the samples of a pack have in common, which decides its columns."""
+"""The structure that all the samples of a pack share, which decides its columns."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _INT64 = range(-(2**63), 2**63)
 
 
 class SampleLayout(NamedTuple):
+    """The type of a sample, or of a part of one."""
+
     kind: str
     # An array's dtype, a namedtuple's class, or "int" or "float" for a list of numbers.
     name: str = ""

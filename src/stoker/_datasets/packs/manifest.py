@@ -1,7 +1,5 @@
 """A pack's manifest.json: its layout, and the size and checksums of each shard."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -25,6 +23,8 @@ def checksum(data: Any) -> str:
 
 
 class ShardInfo(NamedTuple):
+    """A shard's entry in the manifest."""
+
     file: str
     rows: int
     bytes: int
@@ -39,6 +39,8 @@ class ShardInfo(NamedTuple):
 
 
 class Manifest(NamedTuple):
+    """The contents of a manifest.json."""
+
     layout: SampleLayout
     shards: tuple[ShardInfo, ...]
     code: str  # a digest of the code of the dataset that was packed

@@ -1,7 +1,5 @@
 """A folder in object storage, reached through fsspec, with retries."""
 
-from __future__ import annotations
-
 import errno
 import os
 import random
@@ -33,6 +31,8 @@ def locate(path_or_url: str | os.PathLike[str]) -> tuple[str, bool]:
 
 
 class ObjectStore:
+    """The folder at a URL that holds a pack."""
+
     def __init__(self, url: str, options: dict[str, Any] | None = None) -> None:
         self.url, self._options = url, options or {}
         # By process: a client does not survive a fork, and must not be closed by the child.

@@ -1,7 +1,5 @@
 """`Packed`: a pack as a dataset."""
 
-from __future__ import annotations
-
 import os
 import struct
 from collections.abc import Callable

@@ -1,6 +1,4 @@
-"""`pack`: turn a dataset into a few large shards."""
-
-from __future__ import annotations
+"""`pack`: the function that turns a dataset into a few large shards."""
 
 import contextlib
 import itertools
@@ -29,7 +27,7 @@ from stoker._util.errors import StokerError, warn
 
 
 class _ProgressBar(tqdm):
-    """Without tqdm's monitor thread, which forks would cross, and its lock in /dev/shm."""
+    """A tqdm without its monitor thread, which forks would cross, or its lock in /dev/shm."""
 
     monitor_interval = 0
     _lock = threading.RLock()

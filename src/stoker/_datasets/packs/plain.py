@@ -45,6 +45,8 @@ _TAGS: dict[type, str] = {
 
 
 class _Unstorable(Exception):
+    """The error for a value that has no plain form. It gains the value's path as it rises."""
+
     def __init__(self, what: str) -> None:
         self.what, self.path = what, ""
 

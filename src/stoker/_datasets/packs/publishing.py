@@ -1,6 +1,4 @@
-"""Moving a finished draft into place, without harm to anything that `pack` did not write."""
-
-from __future__ import annotations
+"""The move of a finished draft into place, which harms nothing that `pack` did not write."""
 
 import os
 import shutil

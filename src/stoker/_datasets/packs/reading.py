@@ -1,6 +1,4 @@
-"""Reading a dataset in parallel, as frames for a draft."""
-
-from __future__ import annotations
+"""The parallel reading of a dataset into frames, which are batches as a draft journals them."""
 
 import itertools
 import time
@@ -32,7 +30,7 @@ def is_stream(dataset: Any) -> bool:
 
 
 class DatasetToPack(Dataset[Any]):
-    """Converts each sample at once, so that a dataset may reuse its buffer.
+    """A wrapper that converts each sample at once, so that a dataset may reuse its buffer.
 
     The loader's errors show this class's name.
     """
@@ -64,7 +62,7 @@ class DatasetToPack(Dataset[Any]):
 
 
 class _GrowingBatchSampler:
-    """Runs of indices, which grow while their frames stay small and quick."""
+    """A batch sampler whose batches grow while their frames stay small and quick."""
 
     def __init__(self, start: int, stop: int, least: int) -> None:
         self._start, self._stop, self._least = start, stop, least

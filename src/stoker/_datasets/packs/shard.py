@@ -1,7 +1,5 @@
 """One shard: an Arrow IPC file of one record batch, checked a megabyte at a time as it is read."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import mmap
@@ -65,7 +63,10 @@ def _corrupt(where: str, chunk: int) -> StokerError:
 
 
 class Shard:
-    """`checked` has an entry for each chunk, through which processes share their checks."""
+    """A mapped shard file.
+
+    `checked` has an entry for each chunk, through which processes share their checks.
+    """
 
     def __init__(
         self,

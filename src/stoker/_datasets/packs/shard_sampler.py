@@ -1,7 +1,5 @@
 """A shuffle that reads a few shards at a time, for packs that outgrow the cache or the RAM."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +19,10 @@ def _has_joined() -> bool:
 
 
 class ShardSampler(DistributedSampler[int]):
-    """Frameworks leave a DistributedSampler in place, and call its `set_epoch`."""
+    """A sampler that shuffles the shards, and then the samples of a few shards at a time.
+
+    It is a DistributedSampler because frameworks leave those in place, and call their `set_epoch`.
+    """
 
     def __init__(
         self,
@@ -44,7 +45,7 @@ class ShardSampler(DistributedSampler[int]):
             raise ValueError(f"window must be at least 1, not {window}")
         self._window = window
 
-    def _catch_up(self) -> None:
+    def _adopt_process_group(self) -> None:
         """A trainer may start the process group after the sampler was made."""
         if self._alone and _has_joined():
             epoch, self._alone = self.epoch, False
@@ -52,7 +53,7 @@ class ShardSampler(DistributedSampler[int]):
             self.epoch = epoch
 
     def __len__(self) -> int:
-        self._catch_up()
+        self._adopt_process_group()
         return self.num_samples
 
     def __iter__(self) -> Iterator[int]:
@@ -60,7 +61,7 @@ class ShardSampler(DistributedSampler[int]):
 
     def _settings(self) -> dict[str, int]:
         """What the order follows from, beside the epoch and the rank."""
-        self._catch_up()
+        self._adopt_process_group()
         return {
             "version": 1,
             "seed": int(self.seed),
@@ -71,7 +72,7 @@ class ShardSampler(DistributedSampler[int]):
 
     def _indices(self, epoch: int, skip: int) -> Iterator[int]:
         """The epoch's order from place `skip` on. No shard is fetched for what lies before."""
-        self._catch_up()
+        self._adopt_process_group()
         shards = self.dataset._shards()  # type: ignore[attr-defined]
         runs, room = self._runs(shards.starts, epoch), shards.room()
         windows = [runs[at : at + self._window] for at in range(0, len(runs), self._window)]

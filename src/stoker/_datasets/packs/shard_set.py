@@ -1,7 +1,5 @@
 """The shards of one pack as one process sees them: found by index, mapped on first use."""
 
-from __future__ import annotations
-
 import bisect
 import collections
 import itertools
@@ -24,15 +22,18 @@ from stoker._util.sizes import format_bytes
 
 _MOST_MAPPED = 16384  # Linux allows a process 65,530 mappings.
 _MOST_WATCHED = 8  # shards of one batch
-_QUICK_LOOK = 5e-5  # seconds
-_SLOW_LOOKS = 16  # so many in a row show that the file system is slow
-_AHEAD = 2
-_THRASHING = 8
+_QUICK_STAT = 5e-5  # seconds
+_SLOW_STATS = 16  # so many in a row show that the file system is slow
+_AHEAD = 2  # shards fetched ahead of a reader that goes in order
+_THRASHING = 8  # shards opened again too soon, before a warning
 _IN_ORDER = 8  # so many rising indices in a row
 
 
 class ShardSet:
-    """`checked` has an entry for each chunk of each shard, and is shared among processes."""
+    """The shards of a pack in a local folder.
+
+    `checked` has an entry for each chunk of each shard, and is shared among processes.
+    """
 
     def __init__(self, folder: str, manifest: Manifest, checked: memoryview) -> None:
         self.pid = os.getpid()
@@ -43,7 +44,7 @@ class ShardSet:
         self._first_chunks = [0, *itertools.accumulate(info.chunks for info in self._infos)]
         self._outgrows_memory = manifest.bytes > 1 << 30 and manifest.bytes > memory_limit()
         self._mapped: dict[int, Shard] = {}
-        self._slow_looks, self._next_look = 0, 0.0
+        self._slow_stats, self._next_stat = 0, 0.0
 
     def locate(self, index: int) -> tuple[Shard, int]:
         number = bisect.bisect_right(self.starts, index) - 1
@@ -65,19 +66,20 @@ class ShardSet:
         return BatchRows(cells, shard_of, rows)
 
     def _forget_changed(self, numbers: Iterable[int]) -> None:
-        """Reading past a mapped file's new end kills the process, and opening it anew says why.
+        """Unmap the shards whose files have changed, so that opening them anew reports it.
 
+        Reading past a mapped file's new end would kill the process.
         Where the file system is slow to answer, this gets about a hundredth of the time.
         """
         for number in numbers:
             shard, started = self._mapped.get(number), time.perf_counter()
-            if shard is not None and started >= self._next_look:
+            if shard is not None and started >= self._next_stat:
                 if shard.has_changed():
                     self._mapped.pop(number, None)
                 took = time.perf_counter() - started
-                self._slow_looks = self._slow_looks + 1 if took > _QUICK_LOOK else 0
-                if self._slow_looks >= _SLOW_LOOKS:
-                    self._next_look = started + 100 * took
+                self._slow_stats = self._slow_stats + 1 if took > _QUICK_STAT else 0
+                if self._slow_stats >= _SLOW_STATS:
+                    self._next_stat = started + 100 * took
 
     def room(self) -> int | None:
         """How many shards this rank can keep at hand, or None if it can keep them all."""
@@ -113,6 +115,8 @@ class ShardSet:
 
 
 class RemoteShardSet(ShardSet):
+    """The shards of a pack at a URL, which are downloaded ahead of the reads."""
+
     def __init__(self, store: ObjectStore, manifest: Manifest, checked: memoryview) -> None:
         super().__init__(store.url, manifest, checked)
         self._store, self._downloads = store, Downloads(store)

@@ -1,6 +1,4 @@
-"""The tables of pandas, Polars and Arrow, as their users mean them."""
-
-from __future__ import annotations
+"""One interface to the tables of pandas, Polars and Arrow."""
 
 import re
 import sys
@@ -14,6 +12,8 @@ _INDEX_NAME = re.compile(r"__index_level_\d+__")
 
 
 class Frame(NamedTuple):
+    """A table's columns, apart from those that only store a pandas index."""
+
     names: list[Any]
     columns: list[Any]  # of the library's own types
     saved_index: dict[Any, Any]  # the columns in which Parquet or Feather keeps pandas' index

@@ -1,6 +1,4 @@
-"""Which rows of a table belong to one series, and whether they are in time order."""
-
-from __future__ import annotations
+"""The grouping of a table's rows into series, and a check of their time order."""
 
 import datetime
 import re

@@ -1,7 +1,5 @@
 """A DataFrame, array or tensor as one checked tensor of numbers, with its group labels."""
 
-from __future__ import annotations
-
 import operator
 import re
 from collections.abc import Hashable
@@ -19,6 +17,8 @@ _NO_HEADER = re.compile(r"(Unnamed: \d+(\.\d+)?)?")  # What readers of CSV call 
 
 
 class NumericTable(NamedTuple):
+    """A table's numbers as one tensor, with its column names and group labels."""
+
     values: torch.Tensor  # rows first
     names: list[Any]  # of the columns that `values` holds
     labels: Any  # one a row, or None
