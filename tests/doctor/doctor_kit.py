@@ -16,7 +16,6 @@ import psutil
 import torch
 
 import stoker
-import stoker._loader.zip  # The command waits for this import. A fork must have it beforehand.
 from stoker._doctor import trace
 from stoker._doctor.agent import patches
 from stoker._doctor.report import Report

@@ -14,11 +14,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from stoker._cli.arguments import checked
 from stoker._doctor import processes, trace
-from stoker._doctor.agent import HOOK
+from stoker._doctor.agent.startup import HOOK
 from stoker._doctor.findings.finding import counted
 from stoker._doctor.findings.verdict import ENOUGH_SECONDS, has_enough_evidence
 from stoker._doctor.report import Report, page, text
+from stoker._launch.process import is_alive
 from stoker._doctor.run import Run
 from stoker._doctor.watch import TICK, Watch
 from stoker._launch import target
@@ -31,6 +33,7 @@ _UNCOUNTED_START = 30.0  # Imports and set-up, for as long as they compute.
 _OVERTIME = 4.0
 _IDLE_HANG = 60.0
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
+_seconds = checked(float, lambda seconds: 0 < seconds < math.inf, "a positive number of seconds")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -58,13 +61,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", type=_output, metavar="FILE", help="write the report as JSON")
     add("--html", type=_output, metavar="FILE", help="write the report as one page, with charts")
     return parser
-
-
-def _seconds(argument: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(argument) < math.inf:
-            return float(argument)
-    raise argparse.ArgumentTypeError(f"{argument!r} is not a positive number of seconds")
 
 
 def _output(argument: str) -> Path:
@@ -100,7 +96,7 @@ def _supervise(child: CommandProcess, watch: Watch, seconds: float | None) -> in
         end_processes([*ours, *watch.helpers])
         # multiprocessing's helpers leave by themselves. Anything else the script meant to leave.
         deadline = time.monotonic() + 1
-        while any(map(processes.is_alive, watch.tree)) and time.monotonic() < deadline:
+        while any(map(is_alive, watch.tree)) and time.monotonic() < deadline:
             time.sleep(0.02)
     _progress(None)
     interrupt = next((number for number in child.signals if number in _INTERRUPTS), 0)
@@ -149,7 +145,7 @@ def _write(report: Report, run: Run, options: argparse.Namespace) -> None:
     content, failure = report._as_json(), None
     outputs = [
         (options.json, lambda: json.dumps(content, indent=2) + "\n"),
-        (options.html, lambda: page.document(content, run)),
+        (options.html, lambda: page.render(content, run, whole_document=True)),
     ]
     for path, render in outputs:
         try:

@@ -6,15 +6,19 @@ import argparse
 import importlib
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from stoker._cli.arguments import checked, number_or_text, threads
 from stoker._util.errors import StokerError
 from stoker._util.sizes import format_bytes
 
 if TYPE_CHECKING:
     from stoker._datasets.packs.manifest import Manifest, ShardInfo
     from stoker._datasets.packs.object_store import ObjectStore
+
+_workers = checked(number_or_text, lambda n: n == "auto" or type(n) is int, "a number or auto")
 
 
 def pack_main(arguments: Sequence[str]) -> int:
@@ -31,7 +35,7 @@ def pack_main(arguments: Sequence[str]) -> int:
     parser.add_argument(
         "--workers", "--num-workers", type=_workers, default="auto", help="default: auto"
     )
-    parser.add_argument("--threads", type=_threads, default=1, help="reads at a time in a worker")
+    parser.add_argument("--threads", type=threads, default=1, help="reads at a time in a worker")
     options = parser.parse_args(arguments)
     dataset = _dataset(options.source)
 
@@ -40,18 +44,6 @@ def pack_main(arguments: Sequence[str]) -> int:
     packed = pack(dataset, options.path, num_workers=options.workers, threads=options.threads)
     print(f"{_printable(options.path)}: {_summary(packed._manifest)}")
     return 0
-
-
-def _workers(text: str) -> int | str:
-    if text != "auto" and not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a number or auto, not {text!r}")
-    return text if text == "auto" else int(text)
-
-
-def _threads(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"expected a number above zero, not {text!r}")
-    return int(text)
 
 
 def _dataset(source: str) -> Any:
@@ -118,8 +110,6 @@ def info_main(arguments: Sequence[str]) -> int:
 
 
 def _verify(shard: ShardInfo, place: str, store: ObjectStore | None) -> None:
-    import tempfile
-
     from stoker._datasets.packs.shard import verify
     from stoker._system.places import scratch_folder
 

@@ -6,14 +6,16 @@ import json
 import os
 from collections.abc import Sequence
 
-from stoker._integrations.install import HOOK, OPTIONS_VARIABLE, run_options
+from stoker._cli.arguments import checked, number_or_text, threads
+from stoker._integrations.install import HOOK
+from stoker._launch.options import OPTIONS_VARIABLE, is_disabled, run_options
 from stoker._launch import target
 from stoker._launch.hooks import hooked_environment
 from stoker._launch.process import become
-from stoker._util.environment import is_disabled
+from stoker._launch.options import is_disabled
 from stoker._util.sizes import parse_bytes
 
-_MOST_THREADS = 4096
+_share = checked(float, lambda share: 0 <= share <= 1, "a share from 0 to 1, such as 0.2")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -34,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="With STOKER_DISABLE=1 the script runs on torch's loader.",
     )
     add = parser.add_argument
-    add("--threads", type=_threads, metavar="N", help="concurrent __getitem__ calls per worker")
+    add("--threads", type=threads, metavar="N", help="concurrent __getitem__ calls per worker")
     add("--memory", type=_memory, metavar="SIZE", help="each loader's budget, such as 2GB")
     add(
         "--on-error",
@@ -59,23 +61,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _threads(argument: str) -> int:
-    if argument.isdecimal() and 1 <= int(argument) <= _MOST_THREADS:
-        return int(argument)
-    raise argparse.ArgumentTypeError(f"{argument!r} is not a number from 1 to {_MOST_THREADS}")
-
-
-def _share(argument: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(argument) <= 1:
-            return float(argument)
-    raise argparse.ArgumentTypeError(f"{argument!r} is not a share from 0 to 1, such as 0.2")
-
-
 def _memory(argument: str) -> int | str:
     try:
         if argument != "auto":
             parse_bytes(argument)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-    return int(argument) if argument.isdecimal() else argument
+    return number_or_text(argument)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import mmap
+import pickle
 from collections.abc import Iterable
 from multiprocessing import reduction
 from typing import Any, NamedTuple
@@ -49,6 +50,12 @@ class Block:
 
     def __reduce__(self) -> Any:
         return Block.of, ([self.view.tobytes()], self._writable)
+
+    def _stoker_reduce_for_cluster(self) -> Any:
+        """Read-only bytes stay in Ray's object store, where a node holds them once."""
+        if self.view.readonly:
+            return Block, (pickle.PickleBuffer(self.view),)
+        return self.__reduce__()
 
     def __deepcopy__(self, memo: Any) -> Block:
         return self

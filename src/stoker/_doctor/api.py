@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-import stoker
+from stoker._loader import data_loader
+from stoker._loader.zip import Zip
 from stoker._doctor import processes, trace
 from stoker._doctor.agent import loaders, patches
-from stoker._doctor.agent.starts import Summons
+from stoker._rng.generators import GLOBALS, preserved
 from stoker._doctor.report import Report
+from stoker._launch.process import is_alive
 from stoker._doctor.run import Run
 from stoker._doctor.watch import TICK, Watch
 from stoker._inspect.objects import attributes
@@ -35,12 +37,12 @@ class _Stop(BaseException):
     """Raised in the reading thread, to get it out of a hang."""
 
 
-def doctor(loader: "DataLoader[Any] | stoker.Zip") -> Report:
+def doctor(loader: DataLoader[Any] | Zip) -> Report:
     """Read `loader` for about six seconds, and report on its speed, leaks, stalls and repeats.
 
     The loader's position and workers, and the global random generators, are left as they were.
     """
-    if not isinstance(loader, DataLoader | stoker.Zip):
+    if not isinstance(loader, DataLoader | Zip):
         raise TypeError(
             f"stoker.doctor takes a DataLoader, not {type(loader).__name__}: pass "
             "DataLoader(dataset, ...) with the settings that training uses"
@@ -49,8 +51,8 @@ def doctor(loader: "DataLoader[Any] | stoker.Zip") -> Report:
     with tempfile.TemporaryDirectory(prefix="stoker-doctor-", ignore_cleanup_errors=True) as folder:
         trace.prepare(folder)
         watcher = _Watcher(run, folder)
-        parts = loader._loaders if isinstance(loader, stoker.Zip) else [loader]
-        with _same_draws_afterwards(parts), watcher.watching(), patches.activated(folder, *parts):
+        parts = loader._loaders if isinstance(loader, Zip) else [loader]
+        with preserved(_generators(parts)), watcher.watching(), patches.activated(folder, *parts):
             try:
                 _read(loader, watcher)
             except _Stop:
@@ -60,7 +62,7 @@ def doctor(loader: "DataLoader[Any] | stoker.Zip") -> Report:
             except Exception as error:
                 if run.ending == "finished":
                     run.ending = "failed"
-                    run.crash = {"text": f"{type(error).__name__}: {str(error)[:300]}"}
+                    run.crash = {"text": trace.error_text(error)}
     for one in run.loaders.values():
         one.notes.pop("same_order", None)  # It is the doctor that did not call set_epoch.
     return Report(run)
@@ -68,14 +70,14 @@ def doctor(loader: "DataLoader[Any] | stoker.Zip") -> Report:
 
 def _twin(original: Any, folder: str, in_zip: bool = False) -> Any:
     """Return a loader with the same settings, and a position and workers of its own."""
-    if isinstance(original, stoker.Zip):
+    if isinstance(original, Zip):
         twins = [_twin(one, folder, in_zip=True) for one in original._loaders]
-        return stoker.Zip(twins, mode=original._mode)
+        return Zip(twins, mode=original._mode)
     loader = copy.copy(original)
     torch_private.take_persistent_iterator(loader)
     loaders.copy_creation(original, loader)
-    if (in_zip or isinstance(loader, stoker.DataLoader)) and loader.num_workers:
-        loader.worker_init_fn = Summons(folder, loader.worker_init_fn)
+    if (in_zip or isinstance(loader, data_loader.DataLoader)) and loader.num_workers:
+        loader.worker_init_fn = patches.Activator(folder, loader.worker_init_fn)
     return loader
 
 
@@ -96,7 +98,7 @@ def _read(original: Any, watcher: "_Watcher") -> None:
                 return
     finally:
         watcher.reading = False
-        if isinstance(loader, stoker.DataLoader | stoker.Zip):
+        if isinstance(loader, data_loader.DataLoader | Zip):
             loader.close()
         else:
             torch_private.take_persistent_iterator(loader)
@@ -149,7 +151,7 @@ class _Watcher:
         # torch gives a stuck worker five seconds, then ends it. With no signal, only this helps.
         if not self._done.wait(1 if not self._can_wake else 15):
             workers = [one.handle for one in watch.traced.values() if one.parent]
-            end_processes(list(filter(processes.is_alive, workers)))
+            end_processes(list(filter(is_alive, workers)))
 
 
 def _same_draws_afterwards(parts: list[DataLoader[Any]]) -> contextlib.AbstractContextManager[None]:

@@ -5,13 +5,16 @@ import os
 import re
 import time
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
 import psutil
 
 from stoker._doctor import trace
+from stoker._launch.process import is_alive
 from stoker._system.stacks import request_stack
 
-_AGENT = os.path.join("stoker", "_doctor", "")
+_OWN_FRAME = re.compile(r"stoker[/\\](_doctor[/\\]|_util[/\\](patching|events)\.py)")
+_PROFILER = os.path.join("stoker", "_doctor", "agent", "profiler.py")
 _MOST_STACK_BYTES = 1 << 17
 
 
@@ -65,13 +68,6 @@ def find(pid: int) -> psutil.Process | None:
         return None
 
 
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
 def cpu_seconds(process: psutil.Process) -> float:
     try:
         return sum(process.cpu_times()[:2])
@@ -120,8 +116,8 @@ def _tidy(dump: str) -> str:
     threads = {}
     pattern = r"^(?:Current t|T)hread (\w+).*\n((?:  .*\n)+)"
     for thread, frames in re.findall(pattern, dump, re.MULTILINE):
-        if os.path.join(_AGENT, "agent", "profiler.py") not in frames:
-            threads[thread] = "".join(one for one in frames.splitlines(True) if _AGENT not in one)
+        if _PROFILER not in frames:
+            threads[thread] = "".join(filterfalse(_OWN_FRAME.search, frames.splitlines(True)))
     return "".join(
         f"Thread {number} (most recent call first):\n{frames}"
         for number, frames in enumerate(reversed(threads.values()), 1)

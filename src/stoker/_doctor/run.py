@@ -5,32 +5,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stoker._doctor.timeline import Timeline
-from stoker._doctor.trace import Sighting
+from stoker._doctor.trace import Sighting, Tally
 from stoker._guards.cloned_generators import GLOBAL_NAMES, DrawEvidence, RepeatedRandomness
 from stoker._guards.repeats import RepeatedStream
 
 Message = dict[str, Any]
-Totals = defaultdict[str, float]
 
 _MOST_LINES = 2000
 _MOST_ROUNDS = 64
-
-
-def totals() -> Totals:
-    return defaultdict(float)
-
-
-def add(into: Totals, values: dict[str, float]) -> None:
-    for name, value in values.items():
-        into[name] += value
 
 
 @dataclass
 class Share:
     """One loader on one rank: the loop's side, the loading side, and the lines that were seen."""
 
-    loop: Totals = field(default_factory=totals)
-    fetch: Totals = field(default_factory=totals)
+    loop: Tally = field(default_factory=Tally)
+    fetch: Tally = field(default_factory=Tally)
     lines: Counter[Sighting] = field(default_factory=Counter)
 
     @property
@@ -47,8 +37,8 @@ class Loader:
     number: int
     info: Message
     ranks: defaultdict[int, Share] = field(default_factory=lambda: defaultdict(Share))
-    phases: Totals = field(default_factory=totals)
-    crowding: Totals = field(default_factory=totals)
+    phases: Tally = field(default_factory=Tally)
+    crowding: Tally = field(default_factory=Tally)
     notes: dict[str, Message] = field(default_factory=dict)  # The first message of each kind.
     taken: dict[int, Message] = field(default_factory=dict)
     # By rank and worker. A young process may still be warming up, so the oldest is heard.
@@ -62,8 +52,8 @@ class Loader:
 
 @dataclass
 class Rank:
-    loop: Totals = field(default_factory=totals)
-    rounds: dict[tuple[int, ...], Totals] = field(default_factory=dict)
+    loop: Tally = field(default_factory=Tally)
+    rounds: dict[tuple[int, ...], Tally] = field(default_factory=dict)
     last_batch: float = 0.0
     last_alive: float = 0.0
     stack_outside: str = ""  # Where it was when it was stopped, long after its last batch.
@@ -128,15 +118,15 @@ class Run:
 
     def _fold_loop(self, message: Message) -> None:
         rank = self.ranks[message["rank"]]
-        add(rank.loop, message["totals"])
+        rank.loop.add(message["totals"])
         rank.last_batch = message["spans"][-1][1] if message["spans"] else rank.last_batch
         for number, values in message["loaders"].items():
             if int(number) in self.loaders:
-                add(self.loaders[int(number)].ranks[message["rank"]].loop, values)
+                self.loaders[int(number)].ranks[message["rank"]].loop.add(values)
         for order, rounds, together in message["rounds"]:
             if tuple(order) in rank.rounds or len(rank.rounds) < _MOST_ROUNDS:
-                counts = rank.rounds.setdefault(tuple(order), totals())
-                add(counts, {"rounds": rounds, "together": together})
+                counts = rank.rounds.setdefault(tuple(order), Tally())
+                counts.add({"rounds": rounds, "together": together})
         lane = message["rank"], None, None
         self.timeline.add(lane, message["spans"], message["time"], message["memory"])
 
@@ -147,7 +137,7 @@ def _fold_note(loader: Loader, message: Message) -> None:
 
 def _fold_fetch(loader: Loader, message: Message) -> None:
     share, who = loader.ranks[message["rank"]], (message["rank"], message["worker"])
-    add(share.fetch, message["totals"])
+    share.fetch.add(message["totals"])
     for *sighting, weight in message["lines"]:
         share.lines[Sighting(*sighting)] += weight
     if len(share.lines) > _MOST_LINES:
@@ -162,7 +152,7 @@ def _fold_fetch(loader: Loader, message: Message) -> None:
 
 
 def _fold_worker(loader: Loader, message: Message) -> None:
-    add(loader.phases, {"workers": 1, **message["phases"]})
+    loader.phases.add({"workers": 1, **message["phases"]})
 
 
 def _fold_share(loader: Loader, message: Message) -> None:

@@ -26,6 +26,17 @@ _NUMBERS, _BOARD_BYTES = 56, 256
 _VERSION = 1
 
 
+class Tally(dict[str, float]):
+    """Sums by name, which are 0 until something is added."""
+
+    def __missing__(self, name: str) -> float:
+        return 0.0
+
+    def add(self, amounts: dict[str, float]) -> None:
+        for name, amount in amounts.items():
+            self[name] += amount
+
+
 class Sighting(NamedTuple):
     """Where a loading thread was seen."""
 
@@ -63,6 +74,10 @@ def send(folder: str, kind: str, fields: dict[str, Any]) -> None:
         with open(name, "wb", buffering=0) as file:
             file.write(text.encode())
         os.rename(name, name + ".json")
+
+
+def error_text(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error)[:300]}"
 
 
 def receive(folder: str) -> Iterator[dict[str, Any]]:

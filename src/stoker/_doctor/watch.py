@@ -7,7 +7,8 @@ import psutil
 
 from stoker._doctor import processes, trace
 from stoker._doctor.processes import Traced
-from stoker._doctor.run import Message, Run, add
+from stoker._launch.process import is_alive
+from stoker._doctor.run import Message, Run
 from stoker._doctor.stalls import StallWatch
 from stoker._system.host import available_memory, memory_limit
 
@@ -70,7 +71,7 @@ class Watch:
 
     def tick(self) -> None:
         # Boards first: a wait that they show as over has sent its message by now.
-        alive = {pid for pid, one in self.traced.items() if processes.is_alive(one.handle)}
+        alive = {pid for pid, one in self.traced.items() if is_alive(one.handle)}
         dead = self.traced.keys() - alive
         for pid, one in self.traced.items():
             one.activity = trace.read_board(self._folder, pid)
@@ -157,7 +158,7 @@ class Watch:
     def _survey(self, now: float) -> None:
         started = time.thread_time()
         found = processes.descendants(self._root) if self._root else []
-        orphans = [one for one in self.tree if one not in found and processes.is_alive(one)]
+        orphans = [one for one in self.tree if one not in found and is_alive(one)]
         self.tree = found + orphans
         workers = [one.pid for one in self.traced.values() if one.parent]
         parents = {*workers, *(one.pid for one in self.helpers)}
@@ -185,7 +186,6 @@ class Watch:
             # Ranks that are bound to cores of their own each report only those.
             cores = loader.info["cores"]
             cores = allowed if allowed == cores * len(self._stalls) else min(cores, allowed)
-            add(
-                loader.crowding, {"looks": 1, "threads": threads, "processes": busy, "cores": cores}
+            loader.crowding.add({"looks": 1, "threads": threads, "processes": busy, "cores": cores}
             )
         self._next_count = now + _COST_RATIO * (time.thread_time() - started)

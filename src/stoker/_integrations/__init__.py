@@ -1,4 +1,4 @@
-"""stoker inside other people's code. Importing this package imports neither torch nor them."""
+"""Adapters for torch, Lightning and Accelerate. Importing this package imports none of them."""
 
 import functools
 import importlib
@@ -12,11 +12,6 @@ _ADAPTERS = {
     "lightning.pytorch.trainer.trainer": "lightning",
     "pytorch_lightning.trainer.trainer": "lightning",
 }
-
-
-def is_adopted(loader: object) -> bool:
-    """Whether it was written as torch's loader, and is stoker's only through `install`."""
-    return hasattr(type(loader), "_stoker_resumes_unasked")
 
 
 def watch_frameworks() -> None:

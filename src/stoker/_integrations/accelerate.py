@@ -12,8 +12,10 @@ from typing import Any
 import torch.utils.data
 from torch.utils.data import DistributedSampler
 
-import stoker
-from stoker._integrations import is_adopted
+from stoker._loader.data_loader import DataLoader
+from stoker._loader.zip import Zip
+from stoker._sampling.mix import Mix
+from stoker._integrations.adoption import is_adopted
 from stoker._sampling.samplers import sharder, shuffles
 from stoker._util.errors import warn
 from stoker._util.patching import divert, wrap
@@ -88,7 +90,7 @@ def _load_on_reader(load: Callable[..., None], wrapper: Any, *arguments: Any, **
 
 
 def _is_ours(loader: Any) -> bool:
-    return issubclass(type(loader), stoker.DataLoader)  # A wrapper's `__class__` is its loader's.
+    return issubclass(type(loader), DataLoader)  # A wrapper's `__class__` is its loader's.
 
 
 def _wrapper(loader: Any) -> Any:
@@ -105,7 +107,7 @@ def _keep_engine(rebuilt: Any, model: Any, stateful: bool, *, stands_in: bool) -
     if type(inner).__module__.startswith("accelerate"):  # Its wrappers used to be subclasses.
         warn("This release of Accelerate puts torch's loader in place of stoker's. Upgrade it.")
         return rebuilt
-    inner.__class__ = stoker.DataLoader
+    inner.__class__ = DataLoader
     inner._stoker_take_after(model, stands_in=stands_in)
     if wrapper is not inner:
         wrapper.use_stateful_dataloader = stateful

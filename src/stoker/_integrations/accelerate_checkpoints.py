@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 
-import stoker
-from stoker._util.patching import divert
+from stoker._loader.data_loader import DataLoader
+from stoker._loader.zip import Zip
+from stoker._sampling.mix import Mix
+from stoker._util.patching import attribute_set, divert
 
 
 def adapt(module: str) -> None:
@@ -23,7 +25,7 @@ def adapt(module: str) -> None:
 
 def _save(save: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     files = _own_files(inspect.signature(save).bind(*arguments, **options).arguments)
-    with _passed_over(files):
+    with _hidden_from_accelerate(files):
         result = save(*arguments, **options)
     for path, loader in files.items():
         torch.save(loader.state_dict(), path)
@@ -33,7 +35,7 @@ def _save(save: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
 def _load(load: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     files = _own_files(inspect.signature(load).bind(*arguments, **options).arguments)
     files = {path: loader for path, loader in files.items() if path.exists()}
-    with _passed_over(files):
+    with _hidden_from_accelerate(files):
         result = load(*arguments, **options)
     for path, loader in files.items():
         loader.load_state_dict(torch.load(path, weights_only=True))
@@ -51,16 +53,13 @@ def _own_files(given: dict[str, Any]) -> dict[Path, Any]:
         for number, loader in enumerate(given["dataloaders"])
         if rank
         and getattr(loader, "use_stateful_dataloader", False)
-        and type(getattr(loader, "base_dataloader", None)) is stoker.DataLoader
+        and type(getattr(loader, "base_dataloader", None)) is DataLoader
     }
 
 
 @contextlib.contextmanager
-def _passed_over(files: dict[Path, Any]) -> Iterator[None]:
-    for loader in files.values():
-        loader.use_stateful_dataloader = False
-    try:
-        yield
-    finally:
+def _hidden_from_accelerate(files: dict[Path, Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
         for loader in files.values():
-            loader.use_stateful_dataloader = True
+            undo.enter_context(attribute_set(loader, "use_stateful_dataloader", False))
+        yield

@@ -7,13 +7,13 @@ from torch.utils.data import DataLoader as StockLoader
 
 from stoker._engine.loader_state import loader_state_of
 from stoker._engine.settings import DEFAULT_OPTIONS
-from stoker._integrations.install import run_options
+from stoker._launch.options import run_options
 from stoker._loader import data_loader, fallback
 from stoker._util import torch_private
 
 
 class _Option:
-    """Shows an option, unless the loader's own code has given the name another meaning."""
+    """A descriptor that shows an option, unless the loader's own code uses its name."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -22,10 +22,10 @@ class _Option:
         return self if loader is None else loader._stoker_options()[self._name]
 
 
-class DataLoader(data_loader.DataLoader[Any]):
-    """Keeps its options apart: code written for torch may have a `device` or `backend` of its own.
+class AdoptedLoader(data_loader.DataLoader[Any]):
+    """stoker's loader, for code that asked for torch's.
 
-    It has torch's class's name, which shows in messages and logs.
+    It keeps its options apart, since such code may have a `device` or `backend` of its own.
     """
 
     threads, memory, on_error, speedups = _Option(), _Option(), _Option(), _Option()
@@ -50,13 +50,21 @@ class DataLoader(data_loader.DataLoader[Any]):
             fallback.announce(type(self), "its dataset is a DataPipe")
 
 
-_ADDED_NAMES = frozenset(dir(DataLoader)) - frozenset(dir(StockLoader))
+# Messages, logs and pickles show the name that the user wrote.
+DataLoader = AdoptedLoader
+AdoptedLoader.__name__ = AdoptedLoader.__qualname__ = "DataLoader"
+_ADDED_NAMES = frozenset(dir(AdoptedLoader)) - frozenset(dir(StockLoader))
+
+
+def is_adopted(loader: object) -> bool:
+    """Whether it was written as torch's loader, and is stoker's only through `install`."""
+    return issubclass(type(loader), AdoptedLoader)
 
 
 def class_to_make(kind: Any) -> Any:
     """What a call of `kind`, torch's loader or a subclass, is to return an instance of."""
     if kind is StockLoader:
-        return DataLoader
+        return AdoptedLoader
     if not issubclass(kind, data_loader.DataLoader) and not fallback.applies_to_class(kind):
         _rebase(kind)
     return kind
@@ -71,7 +79,7 @@ def _rebase(kind: type) -> None:
     try:
         for owner in reversed(kind.__mro__):
             if StockLoader in owner.__bases__:
-                bases = (DataLoader if base is StockLoader else base for base in owner.__bases__)
+                bases = (AdoptedLoader if base is StockLoader else base for base in owner.__bases__)
                 owner.__bases__ = tuple(bases)
     except TypeError:
         fallback.announce(kind, "its base classes cannot be changed")

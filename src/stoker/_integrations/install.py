@@ -6,14 +6,12 @@ imported, and every `isinstance` check against it still holds.
 
 import functools
 import inspect
-import json
-import os
 from typing import Any
 
 from stoker._launch.hooks import after_import
+from stoker._util.patching import wrap
 
 HOOK = f"{__name__}:hook"
-OPTIONS_VARIABLE = "STOKER_RUN_OPTIONS"
 
 
 def install() -> None:
@@ -32,16 +30,9 @@ def hook() -> None:
     after_import("torch", install)
 
 
-def run_options() -> dict[str, Any]:
-    """The flags that `stoker run` was given."""
-    return json.loads(os.environ.get(OPTIONS_VARIABLE) or "{}")
-
-
 @functools.cache
 def _take_over(stock: Any) -> None:
     # `adoption` is imported at the first loader: torch may be loading as part of stoker itself.
-    stock_iter = stock.__iter__
-
     def new(kind: Any, /, *arguments: Any, **options: Any) -> Any:
         from stoker._integrations.adoption import class_to_make
 
@@ -49,12 +40,11 @@ def _take_over(stock: Any) -> None:
         make = super(stock, kind).__new__
         return make(kind) if make is object.__new__ else make(kind, *arguments, **options)
 
-    @functools.wraps(stock_iter)
-    def iterate(loader: Any) -> Any:
+    def iterate(stock_iter: Any, loader: Any) -> Any:
         from stoker._integrations.adoption import iterate_adopted
 
         return iterate_adopted(loader, stock_iter)
 
     new.__signature__ = inspect.signature(stock.__init__)  # type: ignore[attr-defined]
     stock.__new__ = staticmethod(new)
-    stock.__iter__ = iterate
+    wrap(stock, "__iter__", iterate)

@@ -9,8 +9,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import stoker
+from stoker._loader.data_loader import DataLoader
+from stoker._loader.zip import Zip
+from stoker._sampling.mix import Mix
 from stoker._integrations import lightning_checkpoints
+from stoker._inspect.walk import package_of
 from stoker._util.patching import divert, wrap
 
 
@@ -32,15 +35,15 @@ def _process(
     process: Callable[..., Any], trainer: Any, trainer_fn: Any, stage: Any, dataloader: Any
 ) -> Any:
     """Lightning shards a loader here, by rebuilding it, and seeds its workers."""
-    if type(dataloader) is stoker.Zip:
+    if type(dataloader) is Zip:
         return _process_zip(dataloader, lambda x: _process(process, trainer, trainer_fn, stage, x))
-    if not issubclass(type(dataloader), stoker.DataLoader):
+    if not issubclass(type(dataloader), DataLoader):
         return process(trainer, trainer_fn, stage, dataloader)
-    is_mix = isinstance(vars(dataloader).get("dataset"), stoker.Mix)
+    is_mix = isinstance(vars(dataloader).get("dataset"), Mix)
     if is_mix and stage == stage.PREDICTING and dataloader._stoker_spelled_out() is not dataloader:
         stage = stage.TESTING  # It makes its own batches, where predicting would impose others.
     rebuilt = process(trainer, trainer_fn, stage, dataloader)
-    if rebuilt is not dataloader and issubclass(type(rebuilt), stoker.DataLoader):
+    if rebuilt is not dataloader and issubclass(type(rebuilt), DataLoader):
         # Lightning drops the options of a subclass that takes them as `**kwargs`.
         rebuilt._stoker_take_after(dataloader, stands_in=True)
     return rebuilt
@@ -52,7 +55,7 @@ def _process_zip(zipped: Any, process: Callable[[Any], Any]) -> Any:
     if all(new is old for new, old in zip(loaders, zipped._loaders, strict=True)):
         return zipped
     named = dict(zip(zipped._names, loaders, strict=True))
-    return stoker.Zip(named if zipped._keyed else loaders, mode=zipped._mode)
+    return Zip(named if zipped._keyed else loaders, mode=zipped._mode)
 
 
 def _reduce(reduce: Callable[..., Any], combined: Any, protocol: int) -> Any:
@@ -60,8 +63,5 @@ def _reduce(reduce: Callable[..., Any], combined: Any, protocol: int) -> Any:
     reduced = reduce(combined, protocol)
     state = reduced[2]
     if isinstance(state, dict) and "iterators" in state:
-        ours = [type(one).__module__.startswith("stoker.") for one in state["iterators"]]
-        state["iterators"] = [
-            None if o else x for o, x in zip(ours, state["iterators"], strict=True)
-        ]
+        state["iterators"] = [None if package_of(type(one)) == "stoker" else one for one in state["iterators"]]
     return reduced

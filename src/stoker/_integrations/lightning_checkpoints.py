@@ -7,11 +7,12 @@ a loader that the script made as stoker's, so what `stoker run` saves also loads
 from collections.abc import Callable
 from typing import Any
 
-from stoker._integrations import is_adopted
+from stoker._integrations.adoption import is_adopted
+from stoker._launch.options import is_disabled
 from stoker._integrations.lightning_places import Tracker, is_ours, stateful_loaders
-from stoker._util.environment import is_disabled
+from stoker._launch.options import is_disabled
 from stoker._util.errors import StokerError, warn
-from stoker._util.patching import wrap
+from stoker._util.patching import attribute_set, wrap
 
 _VERSION = 1
 _KEY, _LIGHTNINGS_KEY = "stoker", "combined_loader"
@@ -55,11 +56,8 @@ def _save(save: Callable[[Any], dict[str, Any]], loop: Any) -> dict[str, Any]:
     if not (tracker := _tracker_of(combined)):
         return save(loop)
     # Lightning would ask our loaders too, which may be inside `next()` when a signal comes.
-    combined._state_dicts = list
-    try:
+    with attribute_set(combined, "_state_dicts", list):
         saved = save(loop)
-    finally:
-        del combined._state_dicts
     entries = tracker.entries()
     states = [
         entries[0]["step"][number] if is_ours(loader) else loader.state_dict()

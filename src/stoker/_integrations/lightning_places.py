@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-import stoker
-from stoker._integrations import is_adopted
+from stoker._loader.data_loader import DataLoader
+from stoker._loader.zip import Zip
+from stoker._sampling.mix import Mix
+from stoker._integrations.adoption import is_adopted
 from stoker._integrations.rank_records import RankRecords
 
 Places = dict[int, dict[str, Any]]  # By the loader's number among the training loaders.
@@ -17,7 +19,7 @@ _BYTES_A_STEP = 1 << 18  # Larger places are posted less often.
 def is_ours(loader: Any) -> bool:
     """A subclass with a state of its own is left to Lightning."""
     state_dict = getattr(type(loader), "state_dict", None)
-    return state_dict in (stoker.DataLoader.state_dict, stoker.Zip.state_dict)
+    return state_dict in (DataLoader.state_dict, Zip.state_dict)
 
 
 def stateful_loaders(combined: Any) -> Iterator[tuple[int, Any]]:

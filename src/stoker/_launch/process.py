@@ -10,6 +10,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import psutil
+
 from stoker._util.errors import StokerError
 
 _POSIX = os.name == "posix"
@@ -86,10 +88,8 @@ class CommandProcess:
                     self._process.send_signal(number)
             self._forwarded = arrived
 
-    def stop(self, others: Iterable[Any] = ()) -> None:
-        """End the command, its descendants, and `others` (psutil processes that it orphaned)."""
-        import psutil
-
+    def stop(self, others: Iterable[psutil.Process] = ()) -> None:
+        """End the command, its descendants, and `others` that it has orphaned."""
         tree = []
         if self._process.poll() is None:
             with contextlib.suppress(psutil.Error):
@@ -118,22 +118,21 @@ class CommandProcess:
             signal.signal(number, handler)
 
 
-def end_processes(processes: Sequence[Any], grace: float = 3.0) -> None:
-    """Ask psutil processes to end, in order, and kill those that do not."""
-    import psutil
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
-    def is_running(process: Any) -> bool:
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.Error:
-            return False
 
+def end_processes(processes: Sequence[psutil.Process], grace: float = 3.0) -> None:
+    """Ask processes to end, in order, and kill those that do not."""
     for action in ("terminate", "kill"):
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 getattr(process, action)()
         end = time.monotonic() + grace
-        while (processes := list(filter(is_running, processes))) and time.monotonic() < end:
+        while (processes := list(filter(is_alive, processes))) and time.monotonic() < end:
             time.sleep(0.02)
 
 

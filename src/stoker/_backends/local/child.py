@@ -18,6 +18,7 @@ from stoker._backends.local.process_setup import group_signals_held
 from stoker._backends.local.worker import Sockets
 from stoker._transport.channel import Channel, socket_pair
 from stoker._transport.platform import Platform
+from stoker._util.patching import attribute_set, items_set
 
 # What the fork server writes to a report socket for a process that it started.
 _NOTICE = re.compile(rb"\0(pid|exit|spawned) (-?\d+)\n")
@@ -199,10 +200,15 @@ def start_process(method: str, target: Callable[..., None], *arguments: Any) -> 
     process = context.Process(target=target, args=arguments, daemon=True)
     if method != "fork" and os.name == "posix":
         resource_tracker.ensure_running()  # Starting it would unblock the signals.
+    # A daemon may have no children, since they would be orphaned; these die with their parent.
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    # Without these names multiprocessing does not run the script again. stoker decides that.
+    script = vars(sys.modules["__main__"])
+    hidden = {name: None for name in ("__spec__", "__file__") if method != "fork" and name in script}
     with (
         _starting,
-        _allowed_children(),
-        _main_hidden(method != "fork"),
+        items_set(config, {"daemon": False}),
+        items_set(script, hidden),
         group_signals_held(),
         _interruptions_kept(),
     ):
@@ -226,42 +232,14 @@ def _interruptions_kept() -> Iterator[None]:
         else:
             usual(unraisable)
 
-    sys.unraisablehook = keep
-    try:
+    with attribute_set(sys, "unraisablehook", keep):
         yield
-    finally:
-        sys.unraisablehook = usual
     if dropped:
         raise dropped[0]
 
 
-@contextlib.contextmanager
-def _allowed_children() -> Iterator[None]:
-    """A daemon may have none because they would be orphaned; these die with their parent."""
-    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-    daemon, config["daemon"] = config.get("daemon", False), False
-    try:
-        yield
-    finally:
-        config["daemon"] = daemon
-
-
-@contextlib.contextmanager
-def _main_hidden(hide: bool) -> Iterator[None]:
-    """Keep multiprocessing from running the script again; stoker decides that itself."""
-    names = vars(sys.modules["__main__"])
-    hidden: dict[str, Any]
-    hidden = {name: names[name] for name in ("__spec__", "__file__") if hide and name in names}
-    names.update(dict.fromkeys(hidden))
-    try:
-        yield
-    finally:
-        names.update(hidden)
-
-
-_children: dict[
-    int, set[ChildProcess]
-] = {}  # Held here, so that no collector closes a socket early.
+# By the parent's pid. They are held here, so that no collector closes a socket early.
+_children: dict[int, set[ChildProcess]] = {}
 
 
 def _end_at_exit(child: ChildProcess) -> None:

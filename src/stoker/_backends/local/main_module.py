@@ -12,6 +12,7 @@ from importlib.machinery import SourceFileLoader
 from typing import Any, NamedTuple
 
 from stoker._transport.classes import MAIN_MODULES, has_name
+from stoker._util.patching import attribute_set
 
 
 class MainScript(NamedTuple):
@@ -99,9 +100,6 @@ def import_main(script: MainScript) -> None:
         sys.modules[name] = module
     loader = SourceFileLoader("__mp_main__", script.path)
     code = loader.source_to_code(loader.get_data(script.path), script.path)
-    process: Any = multiprocessing.current_process()
-    process._inheriting = True  # Makes multiprocessing refuse to start processes from here.
-    try:
+    # This makes multiprocessing refuse to start processes from here.
+    with attribute_set(multiprocessing.current_process(), "_inheriting", True):
         exec(code, vars(module))
-    finally:
-        del process._inheriting

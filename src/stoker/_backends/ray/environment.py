@@ -11,6 +11,9 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from stoker._backends.local.wire import InheritedState
+from stoker._util.patching import items_set
+
 _RANK_VARIABLES = (
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     *("GROUP_RANK", "GROUP_WORLD_SIZE", "NODE_RANK"),
@@ -40,18 +43,9 @@ def here(reads_s3: bool) -> ActorEnvironment:
     variables = _picked(_RANK_VARIABLES) | _set_by_script()
     storage = [_picked(group) for group in _STORAGE_VARIABLES if reads_s3]
     joined = dist.is_available() and dist.is_initialized()
-    try:
-        folder = os.getcwd()
-    except OSError:
-        folder = None
-    return ActorEnvironment(
-        variables,
-        storage,
-        folder,
-        [str(entry) for entry in sys.path],
-        (dist.get_rank(), dist.get_world_size()) if joined else None,
-        torch.get_default_dtype(),
-    )
+    _, folder, path = InheritedState.here()
+    group = (dist.get_rank(), dist.get_world_size()) if joined else None
+    return ActorEnvironment(variables, storage, folder, path, group, torch.get_default_dtype())
 
 
 def _picked(names: tuple[str, ...]) -> dict[str, str]:
@@ -74,9 +68,7 @@ def enter(setting: ActorEnvironment, undo: contextlib.ExitStack) -> None:
     for group, values in zip(_STORAGE_VARIABLES, setting.storage, strict=False):
         if not _picked(group):
             variables |= values
-    for name, value in variables.items():
-        undo.callback(_set_variable, name, os.environ.get(name))
-        os.environ[name] = value
+    undo.enter_context(items_set(os.environ, variables))
     if setting.folder is not None:
         with contextlib.suppress(OSError):
             os.chdir(setting.folder)
@@ -86,13 +78,6 @@ def enter(setting: ActorEnvironment, undo: contextlib.ExitStack) -> None:
     if setting.group is not None and dist.is_available() and not dist.is_initialized():
         _show_rank(*setting.group)
         undo.callback(_hide_rank)
-
-
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
 
 
 def _show_rank(rank: int, world_size: int) -> None:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stoker._datasets.packs.packed import Packed
 from stoker._protocol.messages import Done, Reply
 from stoker._util.errors import StokerError
 from stoker._worker.failures import failure_of
@@ -30,8 +29,8 @@ class Place(NamedTuple):
 
 def places_of(dataset: Any) -> Iterator[Place]:
     kind = type(dataset).__name__
-    if isinstance(dataset, Packed) and dataset._store is None:
-        yield Place("a pack", dataset._place, needed=True)
+    if hasattr(type(dataset), "_stoker_pack_folder") and (pack := dataset._stoker_pack_folder()):
+        yield Place("a pack", pack, needed=True)
         return
     for name, value in list(getattr(dataset, "__dict__", {}).items()):
         path = os.fspath(value) if isinstance(value, os.PathLike) else value

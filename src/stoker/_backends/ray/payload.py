@@ -18,8 +18,6 @@ from torch.utils.data import Dataset
 
 from stoker._backends.local.payload import _Pickler, _storage_from, explain_refusal
 from stoker._backends.ray.paths import Place, places_of
-from stoker._datasets.packs.object_store import ObjectStore
-from stoker._datasets.shared import Block
 from stoker._protocol.messages import WorkerSpec
 from stoker._transport.classes import remember_origin
 from stoker._transport.serialization import INLINE_BYTES, storage_bytes
@@ -42,14 +40,13 @@ class _ClusterPickler(_Pickler):
     """As for a spawned worker, less all that holds on one host only."""
 
     dispatch_table: ClassVar[Any] = ChainMap(
-        {kind: _FOR_CHILDREN[kind] for kind in (torch.TypedStorage, ObjectStore)},
+        {torch.TypedStorage: _FOR_CHILDREN[torch.TypedStorage]},
         cloudpickle.Pickler.dispatch_table,
     )
 
     def __init__(self, file: Any) -> None:
         super().__init__(file, None)
         self.handles: list[Any] = []
-        self.shared: list[torch.UntypedStorage] = []
         self.places: dict[str, Place] = {}
         self.reads_s3 = False
         self._searched = 0
@@ -60,16 +57,15 @@ class _ClusterPickler(_Pickler):
             if value.is_shared() and value.nbytes() <= INLINE_BYTES:
                 self.shared.append(value)
             return _storage_from, (storage_bytes(value).numpy(),)
-        if kind is Block and value.view.readonly:
-            return Block, (pickle.PickleBuffer(value.view),)
+        if hasattr(kind, "_stoker_reduce_for_cluster"):  # The parts of stoker's own datasets.
+            self.reads_s3 |= getattr(value, "url", "").startswith("s3")
+            return value._stoker_reduce_for_cluster()
         if issubclass(kind, ray.ObjectRef | ActorHandle):
             self.handles.append(value)
             return _rays_own, (len(self.handles) - 1,)
         if kind is Connection:  # It would pickle as a bare descriptor number.
             raise TypeError("a pipe does not reach another host")
-        if kind is ObjectStore:
-            self.reads_s3 |= value.url.startswith("s3")
-        elif issubclass(kind, Dataset) and self._searched < _MOST_DATASETS_SEARCHED:
+        if issubclass(kind, Dataset) and self._searched < _MOST_DATASETS_SEARCHED:
             self._searched += 1
             self.places.update((place.path, place) for place in places_of(value))
         return super().reducer_override(value)
@@ -95,7 +91,8 @@ class ClusterPayload:
             classes = [(kind, id(kind)) for kind in pickler.classes]
             pickler.dump((classes, pickler.shared, list(pickler.places.values())))
         except Exception as error:
-            raise _explain(specs, error) from error
+            advice = "What workers on several nodes share belongs in a Ray actor."
+            raise explain_refusal(specs, _try_dump, error, "a worker on Ray", advice) from error
         pickled, *buffers = (
             np.frombuffer(b, np.uint8) for b in (file.getbuffer(), *pickler.buffers)
         )
@@ -118,12 +115,8 @@ class ClusterPayload:
         return Refresh([storage_bytes(one) for one in self._shared]) if self._shared else None
 
 
-def _explain(specs: Sequence[WorkerSpec], error: Exception) -> UnpicklableError:
-    def dump(value: Any) -> None:
-        _ClusterPickler(io.BytesIO()).dump(value)
-
-    advice = "What workers on several nodes share belongs in a Ray actor."
-    return explain_refusal(specs, dump, error, "a worker on Ray", advice)
+def _try_dump(value: Any) -> None:
+    _ClusterPickler(io.BytesIO()).dump(value)
 
 
 class Contents(NamedTuple):

@@ -6,11 +6,11 @@ import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import ray
 
 from stoker._util.errors import StokerError
+from stoker._util.patching import attribute_set, items_set
 
 Session = tuple[int, str, str]
 
@@ -86,21 +86,15 @@ def on_loopback() -> Iterator[None]:
     """
     from ray._private import node, ray_constants
 
+    if not hasattr(node.Node, "start_api_server") or not hasattr(ray_constants, "ENABLE_RAY_CLUSTER"):
+        raise StokerError(f"Ray {ray.__version__} cannot be kept off the network; call ray.init")
     variables = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        with (
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
-        ):
-            yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+    with (
+        items_set(os.environ, variables),
+        attribute_set(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        attribute_set(node.Node, "start_api_server", lambda *_, **__: None),
+    ):
+        yield
 
 
 @contextlib.contextmanager

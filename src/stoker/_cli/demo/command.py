@@ -15,17 +15,12 @@ import psutil
 
 from stoker import StokerError
 from stoker._cli.demo import race
+from stoker._system.host import usable_cores
 
 _BATCH_SIZE = 64
 _BATCH_BYTES = _BATCH_SIZE * 3 * 224**2 * 4
 _LEAST_BATCHES = 4  # For each worker in an epoch. Slow pictures get smaller batches instead.
 _MOST_NAMED = 5  # Unreadable files.
-
-
-def _usable_cores() -> int:
-    if hasattr(psutil.Process, "cpu_affinity"):
-        return len(psutil.Process().cpu_affinity())
-    return os.cpu_count() or 1
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -44,7 +39,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     add("--images", type=int, default=512, help="how many to use at most (default: 512)")
     add("--seconds", type=int, default=45, help="about how long to race (default: 45)")
-    add("--workers", type=int, default=min(_usable_cores(), 4), help="default: one a core, up to 4")
+    add("--workers", type=int, default=min(usable_cores(), 4), help="default: one a core, up to 4")
     options = parser.parse_args(arguments)
     for name, most in (("images", 20_000), ("seconds", 3600), ("workers", 64)):
         if not 1 <= getattr(options, name) <= most:
@@ -107,7 +102,7 @@ def _run(folder: Path, options: argparse.Namespace) -> None:
         print("\n/dev/shm is too small for torch's workers, so torch runs without them.")
 
     # The recipe adds a few milliseconds to a picture's decoding.
-    round_seconds, cores = options.seconds / race.ROUNDS, min(options.workers, _usable_cores())
+    round_seconds, cores = options.seconds / race.ROUNDS, min(options.workers, usable_cores())
     length = int(round_seconds * cores / (1.5 * (chosen.seconds_each + 0.003)))
     batch_size = max(1, min(_BATCH_SIZE, length // (_LEAST_BATCHES * options.workers)))
     batches = max(_LEAST_BATCHES * options.workers, length // batch_size)

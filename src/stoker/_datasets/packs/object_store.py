@@ -101,6 +101,9 @@ class ObjectStore:
     def __reduce__(self) -> Any:
         return ObjectStore, (self.url,)
 
+    def _stoker_reduce_for_cluster(self) -> Any:
+        return _send_to_child(self)
+
 
 def _is_final(error: Exception) -> bool:
     full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EFBIG)

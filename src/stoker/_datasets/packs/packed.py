@@ -101,6 +101,10 @@ class Packed(Dataset[Any]):
                 shards = self._shard_set = RemoteShardSet(self._store, self._manifest, checked)
         return shards
 
+    def _stoker_pack_folder(self) -> str | None:
+        """The folder that each node of a Ray cluster has to see."""
+        return self._place if self._store is None else None
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_shard_set": None}
 

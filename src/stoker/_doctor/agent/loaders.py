@@ -11,7 +11,8 @@ from typing import Any
 
 from stoker._doctor.agent import places
 from stoker._doctor.agent.release import Releases
-from stoker._doctor.agent.state import State, Tally, careful
+from stoker._doctor.agent.state import State, careful
+from stoker._doctor.trace import Tally
 from stoker._guards.leaks import KeptBatches
 from stoker._guards.repeats import SetEpochWatch, distributed_sampler
 from stoker._inspect.objects import is_a

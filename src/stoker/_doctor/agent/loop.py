@@ -19,13 +19,13 @@ from stoker._doctor.agent.state import (
     QUICK,
     Spans,
     State,
-    Tally,
     careful,
-    detail_gap,
+    detail_gap
 )
 from stoker._doctor.agent.steps import Rounds, batch_bytes, first_part
 from stoker._doctor.trace import WAIT_IS_START, WAIT_LOADER, WAIT_SINCE
 from stoker._system.host import auto_workers
+from stoker._doctor.trace import Tally
 from stoker._system.memory import anonymous_bytes
 from stoker._util.errors import LoaderTimeoutError, StokerError
 

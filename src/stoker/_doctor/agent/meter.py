@@ -18,9 +18,8 @@ from stoker._doctor.agent.state import (
     QUICK,
     Spans,
     State,
-    Tally,
     careful,
-    detail_gap,
+    detail_gap
 )
 from stoker._doctor.trace import (
     KEY_IS_COLLATING,
@@ -33,6 +32,7 @@ from stoker._doctor.trace import (
 from stoker._guards.cloned_generators import GeneratorWatch
 from stoker._guards.repeats import STREAM_DIGESTS, digest
 from stoker._inspect.objects import is_a
+from stoker._doctor.trace import Tally
 from stoker._system.memory import anonymous_bytes
 
 _EXACT = 2**53  # A board holds numbers as floats.

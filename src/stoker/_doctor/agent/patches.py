@@ -7,39 +7,65 @@ import multiprocessing.reduction
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from stoker._doctor.agent import engine, loaders, loop, starts, state, stock, wrapping
-from stoker._doctor.agent.state import State, careful
-from stoker._doctor.agent.wrapping import wrap
+from stoker._doctor.agent import engine, loaders, loop, starts, state, stock
+from stoker._doctor.agent.state import State, careful, with_agent, wrap
+from stoker._doctor import trace
 from stoker._inspect.objects import package_of
 from stoker._util import events
 
 
-def activate(folder: str) -> None:
-    if state.current and state.current.folder == folder:
-        return
-    _switch_to(State(folder))
-    if wrapping.replaced:
-        return
+class Activator:
+    """An object that starts the agent in the process that unpickles it.
+
+    As a `worker_init_fn`, it calls `function`.
+    """
+
+    def __init__(self, folder: str, function: Callable[[int], None] | None = None) -> None:
+        self._folder, self._function = folder, function
+
+    def __call__(self, worker: int) -> None:
+        if self._function is not None:
+            self._function(worker)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_activator, (self._folder,), vars(self)
+
+
+def _unpickle_activator(folder: str) -> Activator:
+    activate_if_ours(folder)
+    return Activator(folder)
+
+
+def activate_if_ours(folder: str) -> None:
+    if trace.is_ours(folder):
+        _activate(folder)
+
+
+def _activate(folder: str) -> None:
     from torch.utils.data import DataLoader
 
-    wrap(DataLoader, "__setattr__", _create)
-    wrap(DataLoader, "__iter__", iterate)
-    wrap(BaseProcess, "start", _start)
-    wrap(BaseProcess, "run", _run)
-    wrap(multiprocessing.reduction, "dump", _dump)
-    wrap(sys, "excepthook", _excepthook)
-    atexit.register(_finish)
+    if state.current is None:
+        wrap(DataLoader, "__setattr__", _create)
+        wrap(DataLoader, "__iter__", _iterate)
+        wrap(BaseProcess, "start", _start)
+        wrap(BaseProcess, "run", _run)
+        wrap(multiprocessing.reduction, "dump", _dump)
+        wrap(sys, "excepthook", _excepthook)
+        atexit.register(_finish)
+        state.patches.callback(atexit.unregister, _finish)
+    if state.current is None or state.current.folder != folder:
+        _switch_to(State(folder))
 
 
 @contextlib.contextmanager
 def activated(folder: str, *loaders_made_earlier: Any) -> Iterator[None]:
     """Watch this process for a while, and then leave it as it was."""
     outer = state.current
-    activate(folder)
+    _activate(folder)
     try:
         for loader in loaders_made_earlier:
             _wrap_subclass(type(loader))
@@ -48,8 +74,7 @@ def activated(folder: str, *loaders_made_earlier: Any) -> Iterator[None]:
         _finish()
         _switch_to(outer)
         if outer is None:
-            wrapping.restore()
-            atexit.unregister(_finish)
+            state.patches.close()
 
 
 def _switch_to(agent: State | None) -> None:
@@ -69,16 +94,13 @@ def _after_fork() -> None:
         inherited.close()
 
 
-def iterate(agent: State, original: Any, loader: Any) -> Any:
+@with_agent
+def _iterate(agent: State, original: Any, loader: Any) -> Any:
     iterator = loop.timed_iter(agent, original, loader)
     if package_of(type(iterator)) != "stoker":  # stoker's iterators have a hook.
         with contextlib.suppress(TypeError):  # A generator's type cannot be changed.
-            wrapping.replace(type(iterator), "__next__", _timed_next)
+            wrap(type(iterator), "__next__", loop.timed_next)
     return iterator
-
-
-def _timed_next(original: Any) -> Any:
-    return lambda iterator: loop.timed_next(original, iterator)
 
 
 @careful
@@ -86,9 +108,10 @@ def _wrap_subclass(kind: type) -> None:
     """torchdata's loaders make their iterators without calling torch's `__iter__`."""
     for base in kind.__mro__:
         if package_of(base) == "torchdata" and "__iter__" in vars(base):
-            wrap(base, "__iter__", iterate)
+            wrap(base, "__iter__", _iterate)
 
 
+@with_agent
 def _create(agent: State, original: Any, loader: Any, name: str, value: Any) -> None:
     """Every loader is given its dataset, though not every subclass calls torch's `__init__`."""
     original(loader, name, value)
@@ -101,14 +124,16 @@ def _create(agent: State, original: Any, loader: Any, name: str, value: Any) -> 
         agent.send("built")
 
 
+@with_agent
 def _start(agent: State, original: Any, process: Any) -> None:
     watched = agent.calling.loader
     if watched and watched.workers and watched.stock:
-        starts.start_worker(agent, watched, original, process)
+        starts.start_worker(agent, watched, original, process, Activator(agent.folder))
     else:
         original(process)
 
 
+@with_agent
 def _run(agent: State, original: Any, process: Any) -> None:
     starts.enter_worker(agent, process)
     if agent.ticket:
@@ -120,6 +145,7 @@ def _run(agent: State, original: Any, process: Any) -> None:
             state.current.flush()  # multiprocessing's children skip atexit.
 
 
+@with_agent
 def _dump(agent: State, original: Any, *arguments: Any) -> None:
     watched = agent.calling.loader
     if watched and watched.workers and watched.stock:
@@ -128,6 +154,7 @@ def _dump(agent: State, original: Any, *arguments: Any) -> None:
         original(*arguments)
 
 
+@with_agent
 def _excepthook(agent: State, original: Any, kind: Any, error: Any, traceback: Any) -> None:
     starts.report_crash(error, traceback)
     original(kind, error, traceback)

@@ -30,6 +30,8 @@ _PLUMBING = (
     "stoker._worker",
     "stoker._backends",
     "stoker._protocol",
+    "stoker._util.events",
+    "stoker._util.patching",
     "torch.utils.data._utils.fetch",
     "concurrent",
 )

@@ -37,10 +37,6 @@ class _Ticket:
 
 
 def _arrive(stage: str, fields: dict[str, Any]) -> _Ticket:
-    from stoker._doctor.agent import patches
-
-    if stage == "opened" and trace.is_ours(fields["folder"]):
-        patches.activate(fields["folder"])
     if stage == "imported" and fields["module"] != "__main__":
         with contextlib.suppress(Exception):  # Unpickling would import it next, and then say why.
             importlib.import_module(fields["module"])
@@ -48,21 +44,8 @@ def _arrive(stage: str, fields: dict[str, Any]) -> _Ticket:
     return _Ticket(stage, fields)
 
 
-class Summons:
-    """A `worker_init_fn` that brings the agent to a worker that no hook has reached."""
-
-    def __init__(self, folder: str, function: Callable[[int], None] | None) -> None:
-        self._ticket = _Ticket("opened", {"folder": folder})
-        self._function = function
-
-    def __call__(self, worker: int) -> None:
-        if self._function is not None:
-            self._function(worker)
-
-
 def make_ticket(agent: State, watched: Watched) -> dict[str, Any]:
     return {
-        "folder": agent.folder,
         "loader": watched.number,
         "rank": agent.loop.rank,
         "parent": os.getpid(),
@@ -74,12 +57,13 @@ def make_ticket(agent: State, watched: Watched) -> dict[str, Any]:
     }
 
 
-def start_worker(agent: State, watched: Watched, start: Callable[[Any], Any], process: Any) -> None:
+def start_worker(agent: State, watched: Watched, start: Callable[[Any], Any], process: Any, activator: object) -> None:
+    """Stand in for `process.start()`. Unpickling `activator` starts the agent in the worker."""
     loader, members = watched.loader(), vars(process)
     fields = make_ticket(agent, watched)
     fields["module"] = type(places.leaf_dataset(loader.dataset)).__module__
     # Attributes are pickled in this order. Unpickling the target is what imports torch.
-    arranged = {"_stoker_opened": _Ticket("opened", fields), "_target": members.get("_target")}
+    arranged = {"_stoker_opened": activator, "_target": members.get("_target")}
     arranged |= {"_stoker_imported": _Ticket("imported", fields), **members}
     members.clear()
     members.update(arranged, _stoker_ticket=_Ticket("received", fields))
@@ -203,7 +187,7 @@ def _explain_unpicklable(agent: State, watched: Watched, error: Exception) -> No
     except Exception:
         last = tracker.last
         path, place = _locate(roots, lambda node: last is node.value or last is type(node.value))
-    text = f"{type(error).__name__}: {str(error)[:300]}"
+    text = trace.error_text(error)
     agent.send("unpicklable", loader=watched.number, text=text, path=path, place=place)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from stoker._doctor import trace
+from stoker._util import patching
 
 FLUSH_SECONDS = 0.25
 # Measuring a batch in detail takes a fraction of a millisecond. Where batches come faster than
@@ -80,6 +81,22 @@ class State:
 
 
 current: State | None = None
+patches = contextlib.ExitStack()  # Closing it takes all the agent's wrappers off.
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    patching.wrap(owner, name, around, patches)
+
+
+def with_agent(around: Callable[..., Any]) -> Callable[..., Any]:
+    """Pass a wrapper the agent before its other arguments, or skip it if there is none."""
+
+    def call(original: Any, /, *arguments: Any, **options: Any) -> Any:
+        if current is None:
+            return original(*arguments, **options)
+        return around(current, original, *arguments, **options)
+
+    return call
 
 
 def careful(function: _Function) -> _Function:
@@ -95,17 +112,6 @@ def careful(function: _Function) -> _Function:
             return None
 
     return cast(_Function, guarded)
-
-
-class Tally(dict[str, float]):
-    """Sums by name, since the last message."""
-
-    def __missing__(self, name: str) -> float:
-        return 0.0
-
-    def add(self, amounts: dict[str, float]) -> None:
-        for name, amount in amounts.items():
-            self[name] += amount
 
 
 class Spans:

@@ -1,5 +1,6 @@
 """Measures the insides of torch's loader: its fetchers, its sampling and its queue."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
@@ -8,8 +9,8 @@ from typing import Any
 
 from stoker._doctor.agent import state
 from stoker._doctor.agent.meter import Meter, meter_in_trainer
-from stoker._doctor.agent.state import State, careful
-from stoker._doctor.agent.wrapping import replace, wrap
+from stoker._doctor.agent.state import State, careful, with_agent, wrap
+from stoker._doctor.trace import error_text
 
 
 @careful
@@ -19,13 +20,13 @@ def install() -> None:
 
     for fetcher in torch_private.stock_fetchers():
         wrap(fetcher, "__init__", _create_fetcher)
-        replace(fetcher, "fetch", _metered_fetch)
-    replace(*torch_private.stock_sampling(), _timed_sampling)
+        wrap(fetcher, "fetch", _metered_fetch)
+    wrap(*torch_private.stock_sampling(), _timed_sampling)
     wrap(*torch_private.stock_pinning(), _pin)
     if state.current and state.current.ticket:
-        replace(ForkingPickler, "dumps", _watched_dumps)
+        wrap(ForkingPickler, "dumps", _watched_dumps)
     else:
-        replace(ForkingPickler, "loads", _timed_loads)
+        wrap(ForkingPickler, "loads", _timed_loads)
 
 
 class _Dataset:
@@ -63,6 +64,7 @@ class _Stream:
         return item
 
 
+@with_agent
 def _create_fetcher(agent: State, original: Any, fetcher: Any, *arguments: Any) -> None:
     original(fetcher, *arguments)
     _attach(agent, fetcher)
@@ -87,23 +89,20 @@ def _attach(agent: State, fetcher: Any) -> None:
     fetcher._stoker_meter = meter, fetcher.auto_collation and not whole
 
 
-def _metered_fetch(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def fetch(fetcher: Any, keys: Any) -> Any:
-        meter, by_sample = fetcher.__dict__.get("_stoker_meter", (None, False))
-        if meter is None or meter.agent is not state.current:
+def _metered_fetch(original: Callable[[Any, Any], Any], fetcher: Any, keys: Any) -> Any:
+    meter, by_sample = fetcher.__dict__.get("_stoker_meter", (None, False))
+    if meter is None or meter.agent is not state.current:
+        return original(fetcher, keys)
+    listed = fetcher.auto_collation and type(keys) is list
+    if (listed or not fetcher.auto_collation) and meter.begin_quickly():
+        try:
+            if by_sample:
+                return original(fetcher, meter.tracking(keys))
+            meter.whole_batch(keys, listed)
             return original(fetcher, keys)
-        listed = fetcher.auto_collation and type(keys) is list
-        if (listed or not fetcher.auto_collation) and meter.begin_quickly():
-            try:
-                if by_sample:
-                    return original(fetcher, meter.tracking(keys))
-                meter.whole_batch(keys, listed)
-                return original(fetcher, keys)
-            finally:
-                meter.end_quickly(len(keys) if listed else 1)
-        return _fetch_in_detail(original, fetcher, keys, meter)
-
-    return fetch
+        finally:
+            meter.end_quickly(len(keys) if listed else 1)
+    return _fetch_in_detail(original, fetcher, keys, meter)
 
 
 def _fetch_in_detail(original: Any, fetcher: Any, keys: Any, meter: Meter) -> Any:
@@ -127,35 +126,23 @@ def _fetch_in_detail(original: Any, fetcher: Any, keys: Any, meter: Meter) -> An
         meter.end(meter.streamed - streamed if meter.is_stream else len(batch) or 1)
 
 
-def _timed(name: str) -> Callable[[Any], Any]:
-    def make(original: Any) -> Any:
-        def timed(*arguments: Any, **options: Any) -> Any:
-            watched = state.current and state.current.in_detail
-            if not watched or state.current.calling.loader is not watched:  # type: ignore[union-attr]
-                return original(*arguments, **options)
-            started = monotonic()
-            try:
-                return original(*arguments, **options)
-            finally:
-                watched.totals[name] += monotonic() - started
-
-        return timed
-
-    return make
+def _timed(name: str, original: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Add a call's time to the total `name`, if its batch is being measured in detail."""
+    agent = state.current
+    if not (agent and (watched := agent.in_detail)) or agent.calling.loader is not watched:
+        return original(*arguments, **options)
+    started = monotonic()
+    try:
+        return original(*arguments, **options)
+    finally:
+        watched.totals[name] += monotonic() - started
 
 
-_timed_loads = _timed("unpickle")
+_timed_loads = functools.partial(_timed, "unpickle")
+_timed_sampling = functools.partial(_timed, "sampler")
 
 
-def _timed_sampling(original: Any) -> Any:
-    timed = _timed("sampler")(original)
-
-    def next_index(iterator: Any) -> Any:
-        return (timed if state.current and state.current.in_detail else original)(iterator)
-
-    return next_index
-
-
+@with_agent
 def _pin(agent: State, original: Any, *arguments: Any, **options: Any) -> Any:
     """With workers, pinning has a thread of its own, which serves the loader last asked."""
     calling = agent.calling
@@ -170,18 +157,14 @@ def _pin(agent: State, original: Any, *arguments: Any, **options: Any) -> Any:
         watched.totals["pin"] += monotonic() - started
 
 
-def _watched_dumps(original: Any) -> Any:
-    def dumps(*arguments: Any, **options: Any) -> Any:
-        agent = state.current
-        if not (agent and agent.ticket) or threading.current_thread().name != "QueueFeederThread":
-            return original(*arguments, **options)
-        try:
-            return original(*arguments, **options)
-        except Exception as error:  # The queue drops the batch, and the loop waits for ever.
-            text = f"{type(error).__name__}: {str(error)[:300]}"
-            agent.send("lost_batch", loader=agent.ticket["loader"], text=text)
-            raise
-        finally:
-            agent.sending_seconds = thread_time()  # This thread does nothing but send.
-
-    return dumps
+@with_agent
+def _watched_dumps(agent: State, original: Any, *arguments: Any, **options: Any) -> Any:
+    if not agent.ticket or threading.current_thread().name != "QueueFeederThread":
+        return original(*arguments, **options)
+    try:
+        return original(*arguments, **options)
+    except Exception as error:  # The queue drops the batch, and the loop waits for ever.
+        agent.send("lost_batch", loader=agent.ticket["loader"], text=error_text(error))
+        raise
+    finally:
+        agent.sending_seconds = thread_time()  # This thread does nothing but send.

@@ -26,7 +26,7 @@ class Report:
         return text.render(self._as_json())
 
     def _repr_html_(self) -> str:
-        return page.fragment(self._as_json(), self._run)
+        return page.render(self._as_json(), self._run, whole_document=False)
 
     def _as_json(self) -> dict[str, Any]:
         names = ("code", "message", "file", "line", "evidence", "fix")
