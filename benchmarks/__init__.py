@@ -1,0 +1,1 @@
+"""stoker's benchmarks. `python -m benchmarks --help` lists them."""

@@ -1,0 +1,60 @@
+"""Run one of stoker's benchmarks (Linux). Figures are medians of interleaved rounds."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from pathlib import Path
+
+from benchmarks.harness import Bench
+
+# command -> its module, and what it measures
+COMMANDS = {
+    "loader": ("loader.speed", "speed and memory on each job, against other loaders"),
+    "chart": ("loader.chart", "draw the results of `loader --json` as an SVG"),
+    "trainer-cpu": ("loader.trainer_cpu", "the training process's CPU time a batch"),
+    "many-workers": ("loader.many_workers", "how busy 4 to 32 workers are kept"),
+    "start": ("loader.start", "the wait for the first batch under DDP"),
+    "guards": ("loader.guards", "the guards' share of the CPU time"),
+    "resume": ("loader.resume", "the time to resume deep in an epoch"),
+    "soak": ("loader.soak", "200 epochs while workers are killed"),
+    "mix": ("mixing.mix", "Mix with 1 to 1,000 sources"),
+    "zip": ("mixing.zip", "Zip against two loaders read in turn"),
+    "storage": ("storage.speed", "caches, packs and Windows, against files and other stores"),
+    "storage-memory": ("storage.scale", "memory with 440,000 samples and five million records"),
+    "ray": ("ray_backend.speed", "the Ray back end against the local one and Ray Data"),
+    "ray-trainer-cpu": ("ray_backend.trainer_cpu", "the CPU time that batches from Ray cost"),
+    "scripts": ("scripts.speed", "five unchanged scripts, before and after `stoker run`"),
+    "training": ("training.speed", "whole training steps of small models"),
+    "gpu": ("training.gpu", "ResNet-50's steps a second"),
+    "doctor": ("doctor.overhead", "how much `stoker doctor` slows a run"),
+}
+
+
+def main() -> int:
+    top = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    # Only the chosen module is imported, since each needs other libraries.
+    chosen, rest = top.parse_known_args()
+    module = importlib.import_module(f"benchmarks.{COMMANDS[chosen.command][0]}")
+    parser = argparse.ArgumentParser(f"{top.prog} {chosen.command}", description=module.__doc__)
+    Bench.add_arguments(parser)
+    if hasattr(module, "add_arguments"):
+        module.add_arguments(parser)
+    options = parser.parse_args(rest)
+    if options.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+
+    search = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
+    os.environ.update(PYTHONPATH=os.pathsep.join(filter(None, search)), GLOO_SOCKET_IFNAME="lo")
+    warnings.filterwarnings("ignore", "This DataLoader will create|.set_vital|The loop spends")
+    return module.run(Bench(options)) or 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

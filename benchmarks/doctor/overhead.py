@@ -1,0 +1,115 @@
+"""How much `stoker doctor` slows a run: the same loops, with and without it.
+
+The loops have no training step and start their workers anew, so the loader and the doctor's own
+process compete for every core. That is the doctor's worst case. A few percent would drown in a
+shared machine's noise, so the two runs take turns of a fifth of a second, each stopped meanwhile.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks.harness import (
+    Bench,
+    Figures,
+    add_jobs,
+)
+from benchmarks.workloads import JOBS
+
+TURN = 0.2
+CASES = [
+    (loader, job, workers)
+    for loader in ("stock", "stoker")
+    for job, workers in (("windows", 0), ("windows", 2), ("features", 2), ("photos", 2))
+]
+
+
+def read(loader, batches: int, seconds: float) -> int:
+    """Stop at whichever limit comes first, and return the number of batches."""
+    end = time.monotonic() + seconds
+    epochs = itertools.chain.from_iterable(itertools.repeat(loader))
+    return next(n for n, _ in enumerate(epochs, 1) if n == batches or time.monotonic() > end)
+
+
+def serve() -> None:
+    """Run each loop that standard input asks for."""
+    import torch
+
+    import stoker
+
+    classes = {"stock": torch.utils.data.DataLoader, "stoker": stoker.DataLoader}
+    datasets = {job: JOBS[job][0]() for job in sorted({job for _, job, _ in CASES})}
+    loaders = {
+        (name, job, workers): classes[name](datasets[job], JOBS[job][1], True, num_workers=workers)
+        for name, job, workers in CASES
+    }
+    for line in sys.stdin:
+        case, batches, seconds = json.loads(line)
+        print(read(loaders[tuple(case)], batches, seconds), flush=True)
+
+
+@contextlib.contextmanager
+def server(*prefix: str) -> Iterator[subprocess.Popen]:
+    command = [sys.executable, *prefix, __file__]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            os.killpg(process.pid, signal.SIGCONT)
+            process.communicate()
+
+
+def in_turns(servers: list[subprocess.Popen], *request) -> list[tuple[int, float]]:
+    """Return the batches that each server read, and the seconds for which it ran."""
+    seconds, batches = dict.fromkeys(servers, 0.0), {}
+    for process in servers:
+        os.killpg(process.pid, signal.SIGSTOP)
+        print(json.dumps(request), file=process.stdin, flush=True)
+    while waiting := [process for process in servers if process not in batches]:
+        for process in waiting:
+            start = time.perf_counter()
+            os.killpg(process.pid, signal.SIGCONT)
+            if select.select([process.stdout], [], [], TURN)[0]:
+                batches[process] = int(process.stdout.readline())
+            os.killpg(process.pid, signal.SIGSTOP)
+            seconds[process] += time.perf_counter() - start
+    return [(batches[process], seconds[process]) for process in servers]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_jobs(parser, ["windows", "features", "photos"])
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each loop, roughly")
+
+
+def _compare(servers: list[subprocess.Popen], case: tuple[str, str, int], count: int) -> Figures:
+    (_, plain), (_, slowed) = in_turns(servers, case, count, 600)
+    return {"rate": count * JOBS[case[1]][1] / plain, "slowed": slowed / plain}
+
+
+def run(bench: Bench) -> None:
+    for job in ("features", "photos"):
+        JOBS[job][0]()  # Writes the job's files.
+    with server() as alone, server("-m", "stoker", "doctor") as watched:
+        both, measures = [alone, watched], {}
+        in_turns(both, CASES[0], 1, 0)
+        for case in [case for case in CASES if case[1] in bench.options.jobs]:
+            (count, seconds), _ = in_turns(both, case, 0, 1.5)
+            count = 2 * round(count / seconds * bench.options.seconds / 2 + 0.5)
+            measures[", ".join(map(str, case))] = partial(_compare, both, case, count)
+        runs = bench.interleave(measures)
+    columns = {"rate": "samples/s", "slowed": "time with the doctor"}
+    bench.report("loader, job, workers", runs, columns)
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,1 @@
+"""The `imagenet` jobs, rewritten for other libraries."""

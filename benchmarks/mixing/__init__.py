@@ -1,0 +1,1 @@
+"""Benchmarks of `Mix` and `Zip`."""

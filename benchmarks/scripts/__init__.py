@@ -1,0 +1,1 @@
+"""Five scripts with a loading problem each, and the benchmark that runs them."""

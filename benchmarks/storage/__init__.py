@@ -1,0 +1,1 @@
+"""Benchmarks of caches, packs, `Records` and `Windows`."""
