@@ -15,17 +15,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stoker._cli.arguments import checked
-from stoker._doctor import processes, trace
+from stoker._doctor import trace
 from stoker._doctor.agent.startup import HOOK
 from stoker._doctor.findings.finding import counted
 from stoker._doctor.findings.verdict import ENOUGH_SECONDS, has_enough_evidence
 from stoker._doctor.report import Report, page, text
-from stoker._launch.process import is_alive
 from stoker._doctor.run import Run
 from stoker._doctor.watch import TICK, Watch
 from stoker._launch import target
 from stoker._launch.hooks import hooked_environment
-from stoker._launch.process import CommandProcess, end_processes
+from stoker._launch.process import CommandProcess, end_processes, is_alive
 from stoker._util.errors import StokerError
 
 _HUNG_STATUS = 124  # As `timeout` has it.

@@ -1,18 +1,16 @@
 """`stoker run`: a command in whose every Python process torch's DataLoader is stoker's."""
 
 import argparse
-import contextlib
 import json
 import os
 from collections.abc import Sequence
 
 from stoker._cli.arguments import checked, number_or_text, threads
 from stoker._integrations.install import HOOK
-from stoker._launch.options import OPTIONS_VARIABLE, is_disabled, run_options
 from stoker._launch import target
 from stoker._launch.hooks import hooked_environment
+from stoker._launch.options import OPTIONS_VARIABLE, is_disabled, run_options
 from stoker._launch.process import become
-from stoker._launch.options import is_disabled
 from stoker._util.sizes import parse_bytes
 
 _share = checked(float, lambda share: 0 <= share <= 1, "a share from 0 to 1, such as 0.2")

@@ -13,17 +13,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from stoker._loader import data_loader
-from stoker._loader.zip import Zip
-from stoker._doctor import processes, trace
+from stoker._doctor import trace
 from stoker._doctor.agent import loaders, patches
-from stoker._rng.generators import GLOBALS, preserved
 from stoker._doctor.report import Report
-from stoker._launch.process import is_alive
 from stoker._doctor.run import Run
 from stoker._doctor.watch import TICK, Watch
 from stoker._inspect.objects import attributes
-from stoker._launch.process import end_processes
+from stoker._launch.process import end_processes, is_alive
+from stoker._loader import data_loader
+from stoker._loader.zip import Zip
 from stoker._rng import generators
 from stoker._util import torch_private
 
@@ -52,7 +50,7 @@ def doctor(loader: DataLoader[Any] | Zip) -> Report:
         trace.prepare(folder)
         watcher = _Watcher(run, folder)
         parts = loader._loaders if isinstance(loader, Zip) else [loader]
-        with preserved(_generators(parts)), watcher.watching(), patches.activated(folder, *parts):
+        with _same_draws_afterwards(parts), watcher.watching(), patches.activated(folder, *parts):
             try:
                 _read(loader, watcher)
             except _Stop:

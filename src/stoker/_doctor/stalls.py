@@ -6,8 +6,8 @@ from typing import Any
 import psutil
 
 from stoker._doctor.processes import Traced, cpu_seconds
-from stoker._launch.process import is_alive
 from stoker._doctor.run import Message, Run, Stall
+from stoker._launch.process import is_alive
 from stoker._system.stacks import waits_on_own_lock
 
 HANG_SECONDS = 30.0  # With no progress for this long, the run is ended.

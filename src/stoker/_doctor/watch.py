@@ -7,9 +7,9 @@ import psutil
 
 from stoker._doctor import processes, trace
 from stoker._doctor.processes import Traced
-from stoker._launch.process import is_alive
 from stoker._doctor.run import Message, Run
 from stoker._doctor.stalls import StallWatch
+from stoker._launch.process import is_alive
 from stoker._system.host import available_memory, memory_limit
 
 TICK = 0.25
@@ -186,6 +186,5 @@ class Watch:
             # Ranks that are bound to cores of their own each report only those.
             cores = loader.info["cores"]
             cores = allowed if allowed == cores * len(self._stalls) else min(cores, allowed)
-            loader.crowding.add({"looks": 1, "threads": threads, "processes": busy, "cores": cores}
-            )
+            loader.crowding.add({"looks": 1, "threads": threads, "processes": busy, "cores": cores})
         self._next_count = now + _COST_RATIO * (time.thread_time() - started)

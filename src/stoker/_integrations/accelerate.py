@@ -12,10 +12,8 @@ from typing import Any
 import torch.utils.data
 from torch.utils.data import DistributedSampler
 
-from stoker._loader.data_loader import DataLoader
-from stoker._loader.zip import Zip
-from stoker._sampling.mix import Mix
 from stoker._integrations.adoption import is_adopted
+from stoker._loader.data_loader import DataLoader
 from stoker._sampling.samplers import sharder, shuffles
 from stoker._util.errors import warn
 from stoker._util.patching import divert, wrap

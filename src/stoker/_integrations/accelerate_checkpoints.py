@@ -13,8 +13,6 @@ from typing import Any
 import torch
 
 from stoker._loader.data_loader import DataLoader
-from stoker._loader.zip import Zip
-from stoker._sampling.mix import Mix
 from stoker._util.patching import attribute_set, divert
 
 

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from stoker._inspect.walk import package_of
+from stoker._integrations import lightning_checkpoints
 from stoker._loader.data_loader import DataLoader
 from stoker._loader.zip import Zip
 from stoker._sampling.mix import Mix
-from stoker._integrations import lightning_checkpoints
-from stoker._inspect.walk import package_of
 from stoker._util.patching import divert, wrap
 
 
@@ -63,5 +63,7 @@ def _reduce(reduce: Callable[..., Any], combined: Any, protocol: int) -> Any:
     reduced = reduce(combined, protocol)
     state = reduced[2]
     if isinstance(state, dict) and "iterators" in state:
-        state["iterators"] = [None if package_of(type(one)) == "stoker" else one for one in state["iterators"]]
+        state["iterators"] = [
+            None if package_of(type(one)) == "stoker" else one for one in state["iterators"]
+        ]
     return reduced

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker._integrations.adoption import is_adopted
-from stoker._launch.options import is_disabled
 from stoker._integrations.lightning_places import Tracker, is_ours, stateful_loaders
 from stoker._launch.options import is_disabled
 from stoker._util.errors import StokerError, warn

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from stoker._loader.data_loader import DataLoader
-from stoker._loader.zip import Zip
-from stoker._sampling.mix import Mix
 from stoker._integrations.adoption import is_adopted
 from stoker._integrations.rank_records import RankRecords
+from stoker._loader.data_loader import DataLoader
+from stoker._loader.zip import Zip
 
 Places = dict[int, dict[str, Any]]  # By the loader's number among the training loaders.
 _BYTES_A_STEP = 1 << 18  # Larger places are posted less often.

@@ -28,7 +28,6 @@ from stoker._sampling.passes import assumed_pass
 from stoker._sampling.source_batches import SourceBatches, index_sampler_for
 from stoker._transport.device import OnDevice
 from stoker._util import events, torch_private
-from stoker._launch.options import is_disabled
 from stoker._util.errors import StokerError
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)

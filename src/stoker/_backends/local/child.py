@@ -204,7 +204,9 @@ def start_process(method: str, target: Callable[..., None], *arguments: Any) -> 
     config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
     # Without these names multiprocessing does not run the script again. stoker decides that.
     script = vars(sys.modules["__main__"])
-    hidden = {name: None for name in ("__spec__", "__file__") if method != "fork" and name in script}
+    hidden = {
+        name: None for name in ("__spec__", "__file__") if method != "fork" and name in script
+    }
     with (
         _starting,
         items_set(config, {"daemon": False}),

@@ -21,7 +21,7 @@ from stoker._backends.ray.paths import Place, places_of
 from stoker._protocol.messages import WorkerSpec
 from stoker._transport.classes import remember_origin
 from stoker._transport.serialization import INLINE_BYTES, storage_bytes
-from stoker._util.errors import StokerError, UnpicklableError
+from stoker._util.errors import StokerError
 from stoker._util.torch_private import collate_map, custom_collate_types
 
 _MOST_DATASETS_SEARCHED = 64

@@ -86,7 +86,9 @@ def on_loopback() -> Iterator[None]:
     """
     from ray._private import node, ray_constants
 
-    if not hasattr(node.Node, "start_api_server") or not hasattr(ray_constants, "ENABLE_RAY_CLUSTER"):
+    if not hasattr(node.Node, "start_api_server") or not hasattr(
+        ray_constants, "ENABLE_RAY_CLUSTER"
+    ):
         raise StokerError(f"Ray {ray.__version__} cannot be kept off the network; call ray.init")
     variables = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
     with (

@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from stoker import StokerError
 from stoker._cli.demo import race
 from stoker._system.host import usable_cores

@@ -14,18 +14,10 @@ from stoker._doctor.agent.lines import keeper
 from stoker._doctor.agent.loaders import Watched
 from stoker._doctor.agent.release import LARGE_BATCH
 from stoker._doctor.agent.starts import explain_refusal, weigh_dataset
-from stoker._doctor.agent.state import (
-    FLUSH_SECONDS,
-    QUICK,
-    Spans,
-    State,
-    careful,
-    detail_gap
-)
+from stoker._doctor.agent.state import FLUSH_SECONDS, QUICK, Spans, State, careful, detail_gap
 from stoker._doctor.agent.steps import Rounds, batch_bytes, first_part
-from stoker._doctor.trace import WAIT_IS_START, WAIT_LOADER, WAIT_SINCE
+from stoker._doctor.trace import WAIT_IS_START, WAIT_LOADER, WAIT_SINCE, Tally
 from stoker._system.host import auto_workers
-from stoker._doctor.trace import Tally
 from stoker._system.memory import anonymous_bytes
 from stoker._util.errors import LoaderTimeoutError, StokerError
 

@@ -13,14 +13,7 @@ from stoker._doctor.agent.copies import Copies
 from stoker._doctor.agent.growth import Growth
 from stoker._doctor.agent.loaders import Watched
 from stoker._doctor.agent.profiler import Profiler
-from stoker._doctor.agent.state import (
-    FLUSH_SECONDS,
-    QUICK,
-    Spans,
-    State,
-    careful,
-    detail_gap
-)
+from stoker._doctor.agent.state import FLUSH_SECONDS, QUICK, Spans, State, careful, detail_gap
 from stoker._doctor.trace import (
     KEY_IS_COLLATING,
     WORK_IS_BATCH,
@@ -28,11 +21,11 @@ from stoker._doctor.trace import (
     WORK_LOADER,
     WORK_SINCE,
     Sighting,
+    Tally,
 )
 from stoker._guards.cloned_generators import GeneratorWatch
 from stoker._guards.repeats import STREAM_DIGESTS, digest
 from stoker._inspect.objects import is_a
-from stoker._doctor.trace import Tally
 from stoker._system.memory import anonymous_bytes
 
 _EXACT = 2**53  # A board holds numbers as floats.

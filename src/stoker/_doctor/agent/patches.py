@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from stoker._doctor import trace
 from stoker._doctor.agent import engine, loaders, loop, starts, state, stock
 from stoker._doctor.agent.state import State, careful, with_agent, wrap
-from stoker._doctor import trace
 from stoker._inspect.objects import package_of
 from stoker._util import events
 

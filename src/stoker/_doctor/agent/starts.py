@@ -57,7 +57,9 @@ def make_ticket(agent: State, watched: Watched) -> dict[str, Any]:
     }
 
 
-def start_worker(agent: State, watched: Watched, start: Callable[[Any], Any], process: Any, activator: object) -> None:
+def start_worker(
+    agent: State, watched: Watched, start: Callable[[Any], Any], process: Any, activator: object
+) -> None:
     """Stand in for `process.start()`. Unpickling `activator` starts the agent in the worker."""
     loader, members = watched.loader(), vars(process)
     fields = make_ticket(agent, watched)
