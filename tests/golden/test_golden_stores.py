@@ -98,6 +98,18 @@ def test_pickled_records():
     assert_same(vars(reading), vars(golden.Readings()[3]))
 
 
+@needs_proc
+def test_other_pickled_objects():
+    mix = unpickled("objects/mix")
+    assert whole(mix) == [0, 1, 2, 3, 10, 11, 12, 13]
+    assert torch.cat(list(unpickled("objects/loader"))).tolist() == whole(mix)
+    assert [step[1].tolist() for step in unpickled("objects/zip")] == [[0, 1], [2, 3]]
+    assert unpickled("objects/stats").samples == 8
+    assert_same(whole(unpickled("objects/packed-by-url")), golden.rows())
+    expected = stoker.Packed("pack").shard_sampler(seed=3)
+    assert list(unpickled("objects/shard-sampler")) == list(expected)
+
+
 def test_pickled_windows():
     table, windows = torch.tensor(golden.TABLE).float(), unpickled("windows")
     expected = [(table[at : at + 4], table[at + 5, [2, 0]]) for at in (0, 2, 8, 10, 12, 14)]

@@ -95,14 +95,14 @@ def test_spawned_workers_can_use_cuda_after_the_script_asked_for_it(tmp_path):
     ("method", "way"),
     [
         ("spawn", pool.StartMethod.SPAWN),
-        ("forkserver", pool.StartMethod.TEMPLATE),
+        ("forkserver", pool.StartMethod.FORK_SERVER),
         ("fork", pool.StartMethod.FORK),
     ],
 )
 def test_macos_forks_only_when_asked_to(monkeypatch, method, way):
     monkeypatch.setattr(pool, "sys", types.SimpleNamespace(platform="darwin"))
     resources = pool.PoolResources(platform_named("portable"))
-    assert pool.way_for(multiprocessing.get_context(method), resources) is way
+    assert pool.start_method_for(multiprocessing.get_context(method), resources) is way
 
 
 def as_on_macos(monkeypatch):

@@ -11,7 +11,7 @@ class UnsendableKeys(Exception):
 
 
 class Pool(Protocol):
-    """Owns `size` processes, each running a `Runner` over the same jobs."""
+    """Owns `size` processes, each running a `WorkerLoop` over the same specs."""
 
     size: int
     slots: SlotPool | None  # None if workers share no memory with the trainer.
@@ -35,7 +35,7 @@ class Pool(Protocol):
         """End a process and drop its commands. The next command goes to a new one."""
 
     def activity(self, process: int) -> list[tuple[int, int]]:
-        """The (task, row) pairs that a process is busy with; see `Board`."""
+        """The (task, row) pairs that a process is busy with; see `WorkerStatus`."""
 
     def stack(self, process: int) -> str:
         """Where a process stands, or "" if that cannot be learned."""

@@ -150,7 +150,7 @@ class Checkpointer:
         position = self._new_position(0 if previous is None else previous.following_epoch())
         if served is not None:
             position.cursors = [cursor.next_epoch() for cursor in served.cursors]
-        self._draw(position, served and (served.base_seed, served.round))
+        self._draw(position, (served.base_seed, served.round) if served else None)
         if previous is not None and served is None:
             self.resume.is_reseeded = position.base_seed == previous.base_seed
         return position

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 
 class Cursor(NamedTuple):
+    """The place of one copy of a stream, after some batch."""
+
     batches: int = 0  # Taken from this copy in this epoch.
     check: int | None = None  # Digest of the last item, to tell whether a replay is true.
     saved: Any = None  # The stream's own state, if it keeps one,

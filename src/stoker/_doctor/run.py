@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stoker._doctor.timeline import Timeline
-from stoker._doctor.trace import Sighting, Tally
+from stoker._doctor.trace import StackSample, Tally
 from stoker._guards.cloned_generators import GLOBAL_NAMES, DrawEvidence, RepeatedRandomness
 from stoker._guards.repeats import RepeatedStream
 
@@ -16,12 +16,12 @@ _MOST_ROUNDS = 64
 
 
 @dataclass
-class Share:
+class LoaderOnRank:
     """One loader on one rank: the loop's side, the loading side, and the lines that were seen."""
 
     loop: Tally = field(default_factory=Tally)
     fetch: Tally = field(default_factory=Tally)
-    lines: Counter[Sighting] = field(default_factory=Counter)
+    lines: Counter[StackSample] = field(default_factory=Counter)
 
     @property
     def waited(self) -> float:
@@ -34,9 +34,11 @@ class Share:
 
 @dataclass
 class Loader:
+    """All that was measured of one loader, over all ranks."""
+
     number: int
     info: Message
-    ranks: defaultdict[int, Share] = field(default_factory=lambda: defaultdict(Share))
+    ranks: defaultdict[int, LoaderOnRank] = field(default_factory=lambda: defaultdict(LoaderOnRank))
     phases: Tally = field(default_factory=Tally)
     crowding: Tally = field(default_factory=Tally)
     notes: dict[str, Message] = field(default_factory=dict)  # The first message of each kind.
@@ -52,6 +54,8 @@ class Loader:
 
 @dataclass
 class Rank:
+    """All that was measured of one training process."""
+
     loop: Tally = field(default_factory=Tally)
     rounds: dict[tuple[int, ...], Tally] = field(default_factory=dict)
     last_batch: float = 0.0
@@ -65,6 +69,8 @@ class Rank:
 
 @dataclass
 class Stall:
+    """A wait in which nothing made progress."""
+
     loader: int
     rank: int
     pid: int  # Of the process that is stuck.
@@ -81,6 +87,8 @@ class Stall:
 
 
 class Run:
+    """All that was measured of one command."""
+
     def __init__(self, command: str, has_step: bool = True) -> None:
         self.command = command
         self.has_step = has_step
@@ -113,8 +121,8 @@ class Run:
         elif loader := self.loaders.get(message.get("loader", -1)):
             _FOLDERS.get(kind, _fold_note)(loader, message)
             if kind == "fetch" and message["worker"] is not None:
-                lane = message["rank"], loader.number, message["worker"]
-                self.timeline.add(lane, message["spans"], message["time"], message["memory"])
+                track = message["rank"], loader.number, message["worker"]
+                self.timeline.add(track, message["spans"], message["time"], message["memory"])
 
     def _fold_loop(self, message: Message) -> None:
         rank = self.ranks[message["rank"]]
@@ -127,8 +135,8 @@ class Run:
             if tuple(order) in rank.rounds or len(rank.rounds) < _MOST_ROUNDS:
                 counts = rank.rounds.setdefault(tuple(order), Tally())
                 counts.add({"rounds": rounds, "together": together})
-        lane = message["rank"], None, None
-        self.timeline.add(lane, message["spans"], message["time"], message["memory"])
+        track = message["rank"], None, None
+        self.timeline.add(track, message["spans"], message["time"], message["memory"])
 
 
 def _fold_note(loader: Loader, message: Message) -> None:
@@ -139,7 +147,7 @@ def _fold_fetch(loader: Loader, message: Message) -> None:
     share, who = loader.ranks[message["rank"]], (message["rank"], message["worker"])
     share.fetch.add(message["totals"])
     for *sighting, weight in message["lines"]:
-        share.lines[Sighting(*sighting)] += weight
+        share.lines[StackSample(*sighting)] += weight
     if len(share.lines) > _MOST_LINES:
         share.lines = Counter(dict(share.lines.most_common(_MOST_LINES // 2)))
     oldest = loader.growth.get(who)

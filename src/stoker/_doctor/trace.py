@@ -37,7 +37,7 @@ class Tally(dict[str, float]):
             self[name] += amount
 
 
-class Sighting(NamedTuple):
+class StackSample(NamedTuple):
     """Where a loading thread was seen."""
 
     file: str  # The user's innermost, or "".
@@ -101,7 +101,7 @@ def forget(folder: str, pid: int) -> None:
             os.unlink(os.path.join(folder, f"{pid}.{suffix}"))
 
 
-class Board:
+class StatusPage:
     """The writing side of this process's board."""
 
     def __init__(self, folder: str) -> None:

@@ -22,6 +22,8 @@ _AWAY = 3.0
 
 
 class Watch:
+    """The doctor's view of a run that is under way."""
+
     def __init__(self, run: Run, folder: str, root: int) -> None:
         self.run, self._folder = run, folder
         self.traced: dict[int, Traced] = {}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stoker._backends.local.pool import LocalPool, PoolResources, StartMethod, way_for
+from stoker._backends.local.pool import LocalPool, PoolResources, StartMethod, start_method_for
 from stoker._backends.ray.pool import make_pool as make_ray_pool
 from stoker._engine.budget import budget_for
 from stoker._engine.engine import Engine
@@ -26,7 +26,7 @@ def make_engine(members: Sequence[LoaderSettings], loader_state: LoaderState) ->
     resources = loader_state.resources.get(platform.name) or PoolResources(platform)
     loader_state.resources[platform.name] = resources
     context = next((settings.context for settings in members if settings.context), None)
-    if way_for(context, resources) is StartMethod.FORK:
+    if start_method_for(context, resources) is StartMethod.FORK:
         for spec in specs:
             if spec.worker_init_fn is None or not _may_reopen(spec.worker_init_fn):
                 loader_state.notices.once("handles", fragile_handles(spec.roots()))

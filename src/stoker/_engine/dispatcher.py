@@ -24,9 +24,8 @@ from stoker._transport.serialization import INLINE_BYTES, deserialize
 from stoker._transport.slots import Slot
 from stoker._util.errors import StokerError, UnpicklableError
 from stoker._util.sizes import format_bytes
-from stoker._worker import wrappers
-from stoker._worker.failures import capture, failure_of, rebuild
-from stoker._worker.fetcher import find_misfits, sample_error_collation
+from stoker._worker import collation, wrappers
+from stoker._worker.failures import SampleError, capture, failure_of, rebuild
 from stoker._worker.misfits import Misfits
 
 
@@ -329,21 +328,15 @@ class EpochDispatcher:
 
     def _collate(self, batch: Batch, entry: _InFlight, samples: dict[int, Any]) -> Any:
         """A split batch whose rows do not lie in their slot as one."""
-        listed = list(samples.values())
+        misfits = Misfits() if self.spec.skips_errors else None
+        arguments = batch.keys, list(samples.values()), list(samples)
         try:
-            return default_collate(listed)
-        except Exception as error:
-            if self.spec.skips_errors:
-                found = find_misfits(self.spec, Misfits(), batch.keys, listed, list(samples))
-                gone = {skip.row for skip in found}
-                if 0 < len(gone) < len(samples):
-                    entry.misfits = sorted({*entry.misfits, *found})
-                    kept = {row: one for row, one in samples.items() if row not in gone}
-                    return self._collate(batch, entry, kept)
-            sample_error = sample_error_collation(
-                self.spec, error, batch.keys, listed, list(samples)
-            )
-            failure = capture(error, "in the DataLoader", sample_error.note)
+            value, entry.misfits = collation.collate(self.spec, misfits, *arguments)
+            if value is NotImplemented:  # It is too late for a substitute, so this raises.
+                collation.collate(self.spec, None, *arguments)
+            return value
+        except SampleError as failed:
+            failure = capture(failed.error, "in the DataLoader", failed.note)
         raise rebuild(failure)
 
     def abandon(self, workers_gone: bool) -> None:

@@ -19,6 +19,8 @@ _NO_ROWS: frozenset[int] = frozenset()
 
 
 class Epoch:
+    """One pass over a loader: its position, guards and statistics."""
+
     def __init__(
         self, settings: LoaderSettings, loader_state: LoaderState, served: Position | None = None
     ) -> None:

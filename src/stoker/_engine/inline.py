@@ -1,55 +1,58 @@
 """Loading in the training process itself, for `num_workers=0`."""
 
+import itertools
 import os
 from typing import Any
 
 from stoker._checkpoint.cursor import Cursor
 from stoker._engine.epoch import END, Epoch
 from stoker._engine.inline_stalls import InlineStalls
-from stoker._protocol.messages import Task
+from stoker._protocol.messages import Skip, Task
 from stoker._protocol.worker_status import WorkerStatus
 from stoker._sampling.sampler_iterator import IndexBatch
 from stoker._transport.device import Stager
 from stoker._transport.layout import weigh
 from stoker._util import events
 from stoker._worker.failures import SampleError, add_note, summary
-from stoker._worker.fetcher import Fetcher
-from stoker._worker.read_ahead import ReadAhead
+from stoker._worker.map_source import MapSource
 from stoker._worker.sample_guards import SampleGuards
-from stoker._worker.stream import StreamReader
+from stoker._worker.source import BatchSource
+from stoker._worker.stream_source import StreamSource
 
-_NOTHING = NotImplemented
 
+class InlinePool:
+    """The stand-in for workers, which runs their batch source as each batch is asked for.
 
-class InlineReader:
+    Nothing is loaded early, seeded or copied, and errors are not rebuilt, just as with torch.
+    """
+
     def __init__(self, epoch: Epoch, stager: Stager | None) -> None:
-        spec, loader_state = epoch.spec, epoch.loader_state
+        spec, loader_state, position = epoch.spec, epoch.loader_state, epoch.position
         self._epoch = epoch
-        self._spec = spec
         self._stager = stager
         self._pid = os.getpid()
         status = WorkerStatus(memoryview(bytearray(WorkerStatus.size(spec.threads))))
-        self._fetcher = Fetcher(spec, status, None)
-        self._watch = SampleGuards(
-            spec, loader_state.notices.once, loader_state.guards.trainer_leaks(spec)
-        )
+        leaks = loader_state.guards.trainer_leaks(spec)
+        self._guards = SampleGuards(spec, loader_state.notices.once, leaks)
         self._stalls = InlineStalls(spec, loader_state)
-        self._stream: StreamReader | None = None
+        self._stream: StreamSource | None = None
         self._batches = 0
         self._index_batch: IndexBatch | None = None
         self._is_continued = False  # A resumed stream draws as it would in an unbroken run.
-        if spec.is_stream:
-            self._stream = StreamReader(spec, status, self._fetcher.speedups, in_worker=False)
-            position = epoch.position
-            self._draws_before = loader_state.resume.continuation.draws
-            with loader_state.resume.continuation.in_force():
-                self._stream.open(position.cursors[0] if position.is_restored else None)
-            self._is_continued = bool(loader_state.resume.continuation)
-            self._undelivered = self._stream.batches - position.delivered
-            position.live_cursor = self.cursor
-        elif spec.threads > 1:
-            # They are idle between batches, so a fork finds none of them holding a lock.
-            self._fetcher.read_ahead = ReadAhead(spec.threads)
+        self._source: BatchSource
+        if epoch.order is not None:
+            # Its threads are idle between batches, so a fork finds none of them holding a lock.
+            self._source, self._pull = MapSource(spec, status, self._guards, None), epoch.order.pull
+            return
+        self._source = self._stream = StreamSource(spec, status, self._guards, None)
+        self._pull = itertools.repeat(IndexBatch(0, 0, spec.batch_size or 1, None, None)).__next__
+        continuation = loader_state.resume.continuation
+        self._draws_before = continuation.draws
+        with continuation.in_force():
+            self._stream.open(position.cursors[0] if position.is_restored else None)
+        self._is_continued = bool(continuation)
+        self._undelivered = self._stream.batches - position.delivered
+        position.live_cursor = self.cursor
 
     def next(self) -> Any:
         self._stalls.before_batch()
@@ -85,31 +88,26 @@ class InlineReader:
         return stream.cursor() if position.live_cursor else position.cursors[0]
 
     def _next(self) -> Any:
-        epoch, self._index_batch = self._epoch, None
+        epoch, speedups, self._index_batch = self._epoch, self._source.speedups, None
         if epoch.loader_state.notices.pending:
             epoch.loader_state.notices.flush()
-        if epoch.order is None:
-            index_batch: IndexBatch | None = IndexBatch(
-                0, 0, self._spec.batch_size or 1, None, None
-            )
-        else:
-            index_batch = self._index_batch = epoch.order.pull()
-        if index_batch is None:
+        if (index_batch := self._pull()) is None:
             return END
+        self._index_batch = index_batch
         for observer in events.observers:
-            observer.on_task_begin(self._spec.name, index_batch.keys)
+            observer.on_task_begin(epoch.spec.name, index_batch.keys)
         try:
-            with self._fetcher.speedups:
-                while (batch := self._deliver(index_batch)) is _NOTHING:
+            with speedups:
+                while (batch := self._deliver(index_batch)) is NotImplemented:
                     pass  # Every item of a stream's batch was skipped.
                 return batch
-        except SampleError as sample_error:
-            error = sample_error.error
-            add_note(error, sample_error.note)
+        except SampleError as failed:
+            error = failed.error
+            add_note(error, failed.note)
             if isinstance(error, StopIteration):
-                epoch.warn_of_stop_iteration(f"{sample_error.note} {summary(error)}")
+                epoch.warn_of_stop_iteration(f"{failed.note} {summary(error)}")
         finally:
-            if usage := self._fetcher.speedups.take_usage():
+            if usage := speedups.take_usage():
                 epoch.add_speedups(usage)
             for observer in events.observers:
                 observer.on_task_end()
@@ -119,33 +117,27 @@ class InlineReader:
             del error  # Or this frame and its traceback would keep each other alive.
 
     def _deliver(self, index_batch: IndexBatch) -> Any:
-        epoch, source = self._epoch, self._stream or self._fetcher
-        source.skips, self._fetcher.skips = [], []
+        epoch, stream = self._epoch, self._stream
         try:
-            batch, count = self._load(index_batch, index_batch.keys)
+            batch, count, skips = self._load(index_batch, index_batch.keys)
         except Exception:
             self._consume(index_batch)
             raise
-        if self._stream is not None and self._fetcher.skips:
-            self._stream.skip_rows(self._fetcher.skips)
-        if batch is _NOTHING and self._stream is not None:
-            if epoch.skipping is not None:
-                epoch.skipping.record(index_batch, source.skips, 0)
-            self._undelivered += not self._stream.ended
-            return END if self._stream.ended else _NOTHING
-        self._consume(index_batch)
-        skips, substitute = source.skips, False
+        if is_used := batch is not NotImplemented or stream is None:
+            self._consume(index_batch)
         if epoch.skipping is not None:
             epoch.skipping.record(index_batch, skips, count)
-            if substitute := batch is _NOTHING:
-                batch, count = self._substitute(index_batch)
-        if times := self._fetcher.take_source_times():
+        if stream is not None and not is_used:
+            self._undelivered += not stream.ended
+            return END if stream.ended else NotImplemented
+        if substitute := batch is NotImplemented:
+            batch, count = self._substitute(index_batch)
+        if times := self._source.take_source_times():
             epoch.add_source_times(times)
-        self._watch.after_batch(index_batch.keys)
+        self._guards.after_batch(index_batch.keys)
         if not self._batches % 64:
-            epoch.loader_state.stats.peak_bytes = max(
-                epoch.loader_state.stats.peak_bytes, weigh(batch)
-            )
+            stats = epoch.loader_state.stats
+            stats.peak_bytes = max(stats.peak_bytes, weigh(batch))
         self._batches += 1
         if self._stager is not None:
             batch = self._stager.finish(self._stager.start(batch, None))
@@ -160,63 +152,30 @@ class InlineReader:
         skipping, order = self._epoch.skipping, self._epoch.order
         assert skipping is not None and order is not None
         for keys in skipping.substitutes(later.keys for later in [order.peek()] if later):
-            self._fetcher.skips = []
-            batch, count = self._load(index_batch, keys)
-            if batch is not _NOTHING:
+            batch, count, _ = self._load(index_batch, keys)
+            if batch is not NotImplemented:
                 skipping.report_substitute(index_batch, keys)
                 return batch, count
         raise skipping.no_substitute(index_batch)
 
-    def _load(self, index_batch: IndexBatch, keys: Any) -> tuple[Any, int]:
-        spec, fetcher = self._spec, self._fetcher
-        size = len(keys) if spec.batched and type(keys) is list else index_batch.rows
-        task = Task(1, 0, index_batch.number, 0, keys, index_batch.position, size)
-        rows = None
-        if self._stream is not None:
-            samples = self._stream.take()
-            if not self._stream.is_whole(len(samples)):
-                return _NOTHING, 0
-        elif (batch := fetcher.fill(task)) is not NotImplemented:
-            return batch, size
-        else:
-            samples, rows = self._fetch(task)
-            if samples is NotImplemented or (fetcher.skips and rows == []):
-                return _NOTHING, 0
-        for observer in events.observers:
-            observer.on_task_fetched()
-        offered = len(samples) + len(fetcher.skips) if fetcher.by_sample or spec.is_stream else size
-        batch = fetcher.collate(task, samples if spec.batched else samples[0], rows)
-        return batch, offered - len(fetcher.skips)
-
-    def _fetch(self, task: Task) -> tuple[Any, list[int] | None]:
-        fetcher, threads = self._fetcher, self._fetcher.read_ahead
-        if fetcher.by_sample and threads is None and not self._spec.skips_errors:
-            samples: list[Any] = []
-            keys = iter(task.keys if self._spec.batched else [task.keys])
-            if self._batches < 2 and task.size > 1:
-                fetcher.extend(samples, [next(keys)])
-                self._watch.first_sample(samples[0])
-            fetcher.extend(samples, keys)
-            self._watch.all_samples()
-            return samples, None
-        if threads is not None:
-            threads.plan(fetcher.calls(task))
-        self._watch.before_threads()
+    def _load(self, index_batch: IndexBatch, keys: Any) -> tuple[Any, int, tuple[Skip, ...]]:
+        source = self._source
+        count = len(keys) if source.spec.batched and type(keys) is list else index_batch.rows
+        task = Task(1, 0, index_batch.number, 0, keys, index_batch.position, count)
         try:
-            if not fetcher.by_sample:
-                return fetcher.whole_batch(task), None
-            loaded = dict(fetcher.samples(task))
-            return list(loaded.values()), list(loaded)
+            if (batch := source.fill(task)) is NotImplemented:
+                samples, rows = source.fetch(task)
+                source.fetched()
+                batch, count = source.collate(task, samples, rows)
         finally:
-            if threads is not None:
-                threads.drop(lambda name: True)
-                self._watch.after_threads()
+            skips = source.finish(task)
+        return batch, count, skips
 
     def close(self) -> None:
         position = self._epoch.position
         self._stalls.close()
         if self._stream is not None:
             position.cursors[0], position.live_cursor = self.cursor(position.received()), None
-        if self._fetcher.read_ahead is not None and self._pid == os.getpid():
-            self._fetcher.read_ahead.close(wait=position.finished)
+        if self._pid == os.getpid():
+            self._source.close(wait=position.finished)
         self._epoch.close()

@@ -16,16 +16,18 @@ from stoker._engine.loader_state import LoaderState
 from stoker._engine.notices import log
 from stoker._engine.supervisor import stall_seconds
 from stoker._protocol.messages import WorkerSpec
-from stoker._worker.fetcher import Fetcher
-from stoker._worker.stream import StreamReader
+from stoker._worker.map_source import MapSource
+from stoker._worker.stream_source import StreamSource
 from stoker._worker.wrappers import describe_sample
 
 _LONGEST_TICK = 1.0
 _FRAMES_SHOWN = 12
 _DEBUGGERS = "bdb", "pdb", "pydevd", "_pydevd_bundle"
 # Each of these has the sample that it is loading in `key`, or the items so far in `items`.
-_LOADING = {one.__code__ for one in (Fetcher.extend, Fetcher.samples, Fetcher._get_in_thread)}
-_READING = {one.__code__ for one in (StreamReader.take, StreamReader.items)}
+_LOADING = {
+    one.__code__ for one in (MapSource._extend, MapSource.samples, MapSource._get_in_thread)
+}
+_READING = {one.__code__ for one in (StreamSource.fetch, StreamSource._read)}
 
 
 class InlineStalls:
@@ -77,10 +79,8 @@ class InlineStalls:
                 continue  # A dataset may use a loader of its own.
             if frame.f_code in _READING:
                 count = names.get("count", len(names.get("items", ())))
-                return (
-                    f"reading item {count} of a batch from {type(self._spec.dataset).__name__}",
-                    0,
-                )
+                stream = type(self._spec.dataset).__name__
+                return f"reading item {count} of a batch from {stream}", 0
             if "key" in names:
                 doing = f"loading {describe_sample(self._spec.dataset, names['key'])}"
                 return doing, names.get("row", len(names.get("samples", ())))
@@ -111,6 +111,8 @@ def _debugs(frame: FrameType) -> bool:
 
 
 class _Watchdog(threading.Thread):
+    """The thread that looks at every watched loader in turn."""
+
     def __init__(self) -> None:
         super().__init__(name="stoker stalls", daemon=True)
         self.is_over = threading.Event()

@@ -12,7 +12,7 @@ import torch
 from stoker._engine.backends import make_engine
 from stoker._engine.engine import INTERRUPTED, Engine
 from stoker._engine.epoch import END, Epoch
-from stoker._engine.inline import InlineReader
+from stoker._engine.inline import InlinePool
 from stoker._engine.loader_state import LoaderState
 from stoker._engine.settings import LoaderSettings
 from stoker._guards.dataset_changes import ChangeWatch
@@ -37,7 +37,7 @@ class BatchIterator:
         self._loader_state = loader_state
         self._lent = lent
         self._engine: Engine | None = None
-        self._inline: InlineReader | None = None
+        self._inline: InlinePool | None = None
         self._stager: Stager | None = None
         self._epoch: Epoch | None = None
         self._handles: list[Any] = []
@@ -88,7 +88,7 @@ class BatchIterator:
                 settings.pin_memory, settings.pin_memory_device, settings.device, ahead
             )
         if not settings.spec.workers:
-            self._inline = InlineReader(epoch, self._stager)
+            self._inline = InlinePool(epoch, self._stager)
             return
         self._engine, number = self._lent or (
             self._engine or make_engine([settings], self._loader_state),

@@ -10,6 +10,8 @@ log = logging.getLogger("stoker")
 
 
 class Notices:
+    """The warnings that are due, and the topics of those already given."""
+
     def __init__(self) -> None:
         self.pending: deque[str] = deque()
         self._topics: set[Hashable] = set()

@@ -225,7 +225,7 @@ class Scheduler:
 
     def done(self, result: Done) -> Batch:
         if self.tasks[result.task][0].mode == Mode.PROBE:
-            self.sized(Sized(result.task, 0, False, False))
+            self.sized(Sized(result.task))
         task, batch = self.tasks.pop(result.task)
         batch.results[task.part] = result
         batch.running -= 1
@@ -246,7 +246,7 @@ class Scheduler:
     def exclude(self, task: Task, row: int) -> None:
         """Go on without a row that kills its worker."""
         if task.mode == Mode.PROBE:
-            self.sized(Sized(task.id, 0, False, False))
+            self.sized(Sized(task.id))
         task = self.tasks[task.id][0]
         self.amend(task._replace(excluded=(*task.excluded, row)))
 

@@ -79,6 +79,8 @@ def index_sampler_of(loader: DataLoader[Any]) -> Any:
 
 @dataclass(frozen=True)
 class LoaderSettings:
+    """The checked settings of one epoch."""
+
     spec: WorkerSpec
     index_sampler: Any
     generator: torch.Generator | None

@@ -142,14 +142,14 @@ class Skipping:
         self._substitutes += 1
         self._loader_state.notices.once(
             "substitute",
-            f"Every sample of batch {index_batch.number} was skipped. So that all ranks keep the same "
-            f"number of batches, {describe_batch(keys)} is repeated as its substitute.",
+            f"Every sample of batch {index_batch.number} was skipped. So that all ranks keep the "
+            f"same number of batches, {describe_batch(keys)} is repeated as its substitute.",
         )
 
     def no_substitute(self, index_batch: IndexBatch) -> StokerError:
         return StokerError(
-            f"every sample of batch {index_batch.number} failed, and so did all that were tried as its "
-            f"substitute.\n{self._summary()}"
+            f"every sample of batch {index_batch.number} failed, and so did all that were tried "
+            f"as its substitute.\n{self._summary()}"
         )
 
 

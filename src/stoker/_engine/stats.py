@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class SourceStats:
+    """Totals for one source of a Mix."""
+
     samples: int = 0
     seconds: float = 0.0  # Inside the source's `__getitem__`, over all workers.
 

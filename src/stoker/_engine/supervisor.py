@@ -30,6 +30,8 @@ def stall_seconds() -> float:
 
 
 class Supervisor:
+    """The judge of a pool's deaths and stalls."""
+
     def __init__(self, pool: Pool, owners: dict[int, EpochDispatcher]) -> None:
         """`owners` has the dispatcher of every unanswered task."""
         self._pool = pool

@@ -29,6 +29,8 @@ def settings_in_zip(loaders: list[StockLoader[Any]]) -> list[LoaderSettings]:
 
 
 class ZipIterator:
+    """What `iter()` of a Zip returns."""
+
     def __init__(
         self,
         loaders: dict[Any, StockLoader[Any]],
@@ -215,4 +217,6 @@ class ZipIterator:
 
 @dataclasses.dataclass
 class _Failed:
+    """A stand-in for a batch that raised."""
+
     errors: list[Exception]  # Popped to be raised, so that no frame keeps the exception alive.

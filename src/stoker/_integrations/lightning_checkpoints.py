@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker._integrations.adoption import is_adopted
-from stoker._integrations.lightning_places import Tracker, is_ours, stateful_loaders
+from stoker._integrations.lightning_places import PositionTracker, is_ours, stateful_loaders
 from stoker._launch.options import is_disabled
 from stoker._util.errors import StokerError, warn
 from stoker._util.patching import attribute_set, wrap
@@ -30,7 +30,7 @@ def adapt(fit_loop: Any, fetchers: Any) -> None:
     wrap(for_steps_that_fetch, "__next__", _hand_to_step)
 
 
-def _tracker_of(combined: Any) -> Tracker | None:
+def _tracker_of(combined: Any) -> PositionTracker | None:
     return getattr(combined, "_stoker_tracker", None)
 
 
@@ -78,7 +78,9 @@ def _load(load: Callable[[Any], None], loop: Any) -> None:
     saved = vars(loop).pop("_stoker_saved", None)
     if not any(is_ours(loader) for _, loader in stateful_loaders(loop._combined_loader)):
         return load(loop)
-    loop._combined_loader._stoker_tracker = Tracker(loop, behind=_restore(load, loop, saved))
+    loop._combined_loader._stoker_tracker = PositionTracker(
+        loop, behind=_restore(load, loop, saved)
+    )
     return None
 
 

@@ -43,7 +43,7 @@ class _Mark(NamedTuple):
     epoch: Places  # If it does not.
 
 
-class Tracker:
+class PositionTracker:
     """Marks the places after every batch, since a checkpoint may be taken at any moment."""
 
     def __init__(self, loop: Any, behind: int) -> None:

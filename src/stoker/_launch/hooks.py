@@ -40,7 +40,7 @@ def after_import(name: str, callback: Callable[[], object]) -> None:
     if name in sys.modules:
         _call(callback, f"the hook on {name}")
     else:
-        sys.meta_path.insert(0, _Finder(name, callback))
+        sys.meta_path.insert(0, _CallbackFinder(name, callback))
 
 
 def _resolve(hook: str) -> Any:
@@ -55,7 +55,9 @@ def _call(callback: Callable[[], object], name: str) -> None:
         print(f"stoker: {name} failed in process {os.getpid()}: {error!r}", file=sys.stderr)
 
 
-class _Finder:
+class _CallbackFinder:
+    """An import finder that wraps the loader of one module."""
+
     def __init__(self, name: str, callback: Callable[[], object]) -> None:
         self.name, self.callback = name, callback
 
@@ -66,15 +68,15 @@ class _Finder:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
                 if spec.loader is not None:
-                    spec.loader = _Loader(spec, self)  # type: ignore[assignment]
+                    spec.loader = _CallbackLoader(spec, self)  # type: ignore[assignment]
                 return spec
         return None
 
 
-class _Loader:
+class _CallbackLoader:
     """Stands in for a module's loader until the module runs. Looking a module up runs nothing."""
 
-    def __init__(self, spec: ModuleSpec, finder: _Finder) -> None:
+    def __init__(self, spec: ModuleSpec, finder: _CallbackFinder) -> None:
         self._spec, self._finder = spec, finder
         self._loader: Any = spec.loader
 

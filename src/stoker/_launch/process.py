@@ -17,7 +17,7 @@ from stoker._util.errors import StokerError
 _POSIX = os.name == "posix"
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _FORWARDED = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-_WITNESS = os.path.join(os.path.dirname(__file__), "signal_listener.py")
+_LISTENER = os.path.join(os.path.dirname(__file__), "signal_listener.py")
 
 
 def become(command: Sequence[str], environment: Mapping[str, str]) -> int:
@@ -58,15 +58,15 @@ class CommandProcess:
             self._restore_handlers()
             raise StokerError(f"cannot run {command[0]}: {error.strerror}") from None
         self.pid = self._process.pid
-        self._witness = _start_witness(self.pid) if _POSIX else None
+        self._listener = _start_listener(self.pid) if _POSIX else None
 
     def __enter__(self) -> "CommandProcess":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
-        if self._witness:
-            self._witness.communicate(b"\0")
+        if self._listener:
+            self._listener.communicate(b"\0")
         self._restore_handlers()
 
     @property
@@ -82,7 +82,7 @@ class CommandProcess:
             arrived = len(self.signals)
             if self._process.poll() is not None or time.monotonic() >= end:
                 return self._process.returncode
-            time.sleep(min(0.05, seconds))  # Also lets a group's signal reach the witness.
+            time.sleep(min(0.05, seconds))  # Also lets a group's signal reach the listener.
             for number in self.signals[self._forwarded : arrived]:
                 if _POSIX and not self._reached_group(number):
                     self._process.send_signal(number)
@@ -106,10 +106,10 @@ class CommandProcess:
         self.signals.append(number)
 
     def _reached_group(self, number: int) -> bool:
-        assert self._witness and self._witness.stdin and self._witness.stdout
+        assert self._listener and self._listener.stdin and self._listener.stdout
         try:
-            self._witness.stdin.write(bytes([number]))
-            return self._witness.stdout.read(1) == b"\1" and os.getpgid(self.pid) == os.getpgrp()
+            self._listener.stdin.write(bytes([number]))
+            return self._listener.stdout.read(1) == b"\1" and os.getpgid(self.pid) == os.getpgrp()
         except OSError:
             return False
 
@@ -136,10 +136,10 @@ def end_processes(processes: Sequence[psutil.Process], grace: float = 3.0) -> No
             time.sleep(0.02)
 
 
-def _start_witness(command: int) -> "subprocess.Popen[bytes]":
+def _start_listener(command: int) -> "subprocess.Popen[bytes]":
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
     try:
-        arguments = [sys.executable, "-I", "-S", _WITNESS, str(command)]
+        arguments = [sys.executable, "-I", "-S", _LISTENER, str(command)]
         return subprocess.Popen(arguments, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -269,6 +269,8 @@ class DataLoader(StockLoader[_Sample_co]):
 
 
 class _StandIn(weakref.ref[Any]):
+    """A weak reference to a framework's copy of a loader, which is left out of pickles."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 

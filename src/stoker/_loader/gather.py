@@ -13,7 +13,9 @@ from stoker._transport.serialization import SerializedBatch, deserialize, serial
 from stoker._util.errors import StokerError, warn
 
 
-class _Share(NamedTuple):
+class _RankValues(NamedTuple):
+    """One rank's values, and their places."""
+
     found: Places
     values: SerializedBatch
 
@@ -21,7 +23,7 @@ class _Share(NamedTuple):
 def gather(log: PassLog | None, values: Any) -> Any:
     if not (dist.is_available() and dist.is_initialized()):
         return _alone(log, values)
-    share: _Share | str
+    share: _RankValues | str
     try:
         share = _share(log, values)
     except Exception as error:  # Every rank must reach the collective, or the others would hang.
@@ -86,7 +88,7 @@ def _alone(log: PassLog | None, values: Any) -> Any:
     return _select([values], np.flatnonzero(positions != REPEAT), values)
 
 
-def _share(log: PassLog | None, values: Any) -> _Share:
+def _share(log: PassLog | None, values: Any) -> _RankValues:
     if log is None:
         raise StokerError("there is no record of a pass over this loader; call gather after one")
     if log.too_long:
@@ -94,7 +96,7 @@ def _share(log: PassLog | None, values: Any) -> _Share:
     found = log.places()
     _check_length(values, len(found.places), "values")
     values = _detached(dict(values) if isinstance(values, Mapping) else values)
-    return _Share(found, serialize(values, leaves_host=True)[0])
+    return _RankValues(found, serialize(values, leaves_host=True)[0])
 
 
 def _check_length(values: Any, count: int, name: str) -> None:

@@ -136,6 +136,8 @@ class Zip:
 
 
 class _Samplers:
+    """The samplers of a Zip's loaders, as one."""
+
     def __init__(self, loaders: list[StockLoader[Any]]) -> None:
         self._loaders = loaders
 

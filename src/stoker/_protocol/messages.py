@@ -45,12 +45,16 @@ class Begin(NamedTuple):
 
 
 class Mode(enum.IntEnum):
+    """How much of a batch a task loads."""
+
     WHOLE = 0
     PROBE = 1  # As WHOLE, but report the first sample's size, and stop there if it is large.
     PART = 2
 
 
 class Task(NamedTuple):
+    """An order to load a batch, or some of its rows."""
+
     id: int
     spec: int
     batch: int
@@ -83,6 +87,8 @@ class Failure(NamedTuple):
 
 
 class Skip(NamedTuple):
+    """A sample that was left out, and why."""
+
     row: int
     where: str
     reason: str
@@ -92,23 +98,23 @@ class Sized(NamedTuple):
     """The answer to a PROBE. If `stopped`, the task is over and the worker keeps the sample."""
 
     task: int
-    nbytes: int
-    divisible: bool
-    stopped: bool
+    nbytes: int = 0
+    divisible: bool = False
+    stopped: bool = False
     computes: bool = False  # The sample took a core, as opposed to waiting for I/O.
 
 
 class Done(NamedTuple):
+    """The answer to a task."""
+
     task: int
-    serialized: (
-        SerializedBatch | None
-    )  # A batch, or a PART's share. None on failure, or if no row is left.
+    serialized: SerializedBatch | None  # Or a PART's rows. None on failure, or with no row left.
     nbytes: int = 0  # Of the whole batch.
     rows: int = 0
     seconds: float = 0.0
     failure: Failure | None = None
     skips: tuple[Skip, ...] = ()
-    cursor: Cursor | None = None  # For a stream; its `saved` is a Serialized batch.
+    cursor: Cursor | None = None  # For a stream; its `saved` is serialized.
     sources: dict[int, tuple[int, float]] | None = None  # For a Mix: samples and seconds.
     in_place: bool = False
     speedups: Usage | None = None
@@ -124,6 +130,8 @@ class Note(NamedTuple):
 
 
 class Vitals(NamedTuple):
+    """A worker's report on its memory and time."""
+
     growth: int
     busy_seconds: float  # Spent on tasks since the last report,
     blocked_seconds: float  # and of that, neither computing nor waiting for a core.
@@ -136,6 +144,8 @@ class Retiring(NamedTuple):
 
 
 class CannotStart(NamedTuple):
+    """A worker's last message, if it could not rebuild the dataset."""
+
     text: str
 
 

@@ -31,7 +31,7 @@ class Twister(NamedTuple):
     resets: Sequence[tuple[memoryview, int]] = ()
 
 
-class _Seeder(NamedTuple):
+class _SeedingWords(NamedTuple):
     """A stand-in for `Twister.words` where the memory cannot be reached."""
 
     seed: Callable[[np.ndarray], None]
@@ -75,7 +75,7 @@ def of_numpy() -> Twister:
         if (memory[0], memory[WORDS]) == (state["key"][0], state["pos"]):
             has_gauss = _words_at(id(legacy) + offset, 1, legacy)
             return Twister(memory[:WORDS], [(memory[WORDS:], 0), (has_gauss, 0)])
-    return Twister(_Seeder(lambda words: np.random.seed(words[:8])))
+    return Twister(_SeedingWords(lambda words: np.random.seed(words[:8])))
 
 
 @functools.cache
@@ -96,7 +96,7 @@ def of_random() -> Twister:
     memory = _python_words(python_generator())
     if (memory[0], memory[1]) == (position, words[0]):
         return Twister(memory[1:], [(memory, 0)])
-    return Twister(_Seeder(lambda words: random.seed(words[:8].tobytes())))
+    return Twister(_SeedingWords(lambda words: random.seed(words[:8].tobytes())))
 
 
 def of_torch(initial_seed: int) -> Twister:
@@ -114,4 +114,4 @@ def of_torch(initial_seed: int) -> Twister:
         state.numpy()[24 : 24 + 8 * WORDS].view(np.uint64)[:] = words
         generator.set_state(state)
 
-    return Twister(_Seeder(seed))
+    return Twister(_SeedingWords(seed))

@@ -8,6 +8,8 @@ _PAUSE = 20  # Times the cost of one state, so that states take a twentieth of t
 
 
 class Throttle:
+    """A limit on the share of time that taking states may cost."""
+
     def __init__(self, dear_in_the_long_run: float = _DEAR_SECONDS) -> None:
         self._dear_in_the_long_run = dear_in_the_long_run
         self._started = self._last_cost = self._next = self._spent = 0.0

@@ -128,7 +128,7 @@ def _plain_plan(image: Image.Image) -> Plan | None:
     return deferred.plan_of(image) if is_plain else None
 
 
-def _rows(transforms: Any) -> scope.BatchRows | None:
+def _rows(transforms: Any) -> scope.FillingBatch | None:
     """The batch, if the result of this `Compose` is sure to go there and nowhere else.
 
     A tensor in a batch's memory must never reach the user's code, which might keep it.

@@ -27,7 +27,7 @@ class _LookupTable(NamedTuple):
     planar: bool  # Whether the result lies in memory channel after channel.
     kind: type[torch.Tensor]
 
-    def apply(self, pixels: np.ndarray, rows: scope.BatchRows | None = None) -> torch.Tensor:
+    def apply(self, pixels: np.ndarray, rows: scope.FillingBatch | None = None) -> torch.Tensor:
         values, planar, kind = self
         height, width, _ = pixels.shape
         channels, dtype = values.shape[0], values.dtype
@@ -85,7 +85,7 @@ def _make_table(steps: Steps, channels: int) -> _LookupTable | None:
 
 
 def convert(
-    image: Image.Image | Plan, steps: Steps, settings: Hashable, rows: scope.BatchRows | None
+    image: Image.Image | Plan, steps: Steps, settings: Hashable, rows: scope.FillingBatch | None
 ) -> Any:
     """The tensor that `steps` make of an image, or NotImplemented. `settings` tells steps apart."""
     if image.mode not in CHANNELS:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 
-class BatchRows(Protocol):
+class FillingBatch(Protocol):
     """A batch that is being filled."""
 
     def next_row(self, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -18,7 +18,7 @@ class Sample:
 
     __slots__ = ("declined", "rows", "taken", "unfinished")
 
-    def __init__(self, rows: BatchRows | None = None) -> None:
+    def __init__(self, rows: FillingBatch | None = None) -> None:
         self.rows = rows
         self.taken: list[str] = []  # A path's name for each use.
         self.declined: list[str] = []  # A reason for each call that was left to the library.

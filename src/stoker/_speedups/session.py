@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from stoker._speedups import paths
 from stoker._speedups.hooks import installed
-from stoker._speedups.scope import BatchRows, Sample, current
+from stoker._speedups.scope import FillingBatch, Sample, current
 
 # Tiny batches of a dataset that calls nothing hooked would notice the cost of the hooks.
 _IDLE_BATCHES = 8  # After this many without a hooked call,
@@ -55,7 +55,7 @@ class Speedups:
     """One loader's use of the fast paths in one process. As a context, it spans a batch."""
 
     def __init__(self, enabled: bool) -> None:
-        self.rows: BatchRows | None = None  # Of the batch that is being collated in place.
+        self.rows: FillingBatch | None = None  # Of the batch that is being collated in place.
         self._enabled = enabled
         self._active = False
         self._idle_batches = 0
@@ -92,7 +92,7 @@ class Speedups:
             return self._load(function, argument, samples, None)
 
     def _load(
-        self, function: Callable[[Any], Any], argument: Any, samples: int, rows: BatchRows | None
+        self, function: Callable[[Any], Any], argument: Any, samples: int, rows: FillingBatch | None
     ) -> Any:
         outer = current.sample
         sample = current.sample = Sample(rows)

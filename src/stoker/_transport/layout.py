@@ -34,7 +34,7 @@ class LayoutNode(NamedTuple):
     children: tuple[Any, ...]
 
 
-class ArrayField(NamedTuple):
+class ArrayLeaf(NamedTuple):
     """A leaf that is a block of numbers, and so can be copied straight to its row."""
 
     kind: type
@@ -44,11 +44,11 @@ class ArrayField(NamedTuple):
     batch_dtype: str
 
 
-class SampleLayout(NamedTuple):
+class LeafLayout(NamedTuple):
     """A sample's containers, and the shape and type of each leaf."""
 
     tree: LayoutNode | None
-    fields: tuple[ArrayField | None, ...]  # One per leaf; None for one that is collated as usual.
+    fields: tuple[ArrayLeaf | None, ...]  # One per leaf; None for one that is collated as usual.
     row_bytes: int
     divisible: bool  # Whether the trainer can cheaply join rows from several workers.
 
@@ -57,7 +57,7 @@ class Mismatch(Exception):
     """The error for a sample that does not have the layout."""
 
 
-def learn(sample: Any) -> SampleLayout:
+def learn(sample: Any) -> LeafLayout:
     custom = custom_collate_types()
     leaves: list[Any] = []
     tree = _learn_tree(sample, custom, leaves)
@@ -70,7 +70,7 @@ def learn(sample: Any) -> SampleLayout:
             type(leaf) in SCALARS or isinstance(leaf, np.generic)
         ):
             divisible = False
-    return SampleLayout(tree, fields, row_bytes, divisible)
+    return LeafLayout(tree, fields, row_bytes, divisible)
 
 
 def _learn_tree(value: Any, custom: tuple[Any, ...], leaves: list[Any]) -> LayoutNode | None:
@@ -92,14 +92,14 @@ def _is_namedtuple(value: Any) -> bool:
     return isinstance(value, tuple) and "_fields" in vars(type(value))
 
 
-def _field(leaf: Any) -> ArrayField | None:
+def _field(leaf: Any) -> ArrayLeaf | None:
     kind: Any = type(leaf)
     if kind in NUMBERS:
         code, batch_dtype = NUMBERS[kind]
-        return ArrayField(kind, code, (), struct.calcsize(code), batch_dtype)
+        return ArrayLeaf(kind, code, (), struct.calcsize(code), batch_dtype)
     if kind is np.ndarray:
         if name := _NUMPY_DTYPES.get(leaf.dtype):
-            return ArrayField(kind, leaf.dtype, leaf.shape, leaf.nbytes, name)
+            return ArrayLeaf(kind, leaf.dtype, leaf.shape, leaf.nbytes, name)
         return None
     if not isinstance(leaf, torch.Tensor):
         return None
@@ -110,7 +110,7 @@ def _field(leaf: Any) -> ArrayField | None:
     if not is_dense(leaf) or leaf.requires_grad:
         return None
     dtype = leaf.dtype
-    return ArrayField(kind, dtype, tuple(leaf.shape), leaf.nbytes, DTYPE_NAMES[dtype])
+    return ArrayLeaf(kind, dtype, tuple(leaf.shape), leaf.nbytes, DTYPE_NAMES[dtype])
 
 
 @functools.cache

@@ -14,9 +14,9 @@ from torch.utils.data import default_collate
 from stoker._transport.layout import (
     NUMBERS,
     SCALARS,
-    ArrayField,
+    ArrayLeaf,
+    LeafLayout,
     Mismatch,
-    SampleLayout,
     build,
     column_kinds,
     flatten,
@@ -43,14 +43,14 @@ CLAIM_BYTES = 8 * MOST_PARTS  # The head of a slot that several workers fill.
 class PartialBatch(NamedTuple):
     """The rows of a batch that one worker produced."""
 
-    layout: SampleLayout
+    layout: LeafLayout
     offsets: list[int]
     placed: list[int]  # Rows whose fields are in the slot.
     columns: list[list[Any]]  # Per leaf that is no field, its value in each placed row.
     loose: dict[int, Any]  # Rows that did not fit the layout, as whole samples.
 
 
-def arrange(layout: SampleLayout, size: int, start: int = 0) -> tuple[list[int], int]:
+def arrange(layout: LeafLayout, size: int, start: int = 0) -> tuple[list[int], int]:
     """The offset of each leaf's column in a batch of `size` rows, and where they end."""
     offsets = []
     for field in layout.fields:
@@ -60,7 +60,7 @@ def arrange(layout: SampleLayout, size: int, start: int = 0) -> tuple[list[int],
     return offsets, start
 
 
-def claim(segment: Segment, part: int, layout: SampleLayout) -> bool:
+def claim(segment: Segment, part: int, layout: LeafLayout) -> bool:
     """Announce this part's layout; false if another part, with another layout, got in first.
 
     Each part writes before it reads, so two that differ cannot both go ahead.
@@ -83,7 +83,7 @@ def clear_claims(segment: Segment) -> None:
 class RowWriter:
     """A writer of samples to their rows in `segment`. With no segment, it keeps them whole."""
 
-    def __init__(self, layout: SampleLayout, offsets: list[int], segment: Segment | None) -> None:
+    def __init__(self, layout: LeafLayout, offsets: list[int], segment: Segment | None) -> None:
         self.partial = PartialBatch(layout, offsets, [], [[] for _ in layout.fields], {})
         self.segment = segment
         self._leaves = list(zip(layout.fields, offsets, self.partial.columns, strict=True))
@@ -174,7 +174,7 @@ def _require_dense(tensor: torch.Tensor) -> None:
         raise Mismatch
 
 
-def _write_array(leaf: np.ndarray, field: ArrayField, segment: Segment, offset: int) -> None:
+def _write_array(leaf: np.ndarray, field: ArrayLeaf, segment: Segment, offset: int) -> None:
     dtype, shape, count = field.dtype, field.shape, field.nbytes
     if leaf.dtype != dtype or leaf.shape != shape or (shape and min(leaf.strides) < 0):
         raise Mismatch
@@ -187,7 +187,7 @@ def _write_array(leaf: np.ndarray, field: ArrayField, segment: Segment, offset: 
         np.ndarray(shape, dtype, segment.view, offset)[...] = leaf
 
 
-def _row_view(field: ArrayField, segment: Segment, offset: int) -> Any:
+def _row_view(field: ArrayLeaf, segment: Segment, offset: int) -> Any:
     if field.kind in NUMBERS:
         return struct.unpack_from(field.dtype, segment.view, offset)[0]
     if field.kind is np.ndarray:

@@ -14,6 +14,8 @@ Call = tuple[Hashable, Callable[[int], Any]]
 
 
 class ReadAhead:
+    """A pool of threads that runs planned calls a little ahead of their use."""
+
     def __init__(self, threads: int, more: Callable[[], Iterable[Call]] = tuple) -> None:
         """`more` gives the calls that will be wanted after those planned so far."""
         self._local = local = threading.local()

@@ -32,7 +32,7 @@ class SampleGuards:
         self._tell = tell
         self._generators = None if leaks else GeneratorWatch(spec.roots())
         self._leaks = leaks or LeakWatch(spec.roots(), in_worker=True)
-        self._reuse_checks = 2
+        self.reuse_checks = 2
         self._first: tuple[Any, int | None] | None = None
         self._digests: list[int | None] | None = None
         self._threaded_states: States | None = None
@@ -56,15 +56,15 @@ class SampleGuards:
 
     def first_sample(self, sample: Any) -> None:
         """Of a batch whose samples are held until all are loaded."""
-        if self._reuse_checks:
-            self._reuse_checks -= 1
+        if self.reuse_checks:
+            self.reuse_checks -= 1
             self._first = sample, digest(sample)
 
     def all_samples(self) -> None:
         if self._first is not None:
             (sample, before), self._first = self._first, None
             if before is not None and digest(sample) not in (before, None):
-                self._reuse_checks = 0
+                self.reuse_checks = 0
                 self._tell("reuse", _REUSED.format(name=type(self._spec.dataset).__name__))
 
     def before_threads(self) -> None:

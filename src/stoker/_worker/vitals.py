@@ -29,6 +29,8 @@ def _host_is_nearly_full() -> bool:
 
 
 class VitalsWatch:
+    """The source of a worker's `Vitals` and `Retiring` reports."""
+
     def __init__(self) -> None:
         self.allowance: int | None = None
         self._growth = PrivateGrowth()

@@ -34,6 +34,8 @@ def notice(kind: str, number: int) -> bytes:
 
 
 class ChildProcess:
+    """A process, and this side of its sockets."""
+
     def __init__(self, platform: Platform) -> None:
         pairs = [socket_pair() for _ in Sockets._fields]
         self.ours = Sockets(*(ours for ours, _ in pairs))

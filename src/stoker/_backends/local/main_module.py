@@ -16,6 +16,8 @@ from stoker._util.patching import attribute_set
 
 
 class MainScript(NamedTuple):
+    """A script that can be imported without running its work."""
+
     path: str
     module: str | None  # Its name, if it was run with -m.
     guarded_lines: tuple[range, ...]

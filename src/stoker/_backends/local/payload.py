@@ -30,7 +30,9 @@ from stoker._util.torch_private import reduce_shared_storage
 _inherited: list[int] = []
 
 
-class _Descriptor(NamedTuple):
+class _InheritedDescriptor(NamedTuple):
+    """A descriptor that travels beside the payload."""
+
     number: int
 
     def detach(self) -> int:
@@ -44,7 +46,7 @@ class NeedsTarget(Exception):
 class _Start:
     """Stands in for a starting process: locks and shared values pickle only during one."""
 
-    DupFd = _Descriptor
+    DupFd = _InheritedDescriptor
 
     def __init__(self) -> None:
         self.descriptors: list[int] = []

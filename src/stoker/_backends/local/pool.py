@@ -35,7 +35,7 @@ class StartMethod(enum.IntEnum):
     """How a worker starts, from the fastest way to the cleanest."""
 
     FORK = 0
-    TEMPLATE = 1
+    FORK_SERVER = 1
     SPAWN = 2
 
 
@@ -55,7 +55,7 @@ class PoolResources:
         self.fork_server = None
 
 
-def way_for(context: Any, resources: PoolResources) -> StartMethod:
+def start_method_for(context: Any, resources: PoolResources) -> StartMethod:
     if (
         not resources.slots.platform.can_fork
         or "fork" not in multiprocessing.get_all_start_methods()
@@ -66,14 +66,16 @@ def way_for(context: Any, resources: PoolResources) -> StartMethod:
     if method == "spawn" and sys.platform == "darwin":
         return StartMethod.SPAWN  # Its system libraries start threads, and may crash in any fork.
     return max(
-        StartMethod.FORK if method == "fork" else StartMethod.TEMPLATE, resources.cleanest_needed
+        StartMethod.FORK if method == "fork" else StartMethod.FORK_SERVER, resources.cleanest_needed
     )
 
 
 @dataclass(eq=False)
 class _Process:
+    """The pool's record of one worker process."""
+
     child: ChildProcess
-    way: StartMethod
+    method: StartMethod
     status: WorkerStatus
     status_memory: Segment
     known_slots: set[int] = field(default_factory=set)
@@ -84,6 +86,8 @@ class _Process:
 
 
 class LocalPool:
+    """The pool whose workers are processes on this machine."""
+
     def __init__(
         self, specs: Sequence[WorkerSpec], size: int, context: Any, resources: PoolResources
     ) -> None:
@@ -92,7 +96,7 @@ class LocalPool:
         self._specs = specs
         self._resources = resources
         self._platform = resources.slots.platform
-        self._way = way_for(context, resources)
+        self._method = start_method_for(context, resources)
         self._fork_server: ForkServer | None = None
         self._script: MainScript | None = None
         self._payloads: list[Any] = []
@@ -115,25 +119,25 @@ class LocalPool:
         return self._processes[number]
 
     def _start(self, number: int) -> None:
-        way, platform = self._way, self._platform
-        if way is not StartMethod.FORK and not self._payloads:
+        method, platform = self._method, self._platform
+        if method is not StartMethod.FORK and not self._payloads:
             self._script = importable_main()
-        if way is StartMethod.TEMPLATE:
+        if method is StartMethod.FORK_SERVER:
             # First, so that it imports while the dataset is pickled.
             self._fork_server = self._resources.fork_server = ForkServer.shared(
                 platform, self._script
             )
-        child = None if way is StartMethod.FORK else self._take_parked()
+        child = None if method is StartMethod.FORK else self._take_parked()
         fresh, child = child is None, child or ChildProcess(platform)
         try:
-            if way is StartMethod.FORK:
+            if method is StartMethod.FORK:
                 pools = process_setup.find_thread_pools()
                 child.start("fork", worker.run_forked, platform, pools, self._specs)
-            elif way is StartMethod.SPAWN and fresh:
+            elif method is StartMethod.SPAWN and fresh:
                 here = wire.InheritedState.here()
                 child.start("spawn", worker.run_spawned, platform.name, self._script, here)
-            payload = None if way is StartMethod.FORK else self._payload(child)
-            if way is StartMethod.TEMPLATE and fresh and self._fork_server and payload:
+            payload = None if method is StartMethod.FORK else self._payload(child)
+            if method is StartMethod.FORK_SERVER and fresh and self._fork_server and payload:
                 self._fork_server.fork(child, payload.modules)
             size = WorkerStatus.size(max(spec.threads for spec in self._specs))
             memory = platform.create(size)
@@ -141,13 +145,13 @@ class LocalPool:
             child.close()
             raise
         process = self._processes[number] = _Process(
-            child, way, WorkerStatus(memory.view[:size]), memory
+            child, method, WorkerStatus(memory.view[:size]), memory
         )
         self._selector.register(child.channel.socket, process.events, number)
         # A crashing worker's stack dump must not block on a full socket.
         self._selector.register(child.ours.report, selectors.EVENT_READ, child)
         handle, descriptors = memory.share()
-        surroundings = None if way is StartMethod.FORK else wire.InheritedState.here()
+        surroundings = None if method is StartMethod.FORK else wire.InheritedState.here()
         manifest, cores = payload and payload.manifest, allowed_cores()
         install = wire.Install(handle, size, manifest, surroundings, cores)
         descriptors += payload.descriptors if payload else []
@@ -184,7 +188,7 @@ class LocalPool:
         ):
             try:
                 data = wire.encode_with_user_objects(
-                    command, slot_id, target.way is StartMethod.FORK
+                    command, slot_id, target.method is StartMethod.FORK
                 )
             except Exception as error:
                 raise UnsendableKeys(error) from error
@@ -317,10 +321,10 @@ class LocalPool:
         return pid is not None and not suspect.is_spawned() and waits_on_own_lock(pid)
 
     def avoid_forking(self, process: int) -> str | None:
-        if self._processes[process].way < self._way:
+        if self._processes[process].method < self._method:
             return None
-        self._way = self._resources.cleanest_needed = StartMethod(self._way + 1)
-        if self._way is StartMethod.TEMPLATE:
+        self._method = self._resources.cleanest_needed = StartMethod(self._method + 1)
+        if self._method is StartMethod.FORK_SERVER:
             return "without forking the training process, from a clean template process"
         return "without forking at all, each in a new interpreter"
 

@@ -46,11 +46,15 @@ class Install(NamedTuple):
 
 
 class Attach(NamedTuple):
+    """An order to map a slot."""
+
     slot: int
     handle: Handle
 
 
 class Forget(NamedTuple):
+    """An order to unmap slots."""
+
     slots: list[int]
 
 

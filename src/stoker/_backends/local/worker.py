@@ -76,7 +76,7 @@ def run_spawned(
 
 
 class _Worker:
-    """The `Link` of a worker loop whose trainer is on this machine."""
+    """The `Connection` of a worker loop whose trainer is on this machine."""
 
     def __init__(self, end: socket.socket, platform: Platform) -> None:
         self._channel = Channel(end)

@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from stoker._backends.ray.service import Service
 
 INBOX = "inbox"  # The concurrency group of `announce`.
-ANY_JOB = -1  # In a note that is about the actor, and not about one loader.
 
 
 class Identity(NamedTuple):
+    """Where an actor runs."""
+
     pid: int
     node: str
     host: str

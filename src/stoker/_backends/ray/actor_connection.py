@@ -11,8 +11,9 @@ from ray import exceptions
 
 from stoker._backends.ray import actor_registry as crews
 from stoker._backends.ray import session
-from stoker._backends.ray.actor import ANY_JOB, INBOX
+from stoker._backends.ray.actor import INBOX
 from stoker._backends.ray.monitor_client import MonitorClient, cause_of
+from stoker._backends.ray.service import ANY_JOB
 from stoker._protocol.messages import CannotStart, Died, Mode, Note, Task
 from stoker._protocol.worker_status import STARTING, WHOLE_BATCH
 
@@ -36,6 +37,8 @@ class EncodedCommand(NamedTuple):
 
 
 class Call(NamedTuple):
+    """A call of an actor that is not answered yet."""
+
     sequence: int
     ref: Any
     task: int  # Its first, or 0.

@@ -12,9 +12,9 @@ from stoker._backends.local import wire
 from stoker._backends.pool import UnsendableKeys
 from stoker._backends.ray import actor_registry as crews
 from stoker._backends.ray import environment, paths, session
-from stoker._backends.ray.actor import ANY_JOB
 from stoker._backends.ray.actor_connection import ActorConnection, Call, EncodedCommand
 from stoker._backends.ray.payload import ClusterPayload
+from stoker._backends.ray.service import ANY_JOB
 from stoker._protocol.messages import (
     Allowance,
     Begin,
@@ -51,6 +51,8 @@ class ActorResources:
 
 
 class ActorPool:
+    """The pool whose workers are Ray actors."""
+
     slots: SlotPool | None = None
 
     def __init__(self, specs: Sequence[WorkerSpec], size: int, resources: ActorResources) -> None:

@@ -57,6 +57,8 @@ class _Settling(NamedTuple):
 
 @dataclass(eq=False)
 class Actor:
+    """The trainer's record of one actor."""
+
     threaded: bool  # It takes commands during a batch, and so does not load in its main thread.
     reserves: bool  # It holds a CPU. If not, it shares another actor's.
     may_share: bool  # Its loader can do without that CPU.
@@ -69,6 +71,8 @@ class Actor:
 
 
 class ActorRegistry:
+    """The actors of this process, which its loaders take and give back."""
+
     def __init__(self) -> None:
         self.session = session.current()
         self.last_arrival = 0.0

@@ -30,6 +30,8 @@ _BACKEND = "stoker"
 
 
 class ActorEnvironment(NamedTuple):
+    """What an actor takes over from the trainer's process."""
+
     variables: dict[str, str]
     storage: list[dict[str, str]]  # For each of `_STORAGE_VARIABLES`, if it is needed.
     folder: str | None

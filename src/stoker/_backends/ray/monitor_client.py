@@ -20,6 +20,8 @@ _HEADINGS = ("The actor died unexpectedly before", "\t")
 
 
 class MonitorClient:
+    """The trainer's side of the node monitors."""
+
     def __init__(self, registry: ActorRegistry, identity: Identity, name: str) -> None:
         self.identity = identity
         self._registry = registry

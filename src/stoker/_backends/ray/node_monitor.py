@@ -56,11 +56,15 @@ class Traces:
 
 
 class ActorReport(NamedTuple):
+    """What a node monitor sees of an actor."""
+
     activity: list[tuple[int, int]]
     last_words: str
 
 
 class StokerNodeMonitor:
+    """An actor that watches the loading actors of its node."""
+
     def __init__(self) -> None:
         self._heard: dict[str, int] = {}  # How much of each file of stacks was passed on.
 

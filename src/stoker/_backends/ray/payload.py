@@ -82,6 +82,8 @@ class Refresh(NamedTuple):
 
 
 class ClusterPayload:
+    """The workers' specs, pickled into Ray's object store."""
+
     def __init__(self, specs: Sequence[WorkerSpec]) -> None:
         file = io.BytesIO()
         pickler = _ClusterPickler(file)
@@ -120,12 +122,16 @@ def _try_dump(value: Any) -> None:
 
 
 class Contents(NamedTuple):
+    """What an actor finds in a payload."""
+
     specs: list[WorkerSpec]
     shared: list[torch.UntypedStorage]
     places: list[Place]
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that puts Ray's own handles back."""
+
     handles: list[Any]
 
     def find_class(self, module: str, name: str) -> Any:

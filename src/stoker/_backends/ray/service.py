@@ -13,7 +13,6 @@ import numpy as np
 
 from stoker._backends.local import process_setup, wire
 from stoker._backends.ray import environment, paths, payload
-from stoker._backends.ray.actor import ANY_JOB
 from stoker._protocol.messages import Allowance, CannotStart, Note, Reply, Retiring
 from stoker._protocol.worker_status import WorkerStatus
 from stoker._system.memory import anonymous_bytes, free_heap_bytes
@@ -24,6 +23,7 @@ from stoker._worker.worker_loop import WorkerLoop
 # Each reply with the paths that it names and the node lacks; then each reply's batch, if large.
 Answer = tuple[bytes, list[np.ndarray | None]]
 
+ANY_JOB = -1  # In a note that is about the actor, and not about one loader.
 _MOST_LEFTOVERS = 512 << 20
 _least_held: int | None = None
 
@@ -43,6 +43,8 @@ def _leftovers() -> int:
 
 
 class Service:
+    """A worker loop inside an actor, for one loader's epoch."""
+
     def __init__(self, status: WorkerStatus, look_ahead: Callable[[], None]) -> None:
         self._status = status
         self._look_ahead = look_ahead

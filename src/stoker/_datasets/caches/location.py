@@ -30,6 +30,8 @@ _made: collections.Counter[str] = collections.Counter()
 
 
 class Home(NamedTuple):
+    """A cache's store, and where it is."""
+
     store: Store
     place: str  # for messages
     room: int  # the size that the file may reach if the caller sets no limit

@@ -6,7 +6,9 @@ import time
 from typing import NamedTuple
 
 
-class Reading(NamedTuple):
+class ClockReading(NamedTuple):
+    """A thread's clocks and counters at one moment."""
+
     wall: float
     cpu: float
     queued: float  # Ready to run, with no core free.
@@ -15,11 +17,13 @@ class Reading(NamedTuple):
     disk_bytes: int
     files: int
 
-    def since(self, earlier: "Reading") -> "Reading":
-        return Reading(*(now - then for now, then in zip(self, earlier, strict=True)))  # type: ignore[arg-type]
+    def since(self, earlier: "ClockReading") -> "ClockReading":
+        return ClockReading(*(now - then for now, then in zip(self, earlier, strict=True)))  # type: ignore[arg-type]
 
 
 class _Counts:
+    """The files opened, and the bytes that the agent itself has read."""
+
     files = 0
     own_bytes = 0
 
@@ -60,13 +64,13 @@ def _proc(name: str) -> list[bytes]:
     return text.split()
 
 
-def read(io_of: str | None) -> Reading:
+def read(io_of: str | None) -> ClockReading:
     """`io_of` is the folder in /proc whose reads count."""
     own = _counts.own_bytes
     io = _proc(f"{io_of}/io") if io_of else []
     schedule, times = _proc("thread-self/schedstat"), os.times()
     cpu = time.thread_time()
-    return Reading(
+    return ClockReading(
         time.monotonic(),
         cpu,
         int(schedule[1]) / 1e9 if schedule else 0.0,

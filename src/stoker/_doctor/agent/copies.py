@@ -18,7 +18,7 @@ _NOTABLE = 30 * MB
 _PAGE = 4096
 
 
-class Copies:
+class CopyOnWriteMeter:
     """Counting copied pages is dear, and is done only where there are many objects to copy."""
 
     def __init__(self, roots: Mapping[str, Any], path: str, object_bytes: int) -> None:
@@ -43,7 +43,7 @@ class Copies:
 def object_pages(roots: Mapping[str, Any]) -> tuple[str, int]:
     """Return the container with the most bytes that reading writes to, and those of all.
 
-    Reading an object writes its reference count. The buffer of an array is not written.
+    ClockReading an object writes its reference count. The buffer of an array is not written.
     """
     sizes: collections.Counter[str] = collections.Counter()
     for path, value, weight in walk(roots, budget=5000, share=64, atoms=True):

@@ -19,7 +19,9 @@ _FIRST_LOOK = 4 * MB
 _MOST_POINTS = 256
 
 
-class Growth:
+class GrowthMeter:
+    """A record of one process's memory against the samples that it has loaded."""
+
     def __init__(self, roots: Mapping[str, Any], in_worker: bool) -> None:
         self._roots, self._in_worker = roots, in_worker
         self._holdings = GrowthLocator(roots, in_worker)

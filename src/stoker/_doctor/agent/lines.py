@@ -71,7 +71,7 @@ def use(roots: Mapping[str, Any], name: str) -> Place | None:
     return next((place for place, _ in _mentions(codes, name)), None)
 
 
-def keeper(kept: Any) -> tuple[str | None, Place]:
+def holder_of(kept: Any) -> tuple[str | None, Place]:
     """Return the calling code's variable that holds a part of a batch, and the line that stores."""
     frame = own_frame(sys._getframe())
     if frame and kept is not None:

@@ -10,7 +10,7 @@ import zlib
 from typing import Any
 
 from stoker._doctor.agent import places
-from stoker._doctor.agent.release import Releases
+from stoker._doctor.agent.release import ReleaseTimer
 from stoker._doctor.agent.state import State, careful
 from stoker._doctor.trace import Tally
 from stoker._guards.leaks import KeptBatches
@@ -24,7 +24,7 @@ _KEPT_BY_LOOP = 120_000_000
 _made_at: dict[int, places.Place] = {}
 
 
-class Watched:
+class WatchedLoader:
     """One loader, as the process that iterates it sees it."""
 
     def __init__(self, number: int) -> None:
@@ -44,7 +44,7 @@ class Watched:
         self.objects = "dataset", 0  # The largest container of them, and the bytes of all.
         self.first_part: Any = None
         self.batch_bytes = 0
-        self.releases = Releases()
+        self.releases = ReleaseTimer()
         self.optimizer_hook: Any = None
 
 
@@ -59,7 +59,7 @@ def copy_creation(loader: Any, copy: Any) -> None:
     _made_at[id(copy)] = _made_at.get(id(loader), _made_at[id(copy)])
 
 
-def identify(loader: Any, known: dict[int, Watched]) -> Watched:
+def identify(loader: Any, known: dict[int, WatchedLoader]) -> WatchedLoader:
     """A loader that is built anew each epoch, on one line, takes over from the last one."""
     for watched in known.values():
         if watched.loader() is loader:
@@ -68,7 +68,7 @@ def identify(loader: Any, known: dict[int, Watched]) -> Watched:
     for twin in itertools.count():
         name = f"{_made_at[id(loader)]} {type(loader.dataset).__name__} {twin}"
         number = zlib.crc32(name.encode(errors="replace"))
-        watched = known.setdefault(number, Watched(number))
+        watched = known.setdefault(number, WatchedLoader(number))
         if (watched.loader() is None and watched.iterator() is None) or twin == _MOST_TWINS:
             break
     watched.loader, watched.meter, watched.loop_place = weakref.ref(loader), None, None
@@ -84,7 +84,7 @@ def rank_and_world() -> tuple[int, int]:
 
 
 @careful
-def describe(state: State, watched: Watched, loader: Any) -> None:
+def describe(state: State, watched: WatchedLoader, loader: Any) -> None:
     dataset, leaf = loader.dataset, places.leaf_dataset(loader.dataset)
     stream = is_a(dataset, "torch.utils.data", "IterableDataset")
     context = loader.multiprocessing_context
@@ -121,7 +121,7 @@ def index_sampler(loader: Any) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
-def _describe_sharding(state: State, watched: Watched, loader: Any, length: int) -> None:
+def _describe_sharding(state: State, watched: WatchedLoader, loader: Any, length: int) -> None:
     """Report how many samples this rank takes, if the pass looks like an evaluation."""
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook

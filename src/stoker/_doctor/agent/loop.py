@@ -10,8 +10,8 @@ from typing import Any
 
 from stoker._doctor.agent import loaders, places, state, stock
 from stoker._doctor.agent.copies import object_pages
-from stoker._doctor.agent.lines import keeper
-from stoker._doctor.agent.loaders import Watched
+from stoker._doctor.agent.lines import holder_of
+from stoker._doctor.agent.loaders import WatchedLoader
 from stoker._doctor.agent.release import LARGE_BATCH
 from stoker._doctor.agent.starts import explain_refusal, weigh_dataset
 from stoker._doctor.agent.state import FLUSH_SECONDS, QUICK, Spans, State, careful, detail_gap
@@ -25,7 +25,7 @@ from stoker._util.errors import LoaderTimeoutError, StokerError
 class Pass:
     """One iterator's way through its loader."""
 
-    def __init__(self, watched: Watched, loader: Any) -> None:
+    def __init__(self, watched: WatchedLoader, loader: Any) -> None:
         self.watched = watched
         # `iter(DataLoader(...))` drops its loader. A persistent one holds the iterator in turn.
         self.loader = None if loader.persistent_workers else loader
@@ -74,12 +74,14 @@ def timed_next(fetch: Callable[[Any], Any], iterator: Any) -> Any:
 
 
 class Loop:
+    """The accounts of one training process's waits and steps."""
+
     def __init__(self, agent: State) -> None:
         self.state = agent
         self.rank = loaders.rank_and_world()[0]
-        self.known: dict[int, Watched] = {}
+        self.known: dict[int, WatchedLoader] = {}
         self.passes: dict[int, Pass] = {}
-        self.last: Watched | None = None
+        self.last: WatchedLoader | None = None
         self._quick: Pass | None = None
         self._unseen = 0
         self.numbers = agent.board.numbers
@@ -143,7 +145,9 @@ class Loop:
             self._spans.add(self._returned, current.quick_end, seconds)
             self._returned = current.quick_end
 
-    def _timed(self, original: Callable[[Any], Any], target: Any, one: Watched, kind: str) -> Any:
+    def _timed(
+        self, original: Callable[[Any], Any], target: Any, one: WatchedLoader, kind: str
+    ) -> Any:
         self.settle()
         calling, numbers = self.state.calling, self.numbers
         outer, calling.loader = calling.loader, one
@@ -167,8 +171,8 @@ class Loop:
 
     def leave(
         self,
-        one: Watched,
-        outer: Watched | None,
+        one: WatchedLoader,
+        outer: WatchedLoader | None,
         start: float,
         kind: str,
         error: BaseException | None,
@@ -186,7 +190,7 @@ class Loop:
             self._ended(one, error, end - start)
         self.numbers[WAIT_SINCE] = 0
 
-    def _account(self, watched: Watched, start: float, end: float) -> None:
+    def _account(self, watched: WatchedLoader, start: float, end: float) -> None:
         # Two threads can wait at once, and that time must count once.
         start = max(start, self._returned)
         if self._returned:
@@ -208,7 +212,7 @@ class Loop:
         return seconds
 
     @careful
-    def _prepare(self, loader: Any) -> Watched | None:
+    def _prepare(self, loader: Any) -> WatchedLoader | None:
         watched = loaders.identify(loader, self.known)
         watched.workers = auto_workers() if loader.num_workers == "auto" else loader.num_workers
         watched.stock = True  # Until stoker's engine says otherwise.
@@ -226,7 +230,7 @@ class Loop:
         return watched
 
     @careful
-    def _inspect(self, watched: Watched, batch: Any, count: int) -> None:
+    def _inspect(self, watched: WatchedLoader, batch: Any, count: int) -> None:
         if watched.batches >= watched.weigh_at:
             watched.weigh_at = 2 * watched.batches + 1
             watched.batch_bytes = batch_bytes(batch)
@@ -237,7 +241,7 @@ class Loop:
         if len(self.known) > 2:
             self._rounds.hold(batch)
         if text := watched.kept.add(batch, count):
-            path, place = keeper(watched.first_part and watched.first_part())
+            path, place = holder_of(watched.first_part and watched.first_part())
             self.state.send(
                 "kept_batches",
                 loader=watched.number,
@@ -249,7 +253,7 @@ class Loop:
             )
 
     @careful
-    def _ended(self, watched: Watched, error: BaseException, waited: float) -> None:
+    def _ended(self, watched: WatchedLoader, error: BaseException, waited: float) -> None:
         if isinstance(error, StopIteration):
             watched.totals["completed"] += 1
             watched.set_epoch.end_epoch()

@@ -9,9 +9,9 @@ from types import CodeType
 from typing import Any
 
 from stoker._doctor.agent import clocks, lines, places
-from stoker._doctor.agent.copies import Copies
-from stoker._doctor.agent.growth import Growth
-from stoker._doctor.agent.loaders import Watched
+from stoker._doctor.agent.copies import CopyOnWriteMeter
+from stoker._doctor.agent.growth import GrowthMeter
+from stoker._doctor.agent.loaders import WatchedLoader
 from stoker._doctor.agent.profiler import Profiler
 from stoker._doctor.agent.state import FLUSH_SECONDS, QUICK, Spans, State, careful, detail_gap
 from stoker._doctor.trace import (
@@ -20,7 +20,7 @@ from stoker._doctor.trace import (
     WORK_KEY,
     WORK_LOADER,
     WORK_SINCE,
-    Sighting,
+    StackSample,
     Tally,
 )
 from stoker._guards.cloned_generators import GeneratorWatch
@@ -40,7 +40,7 @@ class Meter:
         self, agent: State, roots: Mapping[str, Any], who: Mapping[str, Any], worker: int | None
     ) -> None:
         self.agent, self.roots = agent, roots
-        self.lines: Counter[Sighting] = Counter()
+        self.lines: Counter[StackSample] = Counter()
         self.first = True
         self.streamed = 0
         self.threaded = False  # Whether other threads do the loading.
@@ -59,10 +59,10 @@ class Meter:
         self._period = self._ended = 0.0
         self._created = monotonic()
         self._started = self._next_split = self._next_flush = self._sent = 0.0
-        self._began: clocks.Reading | None = None
-        self._loaded: clocks.Reading | None = None
-        self._growth = Growth(roots, worker is not None)
-        self._copies = Copies(roots, *who.get("objects", ("", 0)))
+        self._began: clocks.ClockReading | None = None
+        self._loaded: clocks.ClockReading | None = None
+        self._growth = GrowthMeter(roots, worker is not None)
+        self._copies = CopyOnWriteMeter(roots, *who.get("objects", ("", 0)))
         self._generators = (
             GeneratorWatch(roots, who["seeds_globals"]) if worker is not None else None
         )
@@ -256,7 +256,7 @@ class Meter:
         )
 
 
-def meter_in_trainer(agent: State, watched: Watched, roots: Mapping[str, Any]) -> Meter:
+def meter_in_trainer(agent: State, watched: WatchedLoader, roots: Mapping[str, Any]) -> Meter:
     """Return the meter of a loader with no workers, which lasts as long as the loader."""
     if watched.meter is None:
         who = {"loader": watched.number, "rank": agent.loop.rank}
@@ -265,7 +265,7 @@ def meter_in_trainer(agent: State, watched: Watched, roots: Mapping[str, Any]) -
     return watched.meter
 
 
-def _retire(reference: "weakref.ref[Meter]", watched: Watched) -> None:
+def _retire(reference: "weakref.ref[Meter]", watched: WatchedLoader) -> None:
     if meter := reference():
         meter.retire()
         if watched.meter is meter:

@@ -15,7 +15,7 @@ from typing import Any
 from stoker._doctor.agent import places
 from stoker._doctor.agent.clocks import read_proc
 from stoker._doctor.agent.state import State, careful
-from stoker._doctor.trace import KEY_IS_COLLATING, WORK_KEY, WORK_SINCE, Sighting
+from stoker._doctor.trace import KEY_IS_COLLATING, WORK_KEY, WORK_SINCE, StackSample
 
 _INTERVAL = 0.04
 _LONGEST_INTERVAL = 0.25
@@ -38,6 +38,8 @@ _PLUMBING = (
 
 
 class Profiler:
+    """A sampling profiler of the threads that load."""
+
     def __init__(self, agent: State, workers: int) -> None:
         self.loading: dict[int, tuple[Any, int, Any]] = {}  # By thread: meter, id, base.
         self._agent = agent
@@ -98,7 +100,7 @@ class Profiler:
                 ("stoker._guards", "stoker._inspect", "stoker._system")
             ):
                 state = "running" if self._ran_throughout(native) else _state(native)
-                meter.lines[Sighting(file, line, calls, state, phase)] += self._interval
+                meter.lines[StackSample(file, line, calls, state, phase)] += self._interval
         self._restore_switching()
         self._interval = min(self._interval * 1.01, max(self._interval, _LONGEST_INTERVAL))
 

@@ -21,7 +21,9 @@ _THEN_ONE_IN = 16
 _MOST_FOLLOWED = 64
 
 
-class Releases:
+class ReleaseTimer:
+    """A timer of the freeing of one loader's batches."""
+
     def __init__(self) -> None:
         self.seconds = 0.0  # Not yet charged to the loader.
         self._followed: dict[int, weakref.ref[Any]] = {}

@@ -18,7 +18,7 @@ from typing import Any
 from stoker._doctor import trace
 from stoker._doctor.agent import IMPORTED_AT, places, state
 from stoker._doctor.agent.lines import assignment, general
-from stoker._doctor.agent.loaders import Watched
+from stoker._doctor.agent.loaders import WatchedLoader
 from stoker._doctor.agent.state import State, careful
 from stoker._inspect.footprint import Footprint
 from stoker._inspect.walk import ANY, Reached, walk
@@ -29,6 +29,8 @@ _arrivals: dict[str, float] = {}
 
 
 class _Ticket:
+    """A note for a new worker, which records when it was unpickled."""
+
     def __init__(self, stage: str, fields: dict[str, Any]) -> None:
         self.stage, self.fields = stage, fields
 
@@ -44,7 +46,7 @@ def _arrive(stage: str, fields: dict[str, Any]) -> _Ticket:
     return _Ticket(stage, fields)
 
 
-def make_ticket(agent: State, watched: Watched) -> dict[str, Any]:
+def make_ticket(agent: State, watched: WatchedLoader) -> dict[str, Any]:
     return {
         "loader": watched.number,
         "rank": agent.loop.rank,
@@ -58,7 +60,11 @@ def make_ticket(agent: State, watched: Watched) -> dict[str, Any]:
 
 
 def start_worker(
-    agent: State, watched: Watched, start: Callable[[Any], Any], process: Any, activator: object
+    agent: State,
+    watched: WatchedLoader,
+    start: Callable[[Any], Any],
+    process: Any,
+    activator: object,
 ) -> None:
     """Stand in for `process.start()`. Unpickling `activator` starts the agent in the worker."""
     loader, members = watched.loader(), vars(process)
@@ -76,7 +82,7 @@ def start_worker(
             del members[name]
 
 
-def pickle_worker(agent: State, watched: Watched, dump: Any, *arguments: Any) -> None:
+def pickle_worker(agent: State, watched: WatchedLoader, dump: Any, *arguments: Any) -> None:
     """Stand in for the pickling of a worker's process object."""
     started = time.monotonic()
     try:
@@ -92,7 +98,7 @@ def pickle_worker(agent: State, watched: Watched, dump: Any, *arguments: Any) ->
 
 
 @careful
-def weigh_dataset(agent: State, watched: Watched) -> None:
+def weigh_dataset(agent: State, watched: WatchedLoader) -> None:
     """After a slow start, name the dataset's heaviest attributes, once."""
     loader = watched.loader()
     if watched.weighed or loader is None or time.monotonic() - watched.began < _SLOW_START:
@@ -164,7 +170,7 @@ def report_crash(error: BaseException, traceback: Any) -> None:
         agent.send("crash", text=text, place=place, starting=starting, parent=os.getppid())
 
 
-class _Tracker(ForkingPickler):
+class _TracingPickler(ForkingPickler):
     """The last object that a failing pickler looked at is the one that it could not pickle."""
 
     last: Any = None
@@ -181,9 +187,9 @@ class _Tracker(ForkingPickler):
 
 
 @careful
-def _explain_unpicklable(agent: State, watched: Watched, error: Exception) -> None:
+def _explain_unpicklable(agent: State, watched: WatchedLoader, error: Exception) -> None:
     roots, path, place = _roots(watched), None, None
-    tracker = _Tracker()
+    tracker = _TracingPickler()
     try:
         tracker.dump(roots)
     except Exception:
@@ -194,7 +200,7 @@ def _explain_unpicklable(agent: State, watched: Watched, error: Exception) -> No
 
 
 @careful
-def explain_refusal(agent: State, watched: Watched, error: BaseException) -> None:
+def explain_refusal(agent: State, watched: WatchedLoader, error: BaseException) -> None:
     """stoker's loader names what it cannot send. Add the line."""
     if isinstance(error, UnpicklableError | WorkerStartError):
         named = (error.path or "") if isinstance(error, UnpicklableError) else "dataset"
@@ -206,7 +212,7 @@ def explain_refusal(agent: State, watched: Watched, error: BaseException) -> Non
         )
 
 
-def _roots(watched: Watched) -> dict[str, Any]:
+def _roots(watched: WatchedLoader) -> dict[str, Any]:
     names = "dataset", "collate_fn", "worker_init_fn"
     return {name: getattr(watched.loader(), name, None) for name in names}
 

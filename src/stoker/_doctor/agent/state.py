@@ -32,6 +32,8 @@ class _Calling(threading.local):
 
 
 class State:
+    """The agent of one process."""
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.calling = _Calling()
@@ -46,12 +48,12 @@ class State:
         self.built_loader = False
         self.sending_seconds = 0.0
         self.stack_descriptor = -1
-        self._board: trace.Board | None = None
+        self._board: trace.StatusPage | None = None
 
     @property
-    def board(self) -> trace.Board:
+    def board(self) -> trace.StatusPage:
         if self._board is None:
-            self._board = trace.Board(self.folder)
+            self._board = trace.StatusPage(self.folder)
             with contextlib.suppress(OSError):
                 flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
                 self.stack_descriptor = os.open(trace.stack_file(self.folder, os.getpid()), flags)

@@ -49,6 +49,8 @@ class _Dataset:
 
 
 class _Stream:
+    """A stand-in for a stream's iterator, which shows each item to a meter."""
+
     def __init__(self, items: Iterator[Any], meter: Meter) -> None:
         self._items, self._meter = items, meter
 

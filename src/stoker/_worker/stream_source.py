@@ -1,4 +1,4 @@
-"""Reading one copy of an iterable dataset, and picking it up again where it stood."""
+"""The batch source of an iterable dataset, which can pick it up again where it stood."""
 
 import contextlib
 import itertools
@@ -10,42 +10,71 @@ from torch.utils.data import get_worker_info
 from stoker._checkpoint.cursor import Cursor
 from stoker._checkpoint.stream_state import StreamState
 from stoker._guards.repeats import digest
-from stoker._protocol.messages import Skip, WorkerSpec
+from stoker._inspect.objects import attributes
+from stoker._protocol.messages import Begin, Skip, Task, WorkerSpec
 from stoker._protocol.worker_status import WorkerStatus
 from stoker._rng import generators
 from stoker._sampling.throttle import Throttle
-from stoker._speedups.session import Speedups
+from stoker._transport.serialization import serialize
 from stoker._util import events, plain_values
 from stoker._util.errors import StokerError
 from stoker._worker.failures import SampleError, summary
+from stoker._worker.sample_guards import SampleGuards
+from stoker._worker.seeding import Seeder
+from stoker._worker.source import BatchSource
 
 _NOTHING = object()
 _MOST_FAILURES_IN_A_ROW = 1000  # A stream that only ever raises must still come to an end.
 
 
-class StreamReader:
+class StreamSource(BatchSource):
+    """A source that reads one copy of a stream."""
+
     def __init__(
-        self, spec: WorkerSpec, status: WorkerStatus, speedups: Speedups, in_worker: bool
+        self, spec: WorkerSpec, status: WorkerStatus, guards: SampleGuards, seeder: Seeder | None
     ) -> None:
-        self.skips: list[Skip] = []
-        self.watch: Callable[[Any], None] | None = None
+        super().__init__(spec, status, guards, seeder)
+        self._in_worker = seeder is not None
+        self.seeded: generators.States = {}  # As a worker's generators are when it starts.
+        self._given_epoch = attributes(spec.dataset).get("epoch")
+        self._opened_in_epoch: int | None = None
+        self._unreported: generators.States | None = None  # As a later epoch of a worker began.
+        self._reset()
+
+    def _reset(self) -> None:
         self.ended = False
-        self.seeded: generators.States = {}
-        self.spec = spec
-        self._status = status
-        self._speedups = speedups
-        self._in_worker = in_worker
+        self._failed: list[Skip] = []  # Of the batch that is loading, by number in the stream.
+        self._watch: Callable[[Any], None] | None = None
         self._iterator: Iterator[Any] = iter(())
         self._batches = self._items = self._first_item = 0
         self._check: int | None = None
         self._last: Any = _NOTHING
-        self._state = StreamState(spec.dataset)
+        self._state = StreamState(self.spec.dataset)
         self._throttle = Throttle()
         self._opened_at = Cursor()
         self._before_batch: tuple[int, Any, int | None] = 0, _NOTHING, None
         self._last_saved = Cursor()
         self._moved = False
         self._at_start: generators.States = {}  # In the trainer: what a replay has to draw from.
+
+    def begin(self, begin: Begin) -> None:
+        self._reset()
+        cursor = begin.cursor
+        if begin.changes is not None:
+            self._given_epoch = begin.changes.epochs.get(("dataset",), self._given_epoch)
+        if cursor is None or not cursor.batches:
+            self._watch = self._guards.begin_stream()
+        self._unreported = generators.capture_globals() if begin.round and not cursor else None
+        if cursor is not None and cursor.epoch is not None:
+            self.spec.dataset.set_epoch(cursor.epoch)
+        self._opened_in_epoch = self._own_epoch()
+        self.open(cursor)
+
+    def _own_epoch(self) -> int | None:
+        """The epoch of a stream that has counted on from the one that it was given."""
+        dataset = self.spec.dataset
+        epoch = attributes(dataset).get("epoch") if hasattr(type(dataset), "set_epoch") else None
+        return epoch if type(epoch) is int and epoch != self._given_epoch else None
 
     def open(self, cursor: Cursor | None) -> None:
         """Start an epoch, or pick one up at `cursor`."""
@@ -71,23 +100,23 @@ class StreamReader:
                 self._batches = cursor.saved_at
                 start = self._state.carry_on if cursor.saved_at else self._state.begin
                 self._iterator = start(saved)
-                self._replay(cursor, self.spec.collate_fn)
+                self._replay(cursor)
             self._moved = False
 
-    def _replay(self, cursor: Cursor, collate: Callable[[Any], Any]) -> None:
+    def _replay(self, cursor: Cursor) -> None:
         if self._batches == cursor.batches:
             self._check = cursor.check
             return
-        watch, self.watch = self.watch, None
+        watch, self._watch = self._watch, None
         while self._batches < cursor.batches and not self.ended:
             try:
-                items = list(self.items(0))
+                items = list(self._read(0))
                 if items:
-                    collate(items if self.spec.batched else items[0])  # For its random draws.
+                    self.spec.collate_fn(items if self.spec.batched else items[0])  # It may draw.
             except Exception:  # It was reported when it first happened.
                 continue
-        self.skips.clear()
-        self.watch = watch
+        self._failed.clear()
+        self._watch = watch
         check = self._check if self._in_worker else self._digest_last()
         if self._batches != cursor.batches or check is None or check != cursor.check:
             reason = "its items cannot be compared" if check is None else "it gave other items"
@@ -97,7 +126,10 @@ class StreamReader:
                 "repeated. Make it repeatable, or give it state_dict() and load_state_dict()."
             )
 
-    def items(self, task: int) -> Iterator[Any]:
+    def samples(self, task: Task) -> Iterator[tuple[int, Any]]:
+        return enumerate(self._read(task.id))
+
+    def _read(self, task: int) -> Iterator[Any]:
         """The items of the next batch; none if the stream is used up."""
         if self.ended:
             return
@@ -105,7 +137,7 @@ class StreamReader:
         self._last, failure, count, in_a_row = _NOTHING, None, 0, 0
         self._first_item = self._items
         size = self.spec.batch_size or 1
-        get = self._speedups.around(next)
+        get = self.speedups.around(next)
         while count < size:
             self._status.enter(task, count)
             try:
@@ -116,7 +148,7 @@ class StreamReader:
                     observer.on_stream_end()
                 self._batches -= not self._items and not self._opened_at.batches
                 if failure is not None:
-                    self.skips.pop()
+                    self._failed.pop()
                     lost = "The stream cannot go on after it, so it was not skipped."
                     raise SampleError(failure, f"{self._where()} {lost}") from None
                 return
@@ -125,14 +157,14 @@ class StreamReader:
                 if not self.spec.skips_errors or in_a_row > _MOST_FAILURES_IN_A_ROW:
                     raise SampleError(error, self._where()) from None
                 failure = error
-                self.skips.append(self._skip(self._items, summary(error)))
+                self._failed.append(self._skip(self._items, summary(error)))
                 self._items += 1
                 continue
             failure = None
             count += 1
             self._items += 1
-            if self.watch is not None:
-                self.watch(self._last)
+            if self._watch is not None:
+                self._watch(self._last)
             if count == size and self._in_worker:
                 self._digest_last()  # Before a collate function can change the item.
             if events.observers:
@@ -145,11 +177,14 @@ class StreamReader:
         where = f" in worker {info.id}" if self._in_worker and info else ""
         return Skip(item, f"item {item} of {type(self.spec.dataset).__name__}{where}", reason)
 
-    def skip_rows(self, misfits: list[Skip]) -> None:
-        """Add the last batch's misfits to `skips`, under their numbers in the stream."""
-        failed = {skip.row for skip in self.skips}
-        items = [item for item in range(self._first_item, self._items) if item not in failed]
-        self.skips = sorted([*self.skips, *(self._skip(items[s.row], s.reason) for s in misfits)])
+    def finish(self, task: Task) -> tuple[Skip, ...]:
+        """A stream's skips go by their numbers in the stream."""
+        skips, self._failed = self._failed, []
+        if self.skips:
+            failed = {skip.row for skip in skips}
+            items = [item for item in range(self._first_item, self._items) if item not in failed]
+            skips += [self._skip(items[one.row], one.reason) for one in super().finish(task)]
+        return tuple(sorted(skips))
 
     def _begin_batch(self) -> None:
         if not (self._batches or self._in_worker or self._opened_at.batches):
@@ -161,24 +196,24 @@ class StreamReader:
 
     def _next_early(self) -> Any:
         try:
-            return self._speedups.load(self._state.next_early, self._iterator)
+            return self.speedups.load(self._state.next_early, self._iterator)
         except StopIteration:
             if not self._state.was_at_end():
                 raise
         self._state.load({})
         self._iterator = self._state.begin({})
         self._state.was_at_end()  # A second time it is simply empty.
-        return self._speedups.load(self._state.next_early, self._iterator)
+        return self.speedups.load(self._state.next_early, self._iterator)
 
-    def take(self) -> list[Any]:
-        """As `items`, for the trainer, where nothing watches each item."""
-        if self.spec.skips_errors or self._state.early or self.ended:
-            return list(self.items(0))
+    def fetch(self, task: Task) -> tuple[Any, list[int] | None]:
+        """In the trainer nothing watches each item, so they are taken as fast as a bare loop."""
+        if self._in_worker or self.spec.skips_errors or self._state.early or self.ended:
+            return super().fetch(task)
         size = self.spec.batch_size or 1
         items: list[Any] = []
         self._begin_batch()
         try:
-            self._speedups.load(items.extend, itertools.islice(self._iterator, size), size)
+            self.speedups.load(items.extend, itertools.islice(self._iterator, size), size)
         except Exception as error:
             self._items += len(items)
             raise SampleError(error, self._where()) from None
@@ -186,20 +221,35 @@ class StreamReader:
         self.ended = len(items) < size
         if not self.ended:
             self._last = items[-1]
-        return items
+        return items if self.is_whole(task, len(items)) else NotImplemented, None
 
     def _where(self) -> str:
         name = type(self.spec.dataset).__name__
         return f"It was raised by {name} after {self._items} items of this epoch."
 
-    def is_whole(self, count: int) -> bool:
-        """Whether `count` items make a batch to deliver."""
+    def is_whole(self, task: Task, count: int) -> bool:
         return count > 0 and not (self.spec.drop_last and count < (self.spec.batch_size or 1))
 
     def _digest_last(self) -> int | None:
         if self._last is not _NOTHING:
             self._check = digest(self._last)
         return self._check
+
+    def report(self) -> Cursor:
+        if self.ended:
+            self._guards.end_stream()
+        cursor = self.cursor()
+        if (epoch := self._own_epoch() if self.ended else self._opened_in_epoch) is not None:
+            cursor = cursor._replace(epoch=epoch)
+        if cursor.generators is None and self._unreported is not None:
+            cursor = cursor._replace(generators=self._unreported)
+        self._unreported = None
+        if cursor.saved is None:
+            return cursor
+        try:
+            return cursor._replace(saved=serialize(cursor.saved)[0])
+        except Exception:  # A state that cannot travel: the stream is replayed instead.
+            return cursor._replace(saved=None, saved_at=0, generators=None)
 
     def cursor(self) -> Cursor:
         """Where the stream stands."""

@@ -1,0 +1,111 @@
+"""The batch source: the one way from a task to its samples, and from those to a batch."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from stoker._checkpoint.cursor import Cursor
+from stoker._protocol.messages import Begin, Skip, Task, WorkerSpec
+from stoker._protocol.worker_status import COLLATING, WorkerStatus
+from stoker._speedups.session import Speedups
+from stoker._util import events
+from stoker._worker import collation
+from stoker._worker.misfits import Misfits
+from stoker._worker.sample_guards import SampleGuards
+from stoker._worker.seeding import Seeder
+
+
+class BatchSource:
+    """A dataset of either kind, as a worker or the training process loads it.
+
+    Failures leave as `SampleError`, or become skips under `on_error="skip"`. NotImplemented stands
+    for a batch that has no sample.
+    """
+
+    seeds_samples = False  # Whether each sample's draws follow from its position.
+
+    def __init__(
+        self, spec: WorkerSpec, status: WorkerStatus, guards: SampleGuards, seeder: Seeder | None
+    ) -> None:
+        """With no `seeder` it runs in the training process."""
+        self.spec = spec
+        self.speedups = Speedups(spec.speedups)
+        self.skips: list[Skip] = []  # Of the batch that is loading, by row.
+        self.stacks_rows = spec.batched and spec.collate_fn is default_collate
+        self.misfits = Misfits() if self.stacks_rows and spec.skips_errors else None
+        self._status = status
+        self._guards = guards
+        self._seeder = seeder
+
+    def begin(self, begin: Begin) -> None:
+        """Start an epoch in a worker."""
+
+    def fill(self, task: Task) -> Any:
+        """The collated batch, if the dataset can make it at once."""
+        return NotImplemented
+
+    def samples(self, task: Task) -> Iterator[tuple[int, Any]]:
+        """Each row that loads, with its sample."""
+        raise NotImplementedError
+
+    def fetch(self, task: Task) -> tuple[Any, list[int] | None]:
+        """All the samples, and their rows unless none is missing."""
+        loaded: dict[int, Any] = {}
+        for row, sample in self.samples(task):
+            if not loaded and self.spec.batched:
+                self._guards.first_sample(sample)
+            loaded[row] = sample
+        self._guards.all_samples()
+        if not self.is_whole(task, len(loaded)):
+            return NotImplemented, None
+        return list(loaded.values()), list(loaded)
+
+    def is_whole(self, task: Task, count: int) -> bool:
+        """Whether `count` samples make a batch to deliver."""
+        return count > 0 or not task.size
+
+    def fetched(self) -> None:
+        self._guards.after_threads()
+        for observer in events.observers:
+            observer.on_task_fetched()
+
+    def before_collating(self, task: Task) -> None:
+        self._status.enter(task.id, COLLATING)
+        if self.seeds_samples and self._seeder is not None:
+            self._seeder.seed_batch(task.position, task.keys, 1)
+
+    def collate(self, task: Task, samples: Any, rows: Sequence[int] | None) -> tuple[Any, int]:
+        """The batch of what `fetch` gave, and the number of samples in it."""
+        if samples is NotImplemented:
+            return NotImplemented, 0
+        self.before_collating(task)
+        count = len(rows) if rows is not None else self._count(task, samples)
+        if rows is None and type(samples) is list:
+            rows = range(len(samples) + len(self.skips))
+            if skipped := {skip.row for skip in self.skips}:
+                rows = [row for row in rows if row not in skipped]
+        batch, misfits = collation.collate(
+            self.spec, self.misfits, task.keys, samples if self.spec.batched else samples[0], rows
+        )
+        self.skips += misfits
+        return batch, count - len(misfits)
+
+    def _count(self, task: Task, samples: Any) -> int:
+        return len(samples)
+
+    def finish(self, task: Task) -> tuple[Skip, ...]:
+        """End a task, however it went, and return its skips."""
+        skips, self.skips = self.skips, []
+        return tuple(sorted(skips))
+
+    def take_source_times(self) -> dict[int, tuple[int, float]] | None:
+        """For a Mix, each source's samples and seconds since the last call."""
+        return None
+
+    def report(self) -> Cursor | None:
+        """Where a worker's stream stands, in the form that is sent with a batch."""
+        return None
+
+    def close(self, wait: bool) -> None:
+        """End any threads."""
