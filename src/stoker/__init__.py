@@ -14,6 +14,7 @@ if _typing.TYPE_CHECKING:
     from stoker._datasets.records import Records
     from stoker._datasets.windows import Windows
     from stoker._doctor.api import doctor
+    from stoker._doctor.trials.verify import verify
     from stoker._integrations.install import install
     from stoker._loader.data_loader import DataLoader
     from stoker._loader.zip import Zip
@@ -33,6 +34,7 @@ __all__ = [
     "doctor",
     "install",
     "pack",
+    "verify",
 ]
 
 # Imported on first use, so that the command line starts without torch.
@@ -47,6 +49,7 @@ _HOMES = {
     "doctor": "_doctor.api",
     "install": "_integrations.install",
     "pack": "_datasets.packs.packing",
+    "verify": "_doctor.trials.verify",
 }
 
 

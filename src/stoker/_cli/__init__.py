@@ -10,6 +10,7 @@ from stoker import StokerError, __version__
 _COMMANDS = {
     "demo": ("_cli.demo.command", "main", "race torch's DataLoader against stoker on pictures"),
     "run": ("_cli.run", "main", "run a script with stoker's loader in place of torch's"),
+    "verify": ("_cli.verify", "main", "check that a script gets the same batches, and how fast"),
     "doctor": ("_cli.doctor", "main", "explain a slow, leaking or stuck input pipeline"),
     "pack": ("_cli.pack", "pack_main", "turn a dataset into a few large shards"),
     "info": ("_cli.pack", "info_main", "describe a pack and verify its checksums"),

@@ -10,15 +10,13 @@ import tempfile
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from stoker._cli.arguments import checked, number_or_text, threads
+from stoker._cli.arguments import threads, workers
 from stoker._util.errors import StokerError
 from stoker._util.sizes import format_bytes
 
 if TYPE_CHECKING:
     from stoker._datasets.packs.manifest import Manifest, ShardInfo
     from stoker._datasets.packs.object_store import ObjectStore
-
-_workers = checked(number_or_text, lambda n: n == "auto" or type(n) is int, "a number or auto")
 
 
 def pack_main(arguments: Sequence[str]) -> int:
@@ -33,7 +31,7 @@ def pack_main(arguments: Sequence[str]) -> int:
     )
     parser.add_argument("path", metavar="PATH", help="a new folder, or a URL")
     parser.add_argument(
-        "--workers", "--num-workers", type=_workers, default="auto", help="default: auto"
+        "--workers", "--num-workers", type=workers, default="auto", help="default: auto"
     )
     parser.add_argument("--threads", type=threads, default=1, help="reads at a time in a worker")
     options = parser.parse_args(arguments)

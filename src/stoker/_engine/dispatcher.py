@@ -28,6 +28,11 @@ from stoker._worker import collation, wrappers
 from stoker._worker.failures import SampleError, capture, failure_of, rebuild
 from stoker._worker.misfits import Misfits
 
+_DRAWS_DIFFER = (
+    'With seeding="worker", a worker that is replaced or resumed cannot know how far its '
+    "generators had got. It seeds each sample instead, so its random draws are no longer torch's."
+)
+
 
 @dataclass(slots=True)
 class _InFlight:
@@ -75,8 +80,10 @@ class EpochDispatcher:
         self._cursors = list(epoch.position.cursors)  # After each stream's last finished task.
         by_sample = spec.batched and not wrappers.fetches_whole_batches(spec.dataset)
         # A probe loads one sample alone, which would keep a worker's threads waiting.
-        probes = by_sample and not spec.is_stream and spec.threads == 1
+        probes = by_sample and order is not None and spec.threads == 1
+        probes &= not (spec.draws_as_torch and settings.persistent)
         splits = probes and spec.collate_fn is default_collate and pool.slots is not None
+        splits &= not spec.draws_as_torch
         config = PrefetchConfig(
             spec.workers,
             settings.prefetch,
@@ -85,6 +92,7 @@ class EpochDispatcher:
             adapts=order is not None
             and order.predictable
             and settings.in_order
+            and not (spec.draws_as_torch and settings.persistent)
             and not (settings.prefetch_chosen or order.generator or settings.generator),
             threads=spec.threads,
             by_sample=by_sample,
@@ -129,10 +137,13 @@ class EpochDispatcher:
                 "load_state_dict(), or turn persistent_workers off."
             )
         known = self.spec.is_stream and cursor != Cursor() and (replaces or position.is_restored)
-        begin = Begin(
-            self.number, worker, position.base_seed, position.round, cursor if known else None
-        )
-        self._pool.send(self.process_of(worker), begin._replace(changes=self.epoch.changes))
+        is_midway = replaces or position.delivered > 0
+        is_midway |= position.is_restored and position.round > 0
+        if is_midway and self.spec.draws_as_torch and not self.spec.is_stream:
+            self.epoch.loader_state.notices.once("seeding", _DRAWS_DIFFER)
+        place = self.number, worker, position.base_seed, position.round
+        begin = Begin(*place, cursor if known else None, self.epoch.changes, is_midway)
+        self._pool.send(self.process_of(worker), begin)
 
     def admit(self) -> bool:
         """Send the next batch on its way, if there is room for it."""
@@ -251,7 +262,7 @@ class EpochDispatcher:
             if done.sources:
                 self.epoch.add_source_times(done.sources)
             if done.speedups:
-                self.epoch.add_speedups(done.speedups)
+                self.epoch.loader_state.add_speedups(done.speedups)
         if delivered:
             self.epoch.consumed(batch.index_batch)
         return self._in_flight.pop(batch)
@@ -341,6 +352,11 @@ class EpochDispatcher:
 
     def abandon(self, workers_gone: bool) -> None:
         """Free the slots that no worker is still writing to."""
+        if self.spec.draws_as_torch and not (workers_gone or self.abandoned):
+            # torch's persistent workers load all that was prefetched, and so draw for it.
+            self.scheduler.is_unbounded = True
+            while self.scheduler.queued() and self.admit():
+                pass
         self.abandoned = True
         self._account.charge(0)
         self._account.budget = Budget(0)

@@ -310,6 +310,9 @@ class Engine:
         if len(self._dispatchers) == 1:
             (dispatcher,) = self._dispatchers.values()
             loader_state = dispatcher.epoch.loader_state
+            busy, blocked = loader_state.stats._worker_seconds
+            seconds = busy + vitals.busy_seconds, blocked + vitals.blocked_seconds
+            loader_state.stats._worker_seconds = seconds
             loader_state.guards.vitals(
                 dispatcher.spec, vitals, time.monotonic(), loader_state.waited()
             )

@@ -40,8 +40,8 @@ class Epoch:
         self._checks_set_epoch = True
         self._requested = self._closing = False
         loader_state.guards.begin_epoch(self.spec)
-        if self.spec.speedups:
-            session.prepare()  # Once here, instead of in each forked worker.
+        self.spec.cache = loader_state.cache_for(settings.cache)
+        session.prepare(self.spec.speedups, self.spec.cache)  # Not in each forked worker.
 
     def is_repeat(self) -> None:
         """A `Zip` restarts a short loader within one epoch, with no `set_epoch` due."""
@@ -98,11 +98,6 @@ class Epoch:
 
     def add_source_times(self, times: dict[int, tuple[int, float]]) -> None:
         self.loader_state.stats._add_sources(self.spec.dataset._names, times)
-
-    def add_speedups(self, usage: session.Usage) -> None:
-        self.loader_state.stats._add_speedups(usage.taken, usage.declined)
-        for text in session.new_warnings(usage):
-            self.loader_state.notices.once(text, text)
 
     def finish(self) -> None:
         self.position.finished = True

@@ -108,7 +108,7 @@ class InlinePool:
                 epoch.warn_of_stop_iteration(f"{failed.note} {summary(error)}")
         finally:
             if usage := speedups.take_usage():
-                epoch.add_speedups(usage)
+                epoch.loader_state.add_speedups(usage)
             for observer in events.observers:
                 observer.on_task_end()
         try:

@@ -48,7 +48,9 @@ class BatchIterator:
 
     def restart(self, settings: LoaderSettings, stream_length: int | None = None) -> None:
         """Begin the next epoch, on the same workers if they are persistent."""
-        served = changes = None
+        served, changes, started = None, None, time.perf_counter()
+        self._returned = 0.0  # When `next()` last did.
+        self._loader_state.stats._begin_epoch()
         if self._epoch is not None and self._engine is not None:
             stays = settings.persistent and self._engine.is_usable()
             if stays and self._loader_state.resume.loaded is None:
@@ -73,6 +75,8 @@ class BatchIterator:
             elif settings.persistent:
                 self._changes = ChangeWatch(settings.spec.roots())
             self._start(epoch)
+            if self._loader_state.waiting_since is None:  # Or `next()` counts this time.
+                self._loader_state.stats._add_wait(*[time.perf_counter() - started] * 2)
             self._loader_state.notices.flush()
         except BaseException:
             self.close()
@@ -127,7 +131,10 @@ class BatchIterator:
             finally:
                 since, loader_state.waiting_since = loader_state.waiting_since, None
                 now = time.perf_counter()
-                loader_state.stats.wait_seconds += now - (since or now)
+                stats, since = loader_state.stats, since or now
+                stats.wait_seconds += now - since
+                stats.elapsed_seconds += now - (self._returned or since)
+                self._returned = now
             if batch is END:
                 raise StopIteration
             self._yielded += 1

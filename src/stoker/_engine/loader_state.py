@@ -13,6 +13,9 @@ from stoker._engine.prefetch import PrefetchHistory
 from stoker._engine.settings import LoaderSettings
 from stoker._engine.stats import Stats
 from stoker._sampling.passes import PassLog
+from stoker._speedups import session
+from stoker._speedups.cache.file_cache import FileCache
+from stoker._speedups.cache.location import CacheOptions, open_cache
 
 
 class LoaderState:
@@ -30,6 +33,7 @@ class LoaderState:
         self.log: PassLog | None = None
         self.prefetch = PrefetchHistory()
         self.skipped_before: set[Hashable] = set()
+        self._caches: dict[CacheOptions, FileCache | None] = {}
         self.resources: dict[str, Any] = {}  # By back end: what makes the next epoch start fast.
         weakref.finalize(self, _close_all, self.resources, os.getpid()).atexit = False
 
@@ -44,7 +48,24 @@ class LoaderState:
         now = time.perf_counter()
         return self.stats.wait_seconds + now - (self.waiting_since or now)
 
+    def add_speedups(self, usage: session.Usage) -> None:
+        self.stats._add_speedups(usage.taken, usage.declined, usage.cache)
+        for text in session.new_warnings(usage):
+            self.notices.once(text, text)
+
+    def cache_for(self, options: CacheOptions | None) -> FileCache | None:
+        if options not in self._caches:
+            self._caches = {options: open_cache(options)} if options else {}
+        return options and self._caches[options]
+
+    def rewind(self) -> None:
+        """End the workers, and make the next epoch the first again."""
+        for iterator in list(self.iterators):
+            iterator.close()
+        self.resume = ResumeState()
+
     def close(self) -> None:
+        self._caches = {}
         for iterator in list(self.iterators):
             iterator.close()
         _close_all(self.resources, self.owner[1])

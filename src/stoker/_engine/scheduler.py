@@ -51,6 +51,7 @@ class Scheduler:
         self.policy = policy
         self.ended: set[int] = set()  # Workers whose stream is used up.
         self.tasks: dict[int, tuple[Task, Batch]] = {}
+        self.is_unbounded = False  # Whether every queued batch may start, whatever the budget.
         self._workers = policy.config.workers
         self._account = account
         self._pull = pull
@@ -137,7 +138,7 @@ class Scheduler:
         return self._divide(batch)
 
     def _has_room(self, batch: Batch) -> bool:
-        if self._asked and self._is_awaited(batch):
+        if self.is_unbounded or (self._asked and self._is_awaited(batch)):
             return True  # The loop is never made to wait for memory that only it can free.
         budget = self._account.budget
         return self.policy.may_start(

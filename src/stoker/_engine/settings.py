@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from stoker._launch.options import run_options
 from stoker._protocol.messages import WorkerSpec
 from stoker._sampling.source_batches import SourceBatches, index_sampler_for
 from stoker._speedups import session
+from stoker._speedups.cache.location import CacheOptions, read_options
 from stoker._system import host
 from stoker._util.sizes import parse_bytes
 
@@ -21,8 +23,24 @@ DEFAULT_OPTIONS = {
     "backend": "local",
     "speedups": True,
     "skip_limit": 0.05,
+    "cache": None,
+    "cache_path": None,
+    "seeding": "sample",
+    "even_ranks": None,
 }
 _MOST_THREADS = 4096
+
+
+def flagged_options() -> dict[str, Any]:
+    """The defaults, with what the flags of `stoker run` have changed."""
+    flags = run_options()
+    return {name: flags.get(name, default) for name, default in DEFAULT_OPTIONS.items()}
+
+
+def options_of(loader: Any) -> dict[str, Any]:
+    """Not its attributes: a subclass of torch's may have a `device` that means something else."""
+    own_options = getattr(type(loader), "_stoker_options", None)
+    return own_options(loader) if own_options else flagged_options()
 
 
 def check_options(
@@ -33,6 +51,10 @@ def check_options(
     backend: Any,
     speedups: Any,
     skip_limit: Any,
+    cache: Any,
+    cache_path: Any,
+    seeding: Any,
+    even_ranks: Any,
 ) -> None:
     whole = isinstance(threads, numbers.Integral) and not isinstance(threads, bool)
     if not whole or not 1 <= threads <= _MOST_THREADS:
@@ -50,15 +72,23 @@ def check_options(
             torch.device(device)
         except (RuntimeError, TypeError) as error:
             raise ValueError(f"device={device!r} is not a device: {error}") from None
-    if on_error not in ("raise", "skip"):
-        raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}')
-    if backend not in ("local", "ray"):
-        raise ValueError(f'backend must be "local" or "ray", not {backend!r}')
+    _check_choice("on_error", on_error, "raise", "skip")
+    _check_choice("backend", backend, "local", "ray")
+    _check_choice("seeding", seeding, "sample", "worker")
+    _check_choice("even_ranks", even_ranks, None, "stop", "repeat")
     if not isinstance(speedups, bool):
         raise ValueError(f"speedups must be True or False, not {speedups!r}")
     is_number = isinstance(skip_limit, numbers.Real) and not isinstance(skip_limit, bool)
     if not is_number or not 0 <= float(skip_limit) <= 1:
         raise ValueError(f"skip_limit must be a share from 0 to 1, such as 0.2, not {skip_limit!r}")
+    if read_options(cache, cache_path, None) and backend == "ray":
+        raise ValueError('a cache serves the workers of one host, so it needs backend="local"')
+
+
+def _check_choice(name: str, value: Any, *choices: str | None) -> None:
+    if value not in choices:
+        listed = " or ".join(f'"{choice}"' if choice else "None" for choice in choices)
+        raise ValueError(f"{name} must be {listed}, not {value!r}")
 
 
 def count_workers(num_workers: Any) -> Any:
@@ -96,15 +126,15 @@ class LoaderSettings:
     device: Any
     backend: str
     skip_limit: float
+    cache: CacheOptions | None
+    even_ranks: str | None
 
 
 def read_settings(loader: DataLoader[Any]) -> LoaderSettings:
     """It reads torch's own loader too."""
-    # A subclass of torch's may well have a `device` of its own, which means something else.
-    own_options = getattr(type(loader), "_stoker_options", None)
-    options: dict[str, Any] = own_options(loader) if own_options else DEFAULT_OPTIONS
+    options = options_of(loader)
     check_options(**options)
-    if own_options:
+    if hasattr(type(loader), "_stoker_count_workers"):
         loader._stoker_count_workers()  # type: ignore[attr-defined]
     workers, index_sampler = count_workers(loader.num_workers), index_sampler_of(loader)
     prefetch = 2 if loader.prefetch_factor is None else loader.prefetch_factor
@@ -125,11 +155,13 @@ def read_settings(loader: DataLoader[Any]) -> LoaderSettings:
         threads=int(options["threads"]),
         skips_errors=options["on_error"] == "skip",
         speedups=options["speedups"] and session.are_allowed(),
+        draws_as_torch=options["seeding"] == "worker",
     )
     if isinstance(index_sampler, SourceBatches) and not spec.batched:
         spec.batched = True
         if spec.collate_fn is torch.utils.data.default_convert:
             spec.collate_fn = torch.utils.data.default_collate
+    cache, memory = cache_and_memory(loader, options)
     return LoaderSettings(
         spec=spec,
         index_sampler=index_sampler,
@@ -140,10 +172,23 @@ def read_settings(loader: DataLoader[Any]) -> LoaderSettings:
         timeout=loader.timeout,
         persistent=bool(loader.persistent_workers and workers),
         context=loader.multiprocessing_context,
-        memory=options["memory"],
+        memory=memory,
         pin_memory=loader.pin_memory,
         pin_memory_device=loader.pin_memory_device,
         device=options["device"],
         backend=options["backend"],
         skip_limit=float(options["skip_limit"]),
+        cache=cache,
+        even_ranks=options["even_ranks"],
     )
+
+
+def cache_and_memory(loader: Any, options: dict[str, Any]) -> tuple[CacheOptions | None, Any]:
+    """An "auto" cache in RAM stays inside a `memory` that is given, and takes half of it."""
+    is_shared = getattr(loader, "_stoker_shares_cache", True)
+    purpose = None if is_shared else type(loader.dataset).__qualname__
+    cache = read_options(options["cache"], options["cache_path"], purpose)
+    if cache is None or cache.size != "auto" or cache.folder or options["memory"] == "auto":
+        return cache, options["memory"]
+    half = max(1, parse_bytes(options["memory"]) // 2)
+    return cache._replace(size=half), half

@@ -1,8 +1,11 @@
 """What `loader.stats()` reports."""
 
 import copy
-from dataclasses import dataclass, field, replace
+import operator
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
+
+from stoker._speedups.cache.client import CacheStats
 
 
 @dataclass(frozen=True)
@@ -14,23 +17,87 @@ class SourceStats:
 
 
 @dataclass
-class Stats:
-    """Totals over all of a loader's epochs."""
+class Rates:
+    """What a loader delivered over some time, and how long the loop waited for it."""
 
     batches: int = 0
     samples: int = 0
-    wait_seconds: float = 0.0  # That the loop spent inside `next()`.
+    wait_seconds: float = 0.0  # That the loop spent inside `iter()` and `next()`.
+    elapsed_seconds: float = 0.0  # From each epoch's `iter()` to its latest `next()`.
+
+    @property
+    def samples_per_second(self) -> float:
+        return self.samples / self.elapsed_seconds if self.elapsed_seconds else 0.0
+
+    @property
+    def wait_share(self) -> float:
+        return min(1.0, self.wait_seconds / self.elapsed_seconds) if self.elapsed_seconds else 0.0
+
+    def _totals(self) -> tuple[Any, ...]:
+        return self.batches, self.samples, self.wait_seconds, self.elapsed_seconds
+
+    def as_dict(self) -> dict[str, float]:
+        """Flat numbers, for any logger."""
+        names = *(one.name for one in fields(Rates)), "samples_per_second", "wait_share"
+        return {name: getattr(self, name) for name in names}
+
+
+@dataclass
+class Stats(Rates):
+    """Totals over all of a loader's epochs."""
+
     peak_bytes: int = 0  # The most that batches in flight took, with the one in use.
     restarts: int = 0  # Workers that died, stuck or outgrew their memory, and were replaced.
     skipped: list[Any] = field(default_factory=list)  # Indices, each listed once.
     sources: dict[Any, SourceStats] = field(default_factory=dict)  # For a Mix.
     speedups: dict[str, int] = field(default_factory=dict)  # Samples that took each fast path.
     slow_paths: dict[str, int] = field(default_factory=dict)  # Samples that did not, by reason.
+    cache: CacheStats = CacheStats()  # noqa: RUF009 (it is frozen)
+    dropped: int = 0  # Samples that even_ranks="stop" left out.
+    repeated: int = 0  # Samples that even_ranks="repeat" delivered again.
+    _before_epoch: Rates = field(default_factory=Rates, repr=False)
+    _worker_seconds: tuple[float, float] = field(default=(0, 0), repr=False)  # Busy, and blocked.
+
+    @property
+    def epoch(self) -> Rates:
+        """The figures of the current epoch, or of the last one."""
+        return Rates(*map(operator.sub, self._totals(), self._before_epoch._totals()))
+
+    def as_dict(self) -> dict[str, float]:
+        """Flat numbers for any logger, under names such as "cache/hits"."""
+        groups = {
+            "epoch": self.epoch.as_dict(),
+            "cache": vars(self.cache),
+            "speedups": self.speedups,
+            "slow_paths": self.slow_paths,
+            **{f"sources/{name}": vars(source) for name, source in self.sources.items()},
+        }
+        counts = "peak_bytes", "restarts", "dropped", "repeated"
+        return {
+            **super().as_dict(),
+            **{name: getattr(self, name) for name in counts},
+            "skipped": len(self.skipped),
+            **{f"{group}/{k}": v for group, values in groups.items() for k, v in values.items()},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Stats()) | state)  # An earlier release pickled fewer fields.
 
     def _copy(self) -> "Stats":
         return replace(self, **{name: copy.copy(value) for name, value in vars(self).items()})
 
-    def _add_speedups(self, taken: dict[str, int], declined: dict[str, int]) -> None:
+    def _begin_epoch(self) -> None:
+        self._before_epoch = Rates(*self._totals())
+
+    def _add_wait(self, waited: float, elapsed: float) -> None:
+        self.wait_seconds += waited
+        self.elapsed_seconds += elapsed
+
+    def _add_speedups(
+        self, taken: dict[str, int], declined: dict[str, int], cache: CacheStats | None
+    ) -> None:
+        if cache is not None:
+            self.cache = self.cache._then(cache)
         for totals, counts in ((self.speedups, taken), (self.slow_paths, declined)):
             for name, samples in counts.items():
                 totals[name] = totals.get(name, 0) + samples

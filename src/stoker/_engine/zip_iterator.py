@@ -70,11 +70,12 @@ class ZipIterator:
         self.persistent = any(one.persistent for one in self._settings)
         if self.persistent and self._engine is not None and self._engine.is_usable():
             return
-        # A stream has a process's generators to itself, and a fresh copy for each pass.
+        # A stream, or a loader that draws as torch does, has a process's generators to itself.
         pooled = {
             number: settings
             for number, settings in enumerate(self._settings)
-            if self._ours[number] and settings.spec.workers and not settings.spec.is_stream
+            if self._ours[number] and settings.spec.workers
+            if not (settings.spec.is_stream or settings.spec.draws_as_torch)
         }
         backend = next((settings.backend for settings in pooled.values()), None)
         pooled = {number: one for number, one in pooled.items() if one.backend == backend}

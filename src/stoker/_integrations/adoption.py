@@ -6,8 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader as StockLoader
 
 from stoker._engine.loader_state import loader_state_of
-from stoker._engine.settings import DEFAULT_OPTIONS
-from stoker._launch.options import run_options
+from stoker._engine.settings import DEFAULT_OPTIONS, flagged_options
 from stoker._loader import data_loader, fallback
 from stoker._util import torch_private
 
@@ -31,8 +30,13 @@ class AdoptedLoader(data_loader.DataLoader[Any]):
     threads, memory, on_error, speedups = _Option(), _Option(), _Option(), _Option()
     skip_limit = _Option()
 
+    @property
+    def _stoker_shares_cache(self) -> bool:  # type: ignore[override]
+        """`stoker run --cache` is for the whole script, which may make a loader for each epoch."""
+        return not self._stoker_chosen.keys() & {"cache", "cache_path"}
+
     def _stoker_options(self) -> dict[str, Any]:
-        return {**DEFAULT_OPTIONS, **run_options(), **self._stoker_chosen}
+        return {**flagged_options(), **self._stoker_chosen}
 
     def _stoker_set_options(self, options: Mapping[str, Any]) -> None:
         self._stoker_chosen = {k: v for k, v in options.items() if v != DEFAULT_OPTIONS[k]}

@@ -6,9 +6,12 @@ imported, and every `isinstance` check against it still holds.
 
 import functools
 import inspect
+import sys
 from typing import Any
 
+from stoker._launch import exit_report
 from stoker._launch.hooks import after_import
+from stoker._launch.options import is_disabled, run_options
 from stoker._util.patching import wrap
 
 HOOK = f"{__name__}:hook"
@@ -27,6 +30,7 @@ def install() -> None:
 
 def hook() -> None:
     """Run as each interpreter under `stoker run` starts."""
+    exit_report.expect_loaders()
     after_import("torch", install)
 
 
@@ -45,6 +49,20 @@ def _take_over(stock: Any) -> None:
 
         return iterate_adopted(loader, stock_iter)
 
+    def begin(original: Any, iterator: Any, loader: Any, *more: Any, **options: Any) -> None:
+        from stoker._loader.stock_engine import attach
+
+        original(iterator, loader, *more, **options)
+        attach(iterator, loader)
+
+    def assign(original: Any, loader: Any, name: str, value: Any) -> None:
+        from stoker._integrations.workers_flag import overrule
+
+        original(loader, name, overrule(loader, name, value, run_options()["workers"]))
+
+    if "workers" in run_options() and not is_disabled():
+        wrap(stock, "__setattr__", assign)
+    wrap(sys.modules[stock.__module__]._BaseDataLoaderIter, "__init__", begin)
     new.__signature__ = inspect.signature(stock.__init__)  # type: ignore[attr-defined]
     stock.__new__ = staticmethod(new)
     wrap(stock, "__iter__", iterate)

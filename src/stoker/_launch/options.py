@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 OPTIONS_VARIABLE = "STOKER_RUN_OPTIONS"
+LAUNCHER_VARIABLE = "STOKER_RUN_PID"
 
 
 def run_options() -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
@@ -21,8 +22,9 @@ from stoker._engine.settings import (
     read_settings,
 )
 from stoker._engine.stats import Stats
+from stoker._inspect.callers import calling_line
 from stoker._launch.options import is_disabled
-from stoker._loader import fallback
+from stoker._loader import fallback, stock_engine, summary
 from stoker._loader.gather import gather
 from stoker._sampling.passes import assumed_pass
 from stoker._sampling.source_batches import SourceBatches, index_sampler_for
@@ -50,10 +52,15 @@ class DataLoader(StockLoader[_Sample_co]):
         skip_limit: the share of an epoch's samples that may be skipped before the loader raises.
         backend: "ray" runs the workers on a Ray cluster.
         speedups: exact fast paths for Pillow, torchvision, `np.load` and `torch.load`.
+        cache: "auto", or a size: keep the small files that loading reads, and decoded images.
+        cache_path: a folder on a local disk for that cache, which then serves later runs too.
+        seeding: "worker" gives exactly torch's random draws. "sample" seeds each sample by its
+            place in the epoch, so that its draws do not depend on the number of workers.
+        even_ranks: all ranks "stop" with the shortest, or "repeat" until the longest ends.
     """
 
     __module__ = "stoker"
-    _prefetch_chosen = False
+    _prefetch_chosen = _stoker_shares_cache = False
     _stoker_chosen: Mapping[str, Any] = {}
     _stoker_auto_workers: int | None = None  # What "auto" came to, until the first `iter()`.
 
@@ -84,6 +91,10 @@ class DataLoader(StockLoader[_Sample_co]):
         backend: Literal["local", "ray"] = "local",
         speedups: bool = True,
         skip_limit: float = 0.05,
+        cache: int | str | None = None,
+        cache_path: str | os.PathLike[str] | None = None,
+        seeding: Literal["sample", "worker"] = "sample",
+        even_ranks: Literal["stop", "repeat"] | None = None,
     ) -> None:
         options = {
             "threads": threads,
@@ -93,6 +104,10 @@ class DataLoader(StockLoader[_Sample_co]):
             "backend": backend,
             "speedups": speedups,
             "skip_limit": skip_limit,
+            "cache": cache,
+            "cache_path": cache_path,
+            "seeding": seeding,
+            "even_ranks": even_ranks,
         }
         check_options(**options)
         self._stoker_set_options(options)
@@ -119,9 +134,13 @@ class DataLoader(StockLoader[_Sample_co]):
             **({"in_order": in_order} if _STOCK_HAS_IN_ORDER else {}),
         )
         self.in_order = in_order
+        vars(self)["_stoker_made_at"] = calling_line()
         self._prefetch_chosen = prefetch_factor is not None
-        self._stoker_auto_workers = self.num_workers if isinstance(num_workers, str) else None
+        if isinstance(num_workers, str):
+            self._stoker_auto_workers = self.num_workers
         self._stoker_set_options(options)
+        if fallback.relies_on_torch(type(self)):  # It may never call `__iter__` here.
+            stock_engine.serve()
         index_sampler_of(self)  # Refuses a sampler that a Mix cannot follow.
 
     def _stoker_options(self) -> dict[str, Any]:
@@ -154,6 +173,7 @@ class DataLoader(StockLoader[_Sample_co]):
         """Finish a framework's copy of `model`, which may from now on be run in its place."""
         self._stoker_set_options(model._stoker_options())
         self._prefetch_chosen = model._prefetch_chosen
+        vars(self)["_stoker_made_at"] = vars(model).get("_stoker_made_at")
         self._stoker_auto_workers = model._stoker_auto_workers
         if stands_in:
             vars(model)[_STAND_IN] = _StandIn(self)
@@ -197,6 +217,7 @@ class DataLoader(StockLoader[_Sample_co]):
         if uses_stock_engine(self):
             self._stoker_count_workers()
             loader_state_of(self).has_begun = True
+            stock_engine.serve()
             batches = super(DataLoader, self._stoker_spelled_out()).__iter__()
             device = self._stoker_options()["device"]
             return batches if device is None else OnDevice(batches, device)
@@ -204,6 +225,7 @@ class DataLoader(StockLoader[_Sample_co]):
 
     def _stoker_begin_epoch(self) -> Any:
         settings, length = read_settings(self), torch_private.reported_stream_length(self)
+        summary.follow(self, settings.spec.workers, self._stoker_options())
         if settings.persistent and isinstance(self._iterator, BatchIterator):
             self._iterator.restart(settings, length)
             return self._iterator
@@ -224,7 +246,7 @@ class DataLoader(StockLoader[_Sample_co]):
         return len(index_sampler) if isinstance(index_sampler, SourceBatches) else super().__len__()
 
     def stats(self) -> Stats:
-        """Totals over all epochs so far."""
+        """Totals and rates over all epochs so far. Its `epoch` has those of the latest one."""
         return loader_state_of(self._stoker_in_use()).stats._copy()
 
     def gather(self, values: Any) -> Any:
@@ -256,7 +278,7 @@ class DataLoader(StockLoader[_Sample_co]):
         checkpointer.adopt(checkpointer.read(state))
 
     def close(self) -> None:
-        """Stop the workers and free shared memory. Batches stay valid, and the loader usable."""
+        """Stop the workers, free shared memory and the cache. Batches and the loader stay valid."""
         torch_private.take_persistent_iterator(self)
         loader_state_of(self).close()
         loader_state_of(self._stoker_in_use()).close()

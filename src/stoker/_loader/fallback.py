@@ -35,10 +35,15 @@ def _has_own_context(loader: Any) -> bool:
     return True
 
 
-def applies_to_class(kind: type) -> bool:
+def relies_on_torch(kind: type) -> str | None:
+    """The reason why a class of loader needs torch's iterator, if it does."""
     if kind not in _reasons:
         _reasons[kind] = _find_reason(kind)
-    if reason := _reasons[kind]:
+    return _reasons[kind]
+
+
+def applies_to_class(kind: type) -> bool:
+    if reason := relies_on_torch(kind):
         announce(kind, reason)
     return reason is not None
 

@@ -9,8 +9,9 @@ from stoker._checkpoint import zip_state
 from stoker._checkpoint.checkpointer import Checkpointer
 from stoker._checkpoint.zip_state import ZipPosition
 from stoker._engine.loader_state import loader_state_of
-from stoker._engine.settings import index_sampler_of
+from stoker._engine.settings import index_sampler_of, options_of
 from stoker._engine.zip_iterator import ZipIterator, settings_in_zip
+from stoker._loader import summary
 from stoker._loader.data_loader import DataLoader, uses_stock_engine
 from stoker._sampling import samplers
 from stoker._sampling.source_batches import chosen_sampler
@@ -70,6 +71,8 @@ class Zip:
             loader_state_of(self),
         )
         iterator.begin(self._progress)
+        for loader in filter(_is_ours, self._loaders):
+            summary.follow(loader, loader.num_workers, options_of(loader))
         self._iterator = iterator if iterator.persistent else None
         return iterator
 

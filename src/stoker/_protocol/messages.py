@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from stoker._checkpoint.cursor import Cursor
 from stoker._guards.dataset_changes import Changes
+from stoker._speedups.cache.file_cache import FileCache
 from stoker._speedups.session import Usage
 from stoker._transport.serialization import SerializedBatch
 
@@ -27,6 +28,8 @@ class WorkerSpec:
     threads: int
     skips_errors: bool
     speedups: bool
+    draws_as_torch: bool = False  # Each worker is seeded once, and loads what torch's would.
+    cache: FileCache | None = None  # Set as an epoch begins.
 
     def roots(self) -> dict[str, Any]:
         """The user's objects, by the names that messages give them."""
@@ -42,6 +45,7 @@ class Begin(NamedTuple):
     round: int  # Earlier epochs that persistent workers served; they are set up only once.
     cursor: Cursor | None  # Where to pick a stream up.
     changes: Changes | None = None  # To the trainer's dataset, since persistent workers started.
+    is_midway: bool = False  # It replaces a worker, or resumes, so earlier draws are missing.
 
 
 class Mode(enum.IntEnum):

@@ -123,14 +123,16 @@ def hook(module: types.ModuleType, name: str, fast: Callable[..., Any]) -> Any:
     return made.original
 
 
-class _Installed:
+class Installed:
     """A context in which all changes are applied. Threads may be inside it side by side."""
 
-    def __init__(self) -> None:
+    def __init__(self, adapters: dict[str, str]) -> None:
         self._changes: list[Change] = []
-        self._waiting = dict(_ADAPTERS)
+        self._waiting = dict(adapters)
         self._holders = 0
         self._lock = threading.RLock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
 
     def add(self, change: Change) -> None:
         with self._lock:
@@ -165,10 +167,8 @@ class _Installed:
                 for change in self._changes:
                     change.undo()
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._lock = threading.RLock()  # Another thread may have held it.
 
 
-installed = _Installed()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=installed.after_fork)
+installed = Installed(_ADAPTERS)

@@ -3,6 +3,7 @@
 import functools
 import io
 import itertools
+import math
 import sys
 from typing import Any
 
@@ -10,8 +11,19 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from stoker._speedups import hooks, native, scope
+from stoker._speedups.cache.client import CacheClient
+from stoker._speedups.cache.pillow import key_of
 from stoker._speedups.paths import FastPath
-from stoker._speedups.plans import CHANNELS, Box, Costly, Unsupported, is_exact
+from stoker._speedups.plans import (
+    CHANNELS,
+    Box,
+    Costly,
+    Plan,
+    Stored,
+    Unsupported,
+    is_exact,
+    render,
+)
 
 # Colour is interpolated from neighbouring columns, and by another rule in very narrow images.
 _MARGIN, _LEAST_WIDTH = 2, 16
@@ -45,7 +57,8 @@ class Jpeg(Costly):
         kind, attributes = self._opened
         image: Any = object.__new__(kind)
         vars(image).update(attributes, fp=io.BytesIO(self._data), tile=list(attributes["tile"]))
-        image.load()
+        with scope.using_cache(None):
+            image.load()
         return image
 
 
@@ -54,13 +67,36 @@ def is_unloaded(image: Any) -> bool:
     return type(image) is getattr(plugin, "JpegImageFile", None) and bool(image.tile and image.fp)
 
 
-def read(image: Any, paths: tuple[FastPath, ...]) -> Jpeg | None:
+def read(image: Any, paths: tuple[FastPath, ...]) -> Plan | None:
     """Do all of an unloaded image's `load` but decoding; or nothing, and leave it to Pillow."""
     if reason := _reason_to_leave(image):
         scope.decline(reason)
         return None
     if not JPEG.is_on():
         return None
+    file, cache = image.fp, scope.current.cache
+    plan = _plan(image, paths) if cache is None else _cached_plan(cache, image, paths)
+    if plan is not None:
+        image.tile, image.readonly, image.map, image.fp = [], 0, None, None
+        if image._exclusive_fp:
+            file.close()
+    return plan
+
+
+def _cached_plan(cache: CacheClient, image: Any, paths: tuple[FastPath, ...]) -> Plan | None:
+    """An image that the cache has room for is decoded whole, since the next crop will differ."""
+    shape = image.height, image.width, CHANNELS[image.mode]
+    if (key := key_of(cache, image, "stoker")) is None:
+        return _plan(image, paths)
+    if (found := cache.pixels(key)) is not None:
+        return Stored(np.ndarray(shape, np.uint8, found[0]), paths)
+    if (plan := _plan(image, paths)) is None or not cache.admits_pixels(math.prod(shape)):
+        return plan
+    cache.keep_pixels(key, pixels := native.pack(render(plan), shape[2]))
+    return Stored(pixels, paths)
+
+
+def _plan(image: Any, paths: tuple[FastPath, ...]) -> Jpeg | None:
     file = image.fp
     file.seek(0)
     blocks = iter(functools.partial(file.read, _READ_BYTES), b"")
@@ -68,11 +104,7 @@ def read(image: Any, paths: tuple[FastPath, ...]) -> Jpeg | None:
     if fault := native.inspect_jpeg(data, image.size, CHANNELS[image.mode]):
         scope.decline("very large JPEG file" if next(blocks, None) else _REASONS[fault])
         return None
-    plan = Jpeg(image, data, paths)
-    image.tile, image.readonly, image.map, image.fp = [], 0, None, None
-    if image._exclusive_fp:
-        file.close()
-    return plan
+    return Jpeg(image, data, paths)
 
 
 def _reason_to_leave(image: Any) -> str | None:

@@ -34,6 +34,8 @@ class _Current(threading.local):
     """The sample that each thread is loading, if any."""
 
     sample: Sample | None = None
+    cache: Any = None  # The `CacheClient` that the thread reads through.
+    last_path: str | None = None  # Of the file that the cache last counted for this sample.
 
 
 current = _Current()
@@ -59,3 +61,13 @@ def libraries_alone() -> Iterator[None]:
         yield
     finally:
         current.sample = sample
+
+
+@contextlib.contextmanager
+def using_cache(cache: Any) -> Iterator[None]:
+    """A block in which this thread reads through a `CacheClient`, or with None, through none."""
+    outer, current.cache = current.cache, cache
+    try:
+        yield
+    finally:
+        current.cache = outer

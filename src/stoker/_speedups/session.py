@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from stoker._speedups import paths
+from stoker._speedups.cache import replacements
+from stoker._speedups.cache.client import CacheClient, CacheStats
+from stoker._speedups.cache.file_cache import FileCache
 from stoker._speedups.hooks import installed
-from stoker._speedups.scope import FillingBatch, Sample, current
+from stoker._speedups.scope import FillingBatch, Sample, current, using_cache
 
 # Tiny batches of a dataset that calls nothing hooked would notice the cost of the hooks.
 _IDLE_BATCHES = 8  # After this many without a hooked call,
@@ -23,15 +26,19 @@ class Usage(NamedTuple):
     taken: dict[str, int]  # Samples by fast path.
     declined: dict[str, int]  # Samples by reason.
     switched_off: dict[str, str]
+    cache: CacheStats | None = None
 
 
 def are_allowed() -> bool:
     return os.environ.get("STOKER_SPEEDUPS", "").strip().lower() not in ("0", "false", "no", "off")
 
 
-def prepare() -> None:
+def prepare(speedups: bool = True, cache: FileCache | None = None) -> None:
     """Make the hooks now, so that each worker that is forked later need not."""
-    installed.prepare()
+    if speedups:
+        installed.prepare()
+    if cache is not None:
+        replacements.installed.prepare()
 
 
 def adopt(switched_off: Iterable[tuple[str, str]]) -> None:
@@ -52,9 +59,14 @@ def new_warnings(usage: Usage) -> list[str]:
 
 
 class Speedups:
-    """One loader's use of the fast paths in one process. As a context, it spans a batch."""
+    """One loader's use of the fast paths and its cache in one process.
 
-    def __init__(self, enabled: bool) -> None:
+    As a context, it spans a batch. The length of `dataset` tells how to spend the cache's room.
+    """
+
+    def __init__(self, enabled: bool, cache: FileCache | None = None, dataset: Any = None) -> None:
+        self._cache = None if cache is None else CacheClient(cache, dataset)
+        self._outer_caches: list[CacheClient | None] = []
         self.rows: FillingBatch | None = None  # Of the batch that is being collated in place.
         self._enabled = enabled
         self._active = False
@@ -67,25 +79,39 @@ class Speedups:
         if self._enabled and (idle < _IDLE_BATCHES or not idle % _IDLE_RETRY):
             installed.__enter__()
             self._active = True
+        if self._cache is not None:
+            replacements.installed.__enter__()
+            self._outer_caches.append(current.cache)
+            current.cache = self._cache
 
     def __exit__(self, *exception: object) -> None:
         self.rows = None
+        if self._outer_caches:
+            current.cache = self._outer_caches.pop()
+            replacements.installed.__exit__()
         if self._active:
             self._active = False
             installed.__exit__()
 
     def around(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """`load` of `function`, to be called for each sample of this batch."""
-        return functools.partial(self.load, function) if self._active else function
+        is_needed = self._active or self._cache is not None
+        return functools.partial(self.load, function) if is_needed else function
 
     def load(self, function: Callable[[Any], Any], argument: Any, samples: int = 1) -> Any:
         """`function(argument)`, which loads that many samples on the batch's own thread."""
+        if self._cache is not None:
+            self._cache.begin(samples)
         if not self._active:
             return function(argument)
         return self._load(function, argument, samples, self.rows)
 
     def load_in_thread(self, function: Callable[[Any], Any], argument: Any, samples: int) -> Any:
         """As `load`, for a thread that may run ahead of its batch or outlast it."""
+        if self._cache is not None and current.cache is not self._cache:
+            with replacements.installed, using_cache(self._cache):
+                self._cache.begin(samples)
+                return self.load_in_thread(function, argument, samples)
         if not self._enabled:
             return function(argument)
         with installed:
@@ -108,9 +134,10 @@ class Speedups:
                 self._uses.append((tuple(sample.taken), tuple(sample.declined), samples))
 
     def take_usage(self) -> Usage | None:
-        if not self._uses:
+        if not self._uses and self._cache is None:
             return None
-        usage = Usage({}, {}, dict(paths.switched_off))
+        cache = None if self._cache is None else self._cache.take_stats()
+        usage = Usage({}, {}, dict(paths.switched_off), cache)
         uses = Counter(self._uses.popleft() for _ in range(len(self._uses)))
         for (taken, declined, samples), calls in uses.items():
             for totals, names in ((usage.taken, taken), (usage.declined, declined)):

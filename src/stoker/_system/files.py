@@ -9,6 +9,7 @@ import mmap
 import os
 import sys
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from multiprocessing import reduction
@@ -17,16 +18,22 @@ from typing import Any, ClassVar
 from stoker._system import memfd
 from stoker._system.mapping import map_part
 
+try:
+    import fcntl
+except ImportError:  # On Windows two writers may collide, which costs one of them a re-read.
+    fcntl = None  # type: ignore[assignment]
+
 _BINARY = getattr(os, "O_BINARY", 0)
 _MOST_OPEN = 128  # named files
 _ALONE_UP_TO = 32  # tenants of a pool
 
 
-class Descriptor:
-    """Stays open for as long as something refers to it."""
+class OpenFile:
+    """A descriptor that stays open for as long as something refers to it."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
+        self.has_locks = fcntl is not None  # Some network file systems turn out to have none.
         weakref.finalize(self, os.close, fd).atexit = False
 
     def size(self) -> int:
@@ -63,12 +70,52 @@ class Descriptor:
             offset, rest = offset + count, rest[count:]
 
 
+class WriteLock:
+    """A context in which no other thread or process writes to a file, if each of them uses one."""
+
+    # A POSIX record lock keeps out other processes only. A signal's handler may write too.
+    _threads = threading.RLock()
+
+    def __init__(self, opened: OpenFile) -> None:
+        self._opened = opened
+
+    def __enter__(self) -> None:
+        self._held = WriteLock._threads
+        self._held.acquire()
+        try:
+            self._lock(exclusive=True)
+        except BaseException:
+            self._held.release()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self._lock(exclusive=False)
+        finally:
+            self._held.release()
+
+    def _lock(self, exclusive: bool) -> None:
+        if self._opened.has_locks:
+            try:
+                fcntl.lockf(self._opened.fd, fcntl.LOCK_EX if exclusive else fcntl.LOCK_UN)
+            except OSError as error:
+                self._opened.has_locks = error.errno == errno.EDEADLK
+
+    @staticmethod
+    def after_fork() -> None:
+        WriteLock._threads = threading.RLock()  # Another thread may have held it.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=WriteLock.after_fork)
+
+
 class SharedFile:
     """A file that follows its owner into child processes, under any start method."""
 
     view = memoryview(b"")  # All of it, as of the last `map`.
 
-    def open(self) -> Descriptor:
+    def open(self) -> OpenFile:
         raise NotImplementedError
 
     def size(self) -> int:
@@ -85,12 +132,12 @@ class SharedFile:
 
 
 class UnnamedFile(SharedFile):
-    """The system removes it when its last user ends, even by a kill."""
+    """A file that the system removes when its last user ends, even by a kill."""
 
     _held: ClassVar[MutableMapping[tuple[int, int], UnnamedFile]] = weakref.WeakValueDictionary()
 
     def __init__(self, fd: int, path: str = "") -> None:
-        self._descriptor = Descriptor(fd)
+        self._descriptor = OpenFile(fd)
         self._path = path  # Windows hands no descriptors on, so a child opens the name.
         self._held.setdefault(self._descriptor.identity(), self)
 
@@ -117,7 +164,7 @@ class UnnamedFile(SharedFile):
             os.open(address, flags), address
         )
 
-    def open(self) -> Descriptor:
+    def open(self) -> OpenFile:
         return self._descriptor
 
 
@@ -132,21 +179,21 @@ def _receive_unnamed(handle: Any) -> UnnamedFile:
 
 
 class NamedFile(SharedFile):
-    """It is closed while many others are in use, and opened again by its path.
+    """A file that is closed while many others are in use, and opened again by its path.
 
     If another file has taken the path meanwhile, only what is mapped can still be read.
     """
 
-    _open: ClassVar[collections.deque[Descriptor]] = collections.deque(maxlen=_MOST_OPEN)
+    _open: ClassVar[collections.deque[OpenFile]] = collections.deque(maxlen=_MOST_OPEN)
 
     def __init__(self, path: str, flags: int, identity: tuple[int, int] | None = None) -> None:
         self._path, self._flags, self._identity = path, flags, identity
-        self._descriptor: Callable[[], Descriptor | None] = lambda: None
+        self._descriptor: Callable[[], OpenFile | None] = lambda: None
 
-    def open(self) -> Descriptor:
+    def open(self) -> OpenFile:
         opened = self._descriptor()
         if opened is None:
-            opened = Descriptor(os.open(self._path, self._flags | _BINARY, 0o666))
+            opened = OpenFile(os.open(self._path, self._flags | _BINARY, 0o666))
             if self._identity not in (None, identity := opened.identity()):
                 raise OSError(errno.ENOENT, "its file was replaced")
             self._identity, self._flags = identity, self._flags & ~(os.O_CREAT | os.O_EXCL)
@@ -179,7 +226,7 @@ def _receive_named(path: str, flags: int, identity: tuple[int, int]) -> NamedFil
 
 
 class FilePool:
-    """Gives each of the first tenants an unnamed file, and puts later ones together.
+    """A supply of unnamed files: one for each of the first tenants, and shared by later ones.
 
     A file's memory returns only when all its tenants are gone, so no file takes more than a
     quarter of them. Ten thousand then need 60 files.
@@ -202,7 +249,7 @@ class FilePool:
             self._spare[os.getpid()] = weakref.ref(file)
 
 
-def next_start(file: Descriptor) -> int:
+def next_start(file: OpenFile) -> int:
     """The first offset past the file's end at which a mapping may begin."""
     return -(-file.size() // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
 

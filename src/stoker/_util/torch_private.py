@@ -91,6 +91,16 @@ def stock_fetchers() -> tuple[Any, Any]:
     return _fetch._MapDatasetFetcher, _fetch._IterableDatasetFetcher
 
 
+def swap_collate_fn(iterator: Any, wrap: Callable[[Any], Any]) -> None:
+    """Change the function that one of torch's iterators is about to give to its fetchers."""
+    iterator._collate_fn = wrap(iterator._collate_fn)
+
+
+def stock_iterator(loader: DataLoader[Any]) -> Any:
+    """torch's own iterator, whatever has become of `__iter__`."""
+    return DataLoader._get_iterator(loader)
+
+
 def stock_sampling() -> tuple[Any, str]:
     """The class and the name of the method through which torch's iterators pull their keys."""
     return torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index"

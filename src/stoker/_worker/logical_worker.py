@@ -115,7 +115,7 @@ class LogicalWorker:
     def activate(self) -> None:
         """A process may play a logical worker for each of several loaders."""
         publish_worker_info(self._info)
-        if not self.spec.is_stream:
+        if self.source.reseeds:
             self._seeder.report_initial_seed()
 
     def probe(self, task: Task) -> Sized:

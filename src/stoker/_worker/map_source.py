@@ -36,7 +36,6 @@ class MapSource(BatchSource):
     ) -> None:
         """`upcoming` gives the tasks after the current one, on which threads may start early."""
         super().__init__(spec, status, guards, seeder)
-        self.seeds_samples = seeder is not None and spec.threads == 1
         self._by_sample = not (spec.batched and wrappers.fetches_whole_batches(spec.dataset))
         self._filler = wrappers.batch_filler(spec.dataset) if self.stacks_rows else None
         self.stacks_rows &= self._by_sample
@@ -49,11 +48,16 @@ class MapSource(BatchSource):
         self._getter: Callable[[Any], Any] = functools.partial(operator.getitem, spec.dataset)
         if isinstance(spec.dataset, Mix):
             self._getter = functools.partial(_timed, self._getter, self._timings)
-        self._load = seeder.load if seeder and self.seeds_samples else _unseeded
+        self._load: Callable[[Callable[[Any], Any], int, Any], Any] = _unseeded
 
     def begin(self, begin: Begin) -> None:
         self._probed.clear()
         self._declined = False
+        # Seeded as torch does it, a worker that starts in mid-run would repeat earlier draws.
+        self.reseeds |= not self.spec.draws_as_torch or begin.is_midway
+        self.seeds_samples = self.reseeds and self.spec.threads == 1
+        if self.seeds_samples and self._seeder is not None:
+            self._load = self._seeder.load
 
     def _fills(self) -> bool:
         return self._filler is not None and not self._declined and not custom_collate_types()
@@ -79,7 +83,7 @@ class MapSource(BatchSource):
         """The threads that load this task, if any do."""
         if self._threads is None:
             return None
-        if self._seeder is not None:  # Threads share the generators, so a task has one seed.
+        if self.reseeds and self._seeder:  # Threads share the generators, so a task has one seed.
             with reseeds.under_way():
                 self._seeder.seed_batch(task.position, task.keys, 0)
         self._guards.before_threads()

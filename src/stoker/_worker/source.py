@@ -24,13 +24,14 @@ class BatchSource:
     """
 
     seeds_samples = False  # Whether each sample's draws follow from its position.
+    reseeds = False  # Whether the generators are seeded anew for each sample or task.
 
     def __init__(
         self, spec: WorkerSpec, status: WorkerStatus, guards: SampleGuards, seeder: Seeder | None
     ) -> None:
         """With no `seeder` it runs in the training process."""
         self.spec = spec
-        self.speedups = Speedups(spec.speedups)
+        self.speedups = Speedups(spec.speedups, spec.cache, spec.dataset)
         self.skips: list[Skip] = []  # Of the batch that is loading, by row.
         self.stacks_rows = spec.batched and spec.collate_fn is default_collate
         self.misfits = Misfits() if self.stacks_rows and spec.skips_errors else None

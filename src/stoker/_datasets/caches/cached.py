@@ -18,7 +18,10 @@ from stoker._datasets.keys import position, positions
 from stoker._util.errors import StokerError, warn
 from stoker._util.sizes import format_bytes, parse_bytes
 
-_ADVICE = "Move the random part into cached(..., transform=), which runs on every read."
+_ADVICE = (
+    'Use DataLoader(cache="auto") instead, which keeps files and decoded images and leaves the rest '
+    "random, or move the random part into cached(..., transform=), which runs on every read."
+)
 
 
 def cached(
@@ -89,6 +92,15 @@ class Cached(Dataset[Any]):
                 self._home = named_home(self._path, label, self._dataset)
         except OSError as error:
             self._warn("is read without a cache, since none could be made:", f"{error}.")
+
+    def __getattr__(self, name: str) -> Any:
+        """The dataset's public attributes, such as `classes`.
+
+        Not its special ones: `__getitems__` would load past the cache.
+        """
+        if name.startswith("_") or "_dataset" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._dataset, name)
 
     def __len__(self) -> int:
         length = len(self._dataset)

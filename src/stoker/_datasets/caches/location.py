@@ -5,32 +5,28 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import itertools
 import json
 import os
 import shutil
-from multiprocessing import util
 from typing import Any, NamedTuple
 
-import torch.distributed
 import xxhash
 from filelock import FileLock
 
-from stoker._datasets.caches.owner import other_dataset, warn_if_others_can_write
+from stoker._datasets.caches.owner import other_dataset
 from stoker._datasets.caches.store import Store, is_stokers, overhead
-from stoker._system import memfd
+from stoker._system import meeting, memfd
 from stoker._system.files import FilePool, NamedFile, UnnamedFile
 from stoker._system.host import available_memory
-from stoker._system.places import own_folder, scratch_folder
+from stoker._system.places import scratch_folder, warn_if_others_can_write
 from stoker._util.errors import warn
 
 FILE_NAME = "samples.stoker-cache"
-_RANK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 _made: collections.Counter[str] = collections.Counter()
 
 
 class Home(NamedTuple):
-    """A cache's store, and where it is."""
+    """A store, and where it lies."""
 
     store: Store
     place: str  # for messages
@@ -58,7 +54,7 @@ def _stored(path: str, label: dict[str, Any], dataset: Any, writable: bool) -> S
     except ValueError as error:
         problem = str(error)
     else:
-        warn_if_others_can_write(path)
+        warn_if_others_can_write(path, "cached()")
         if not (difference := other_dataset(store, label, dataset, folder)):
             if writable and store.label["code"] != label["code"]:
                 samples = {**store.label["samples"], **label["samples"]}
@@ -89,24 +85,18 @@ def _create(path: str, label: dict[str, Any]) -> Store:
 
 def unnamed_home(label: dict[str, Any], expected_bytes: int) -> Home:
     """A store that vanishes with its last user. The ranks of a host get the same one."""
-    job = _job()
-    if job is None or not label["samples"] or not os.path.isdir("/proc/self/fd"):
-        return _new_unnamed(label, expected_bytes)
+    job = meeting.job()
+    if job is None or not label["samples"]:
+        return _unnamed(_new_unnamed(label, expected_bytes))
     key = xxhash.xxh3_128_hexdigest(json.dumps([job, label]).encode())
     _made[key] += 1  # A rank's second cache of such a dataset meets the other ranks' second.
-    label = {**label, "meeting": f"{key}-{_made[key]}"}
-    folder = own_folder("ranks")
-    with FileLock(os.path.join(folder, "lock")):
-        _remove_dead_notes(folder)
-        home = None
-        for number in itertools.count():
-            if not os.path.islink(note := os.path.join(folder, f"{label['meeting']}.{number}")):
-                break
-            home = home or _join(note, label["meeting"])
-        home = home or _new_unnamed(label, expected_bytes)
-        os.symlink(f"{home.address}@{home.store.start}", note)
-    util.Finalize(home.store, _remove, (note,), exitpriority=0)
-    return home
+    name = f"{key}-{_made[key]}"
+    make = functools.partial(_new_unnamed, {**label, "meeting": name}, expected_bytes)
+
+    def join(address: str, start: int) -> Store | None:
+        return reopen(address, start, "meeting", name)
+
+    return _unnamed(meeting.meet(name, join, make, lambda store: (store.file, store.start)))
 
 
 def reopen(address: str, start: int, field: str, value: str) -> Store | None:
@@ -117,30 +107,12 @@ def reopen(address: str, start: int, field: str, value: str) -> Store | None:
             file = NamedFile(address, os.O_RDWR) if named else UnnamedFile.reopen(address)
             if (store := Store.load(file, start)).label.get(field) == value:
                 if named:
-                    warn_if_others_can_write(address)
+                    warn_if_others_can_write(address, "cached()")
                 return store
     return None
 
 
-def _join(note: str, meeting: str) -> Home | None:
-    """A note is a symbolic link whose text is a store's address and start."""
-    with contextlib.suppress(OSError, ValueError):
-        address, _, start = os.readlink(note).partition("@")
-        if store := reopen(address, int(start), "meeting", meeting):
-            return _unnamed(store)
-    return None
-
-
-@functools.cache
-def _remove_dead_notes(folder: str) -> None:
-    """Those of ranks that were killed. Once is enough for a process."""
-    for entry in list(os.scandir(folder)):
-        with contextlib.suppress(OSError):
-            if entry.is_symlink() and not os.path.exists(os.readlink(entry).partition("@")[0]):
-                os.unlink(entry)
-
-
-def _new_unnamed(label: dict[str, Any], expected_bytes: int) -> Home:
+def _new_unnamed(label: dict[str, Any], expected_bytes: int) -> Store:
     free = available_memory()
     # The estimate rests on a few samples, so it may be out by a factor of two.
     if memfd.works() and overhead(label["length"]) + expected_bytes <= free // 4:
@@ -150,7 +122,7 @@ def _new_unnamed(label: dict[str, Any], expected_bytes: int) -> Home:
         room = shutil.disk_usage(place).free // 2
     with _pool(place).next_file() as (file, shares):
         label = {**label, "place": place[-200:], "room": room, "shares_file": shares}
-        return _unnamed(Store.create(file, label))
+        return Store.create(file, label)
 
 
 @functools.cache
@@ -160,18 +132,8 @@ def _pool(place: str) -> FilePool:
 
 
 def _unnamed(store: Store) -> Home:
-    address = f"/proc/{os.getpid()}/fd/{store.file.open().fd}"
+    address = meeting.address_of(store.file)
     return Home(store, store.label["place"], store.label["room"], address)
-
-
-def _job() -> str | None:
-    """What the ranks of one launch have in common, or None if this process is no rank."""
-    joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if not joined and all(os.environ.get(name, "1") == "1" for name in _RANK_COUNTS):
-        return None
-    if port := os.environ.get("MASTER_PORT"):
-        return f"{os.environ.get('MASTER_ADDR')}:{port}"
-    return str(os.getppid())
 
 
 def _remove(path: str) -> None:

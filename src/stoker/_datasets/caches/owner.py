@@ -1,10 +1,7 @@
-"""Whose a stored cache is: which dataset made it, and who else can write to it."""
+"""Whose a stored cache is: which dataset made it."""
 
 from __future__ import annotations
 
-import os
-import stat
-import sys
 from typing import Any
 
 from stoker._datasets.caches import entry
@@ -53,39 +50,3 @@ def _first_changed(store: Store, dataset: Any, indices: list[int]) -> int | None
         return entry.decode(memoryview(entry.encode(sample)))
 
     return first_difference(dataset, indices, as_stored, stored)
-
-
-def warn_if_others_can_write(path: str) -> None:
-    for part in (path, os.path.dirname(path)):
-        if who := _other_writers(os.stat(part)):
-            warn(
-                f"{who} can write to {part}. A cache holds pickles, so whoever can write to it "
-                "can run code as you. Give cached() a folder that only you can write to."
-            )
-            return
-
-
-def _other_writers(status: os.stat_result) -> str:
-    if sys.platform == "win32":  # Its modes say nothing of other users.
-        return ""
-    if status.st_uid not in (os.geteuid(), 0):
-        return f"Its owner, user {status.st_uid},"
-    if stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_ISVTX:
-        return ""  # As in /tmp, nobody can replace another's file.
-    if status.st_mode & stat.S_IWOTH:
-        return "Every user"
-    if status.st_mode & stat.S_IWGRP and not _is_private_group(status.st_gid):
-        return f"Every member of group {status.st_gid}"
-    return ""
-
-
-def _is_private_group(number: int) -> bool:
-    """Many systems give each user a group of their own, and make new files writable by it."""
-    import grp
-    import pwd
-
-    try:
-        group, user = grp.getgrgid(number), pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:  # a container's user without a name
-        return number == os.geteuid()
-    return {group.gr_name, *group.gr_mem} == {user}

@@ -8,22 +8,15 @@ file: each has its header and slots at its own start, and their entries interlea
 from __future__ import annotations
 
 import contextlib
-import errno
 import json
 import os
 import struct
-import threading
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
-from stoker._system.files import Descriptor, SharedFile
-
-try:
-    import fcntl
-except ImportError:  # On Windows two writers may collide, which costs one of them a re-read.
-    fcntl = None  # type: ignore[assignment]
+from stoker._system.files import SharedFile, WriteLock
 
 VERSION = 1
 _MAGIC = b"STOKERCA"
@@ -33,18 +26,6 @@ _SLOTS_AT = 4096
 _TAKEN_AT = _SLOTS_AT - 8  # In a file that is shared, the bytes of this store's entries.
 _SLOT = struct.Struct("<QQQ")  # offset, size, checksum seeded with the index
 _ZEROS = bytes(1 << 20)
-_LOCK, _UNLOCK = (getattr(fcntl, name, 0) for name in ("LOCK_EX", "LOCK_UN"))
-
-_appending = threading.Lock()  # A POSIX record lock keeps out other processes only.
-
-
-def _renew_lock() -> None:
-    global _appending
-    _appending = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def overhead(length: int) -> int:
@@ -58,26 +39,22 @@ def is_stokers(head: bytes) -> bool:
 
 
 class Store:
-    """`label` says whose samples these are. It holds at least their number, as "length"."""
+    """A dataset's cached samples. `label` says whose they are, and their number as "length"."""
 
     def __init__(self, file: SharedFile, label: dict[str, Any], start: int = 0) -> None:
         self.file, self.label, self.start = file, label, start
         self._entries_at = start + overhead(label["length"])
         self._shares_file = bool(label.get("shares_file"))
-        self._retired, self._has_locks = False, fcntl is not None
+        self._retired = False
 
     @classmethod
     def create(cls, file: SharedFile, label: dict[str, Any]) -> Store:
         opened, size = file.open(), overhead(label["length"])
-        with _appending:
-            _lock(opened, _LOCK)
-            try:
-                start = opened.size()
-                # Written out, because touching a hole in a mapping kills on a full disk.
-                for offset in range(0, size, len(_ZEROS)):
-                    opened.write_at(start + offset, _ZEROS[: size - offset])
-            finally:
-                _lock(opened, _UNLOCK)
+        with WriteLock(opened):
+            start = opened.size()
+            # Written out, because touching a hole in a mapping kills on a full disk.
+            for offset in range(0, size, len(_ZEROS)):
+                opened.write_at(start + offset, _ZEROS[: size - offset])
         store = cls(file, {**label, "id": os.urandom(16).hex()}, start)
         store.relabel({})
         file.map()
@@ -101,9 +78,9 @@ class Store:
     def relabel(self, changes: dict[str, Any]) -> None:
         self.label = {**self.label, **changes}
         text = json.dumps(self.label).encode()
-        with _appending:
+        with WriteLock(opened := self.file.open()):
             header = _HEADER.pack(_MAGIC, VERSION, 0, len(text), checksum(text))
-            self.file.open().write_at(self.start, header + text)
+            opened.write_at(self.start, header + text)
 
     def filled(self) -> np.ndarray:
         """The indices that have an entry."""
@@ -137,42 +114,26 @@ class Store:
         if self._retired:
             return True
         opened, digest, start = self.file.open(), checksum(entry, index), self.start
-        with _appending:
-            self._has_locks = self._has_locks and _lock(opened, _LOCK)
-            try:
-                offset = max(opened.size(), self._entries_at)
-                taken = offset - self._entries_at + len(entry)
-                if self._shares_file:
-                    before = int.from_bytes(opened.read_at(start + _TAKEN_AT, 8), "little")
-                    taken = before + len(entry)
-                if self._entries_at - start + taken > limit:
-                    return False
-                opened.write_at(offset, entry)
-                slot = _SLOT.pack(offset, len(entry), digest)
-                opened.write_at(start + _SLOTS_AT + _SLOT.size * index, slot)
-                if self._shares_file:
-                    opened.write_at(start + _TAKEN_AT, taken.to_bytes(8, "little"))
-            finally:
-                if self._has_locks:
-                    _lock(opened, _UNLOCK)
+        with WriteLock(opened):
+            offset = max(opened.size(), self._entries_at)
+            taken = offset - self._entries_at + len(entry)
+            if self._shares_file:
+                before = int.from_bytes(opened.read_at(start + _TAKEN_AT, 8), "little")
+                taken = before + len(entry)
+            if self._entries_at - start + taken > limit:
+                return False
+            opened.write_at(offset, entry)
+            slot = _SLOT.pack(offset, len(entry), digest)
+            opened.write_at(start + _SLOTS_AT + _SLOT.size * index, slot)
+            if self._shares_file:
+                opened.write_at(start + _TAKEN_AT, taken.to_bytes(8, "little"))
         return True
 
     def retire(self) -> None:
         """Stop every process, and every later run, from serving what is here."""
         self._retired = True
-        with contextlib.suppress(OSError), _appending:
-            self.file.open().write_at(self.start + _RETIRED_AT, b"\1")
+        with contextlib.suppress(OSError), WriteLock(opened := self.file.open()):
+            opened.write_at(self.start + _RETIRED_AT, b"\1")
 
     def __reduce__(self) -> Any:
         return Store, (self.file, self.label, self.start)
-
-
-def _lock(opened: Descriptor, operation: int) -> bool:
-    """False where there are no locks, as on some network file systems."""
-    if fcntl is None:
-        return False
-    try:
-        fcntl.lockf(opened.fd, operation)
-    except OSError as error:
-        return error.errno == errno.EDEADLK
-    return True

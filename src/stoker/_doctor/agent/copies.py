@@ -43,7 +43,7 @@ class CopyOnWriteMeter:
 def object_pages(roots: Mapping[str, Any]) -> tuple[str, int]:
     """Return the container with the most bytes that reading writes to, and those of all.
 
-    ClockReading an object writes its reference count. The buffer of an array is not written.
+    Reading an object writes its reference count. The buffer of an array is not written.
     """
     sizes: collections.Counter[str] = collections.Counter()
     for path, value, weight in walk(roots, budget=5000, share=64, atoms=True):

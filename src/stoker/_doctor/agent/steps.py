@@ -20,6 +20,14 @@ def batch_bytes(batch: Any) -> int:
     return int(total)
 
 
+def batch_length(batch: Any, batch_size: int | None) -> int:
+    """The samples in a batch: its first tensor's rows, unless the loader says that it has fewer."""
+    nodes = walk({"batch": batch}, budget=16, share=4)
+    tensors = (node.value for node in nodes if is_a(node.value, "torch", "Tensor"))
+    rows = next((len(tensor) for tensor in tensors if tensor.ndim), batch_size or 1)
+    return min(rows, batch_size or rows)
+
+
 def first_part(batch: Any) -> "weakref.ref[Any] | None":
     """Return a way to tell whether a batch is still alive."""
     for _ in range(4):

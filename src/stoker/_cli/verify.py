@@ -1,0 +1,27 @@
+"""`stoker verify`: whether a script's loaders give the same bits under stoker, and how fast."""
+
+import argparse
+from collections.abc import Sequence
+
+from stoker._cli.run import add_sample_flags, options_text
+from stoker._cli.trials import results_of
+from stoker._launch import target
+from stoker._launch.options import OPTIONS_VARIABLE
+
+_LINGER = 5.0
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="stoker verify",
+        usage=f"%(prog)s [OPTIONS] {target.FORMS}",
+        description="Compare each loader's first batches under torch and under stoker, bit for "
+        "bit, and time both. The script is then stopped.",
+    )
+    add_sample_flags(parser)
+    given, command = target.parse(parser, arguments)
+    status = 0
+    for result in results_of(command, "verify", {OPTIONS_VARIABLE: options_text(given)}, _LINGER):
+        print(f"stoker verify: {result['text']}", flush=True)
+        status |= not result["identical"]
+    return status

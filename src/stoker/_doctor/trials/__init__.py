@@ -1,0 +1,1 @@
+"""Trial runs of a script's own loaders: `stoker verify` and `stoker doctor --tune`."""

@@ -1,0 +1,134 @@
+"""Twins of a loader, on torch's engine and on stoker's, whose runs leave the original as it was."""
+
+import contextlib
+import copy
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader as StockLoader
+
+from stoker._doctor.agent.steps import batch_length
+from stoker._engine.loader_state import loader_state_of
+from stoker._engine.settings import index_sampler_of, options_of, read_settings
+from stoker._inspect.objects import attributes
+from stoker._inspect.walk import walk
+from stoker._loader.data_loader import DataLoader
+from stoker._loader.stock_engine import UNTOUCHED
+from stoker._rng import generators
+from stoker._sampling import samplers
+from stoker._sampling.mix import Mix
+from stoker._sampling.sampler_iterator import SamplerIterator
+from stoker._util import torch_private
+from stoker._util.errors import StokerWarning
+
+_PATIENCE = 25  # Seconds for one batch, where torch's loader might hang.
+
+
+def _twin(loader: Any, kind: Any, workers: int | str | None) -> Any:
+    twin = object.__new__(kind)
+    own = {k: v for k, v in vars(loader).items() if not k.startswith(("_stoker", "_loader_state"))}
+    count = loader.num_workers if workers is None else workers
+    vars(twin).update(own, num_workers=count, pin_memory=False, in_order=True, _iterator=None)
+    vars(twin).update(
+        timeout=_PATIENCE if count else 0, prefetch_factor=loader.prefetch_factor or 2
+    )
+    vars(twin)[UNTOUCHED] = True
+    return twin
+
+
+def on_stoker(loader: Any, workers: int | str | None = None, **options: Any) -> DataLoader[Any]:
+    twin = _twin(loader, DataLoader, workers)
+    twin._stoker_set_options(options_of(loader) | {"device": None, "even_ranks": None} | options)
+    return twin
+
+
+def on_torch(loader: Any) -> "TorchTwin":
+    twin = _twin(loader, StockLoader, None)
+    if isinstance(loader.dataset, Mix) and index_sampler_of(loader) is not None:
+        spec = read_settings(loader).spec
+        keys = _MixKeys(loader.dataset, index_sampler_of(loader), spec.batched)
+        vars(twin).update({"batch_sampler" if spec.batched else "sampler": keys})
+        vars(twin).update(collate_fn=spec.collate_fn)
+    return TorchTwin(twin)
+
+
+class _MixKeys:
+    """A sampler that asks a Mix for the samples that stoker's loader would."""
+
+    def __init__(self, mix: Mix, index_sampler: Any, batched: bool) -> None:
+        self._arguments = index_sampler, batched, mix, 0
+
+    def __iter__(self) -> Iterator[Any]:
+        (order := SamplerIterator(*self._arguments)).open()
+        while (index_batch := order.pull()) is not None:
+            yield index_batch.keys
+
+
+class TorchTwin:
+    """torch's own engine over a loader's settings, even after `stoker.install()`."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._iterator: Any = None
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._iterator is not None and self._loader.persistent_workers:
+            self._iterator._reset(self._loader)
+        else:
+            self._iterator = torch_private.stock_iterator(self._loader)
+        return self._iterator
+
+    def close(self) -> None:
+        getattr(self._iterator, "_shutdown_workers", bool)()
+        self._iterator = None
+
+
+@contextlib.contextmanager
+def trial(loader: Any, twin: Any, keeps_cache: bool = False) -> Iterator[Any]:
+    """A context for a twin's run. Generators and attributes that it changes are put back."""
+    layers = list(samplers.layers(index_sampler_of(loader)))
+    roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn, "samplers": layers}
+    found = [node.value for node in walk(roots | {"own": loader.generator}, budget=2000, share=16)]
+    private = {str(id(one)): one for one in found if generators.is_private(one)}
+    owners = [one for one in found if hasattr(type(one), "__getitem__")]
+    before = [(one, copy.copy(one)) for one in map(attributes, [loader.dataset, *owners, *layers])]
+    with generators.preserved({**generators.GLOBALS, **private}), warnings.catch_warnings():
+        warnings.simplefilter("ignore", StokerWarning)
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        try:
+            yield twin
+        finally:
+            if keeps_cache:
+                loader_state_of(twin).rewind()
+                torch_private.take_persistent_iterator(twin)
+            else:
+                twin.close()
+            for fields, saved in before:
+                for name in fields.keys() - saved.keys():
+                    del fields[name]
+                fields.update(saved)
+
+
+def samples_per_second(twin: Any, batch_size: int | None, seconds: float) -> float:
+    """Read for about that long, over further epochs if need be.
+
+    Whole epochs count with their start. Of a part of one, the first quarter is left out as warm-up.
+    """
+    arrivals: list[tuple[float, int]] = []
+    started, epochs = time.perf_counter(), 0
+    while True:
+        before = len(arrivals)
+        for batch in twin:
+            arrivals.append((time.perf_counter(), batch_length(batch, batch_size)))
+            if arrivals[-1][0] - arrivals[0][0] > seconds and len(arrivals) > 2:
+                break
+        else:
+            epochs += 1
+            if len(arrivals) > before and time.perf_counter() - started < seconds:
+                continue
+        break
+    if not epochs and (warm := len(arrivals) // 4):
+        started, arrivals = arrivals[warm - 1][0], arrivals[warm:]
+    return sum(count for _, count in arrivals) / (time.perf_counter() - started)

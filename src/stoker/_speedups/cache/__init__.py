@@ -1,0 +1,1 @@
+"""The cache behind `DataLoader(cache=)`: the bytes of small files, and decoded pixels."""

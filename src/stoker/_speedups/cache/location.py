@@ -1,0 +1,125 @@
+"""Making a loader's cache: in RAM or in a folder, and shared among the ranks of a host."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import os
+import shutil
+import sys
+import tempfile
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+from xxhash import xxh3_128_digest
+
+from stoker._speedups.cache.file_cache import FileCache
+from stoker._speedups.cache.hash_table import HashTable
+from stoker._system import host, meeting
+from stoker._system.files import UnnamedFile
+from stoker._system.places import warn_if_others_can_write
+from stoker._util.errors import warn
+from stoker._util.sizes import parse_bytes
+
+FILE_NAME = "files.stoker-cache"
+_made: collections.Counter[CacheOptions] = collections.Counter()
+
+
+class CacheOptions(NamedTuple):
+    """What a loader asks of its cache."""
+
+    size: int | str  # Bytes, or "auto".
+    folder: str | None
+    purpose: str | None  # Tells a rank's caches apart. None: one cache for all of its loaders.
+
+
+def read_options(size: Any, path: Any, purpose: str | None) -> CacheOptions | None:
+    """Check a loader's `cache` and `cache_path`. None means no cache."""
+    if size is None and path is None:
+        return None
+    try:
+        is_auto = size is None or (isinstance(size, str) and size == "auto")
+        size = "auto" if is_auto else parse_bytes(size)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f'cache={size!r} is not None, "auto" or a size: {error}') from None
+    if path is None:
+        return CacheOptions(size, None, purpose)
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"cache_path must be the path of a folder, not {path!r}")
+    folder = os.path.expanduser(os.fsdecode(path))
+    if not folder or "://" in folder or os.path.isfile(folder):
+        raise ValueError(f"cache_path must be a local folder, which {folder!r} is not")
+    return CacheOptions(size, folder, purpose)
+
+
+def open_cache(options: CacheOptions) -> FileCache | None:
+    """None, with a warning, if no cache can be made.
+
+    It reaches a worker by a fork, or among the arguments of a new process. A rank's first cache
+    with these options is the other ranks' first too, and so on.
+    """
+    return _open_once(options) if options.purpose is None else _open(options)
+
+
+def _open(options: CacheOptions) -> FileCache | None:
+    if sys.platform == "win32":
+        warn("The DataLoader runs without its cache, which is not available on Windows.")
+        return None
+    size, folder, _ = options
+    _made[options] += 1
+    name = f"{options} {_made[options]}"
+    try:
+        if folder is None:
+            entries, checked = _in_memory(f"{name} entries"), None
+            free = host.available_memory()
+        else:
+            entries, checked = _in_folder(folder), _in_memory(f"{name} checked")
+            free = shutil.disk_usage(folder).free
+        limit = (entries.used() + free) // 2 if size == "auto" else int(size)
+        return FileCache(entries, limit, _in_memory(f"{name} written"), checked)
+    except OSError as error:
+        warn(f"The DataLoader runs without its cache, since none could be made: {error}.")
+        return None
+
+
+_open_once = functools.cache(_open)
+
+
+def _in_memory(purpose: str) -> HashTable:
+    """A store that vanishes with its last user, even by a kill."""
+    job = meeting.job()
+    name = xxh3_128_digest(os.fsencode(f"{job} {purpose}"))
+
+    def make() -> HashTable:
+        HashTable.format(file := UnnamedFile.in_memory(), name)
+        return HashTable(file, on_disk=False)
+
+    def join(address: str, start: int) -> HashTable | None:
+        file = UnnamedFile.reopen(address)
+        return None if HashTable.fault(file, name) else HashTable(file, on_disk=False)
+
+    if job is None:
+        return make()
+    return meeting.meet(name.hex(), join, make, lambda store: (store.file, 0))
+
+
+def _in_folder(folder: str) -> HashTable:
+    path = os.path.join(folder, FILE_NAME)
+    os.makedirs(folder, exist_ok=True)
+    with FileLock(f"{path}.lock"):
+        # Workers get the descriptor, so it is no matter to them what becomes of the name.
+        with contextlib.suppress(FileNotFoundError):
+            file = UnnamedFile(os.open(path, os.O_RDWR))
+            if (fault := HashTable.fault(file)) is None:
+                warn_if_others_can_write(path, "cache_path")
+                return HashTable(file, on_disk=True)
+            warn(f"The cache in {folder} {fault}. It is not used, and is filled anew.")
+        descriptor, draft = tempfile.mkstemp(prefix=f"{FILE_NAME}.", dir=folder)  # For one user.
+        try:
+            HashTable.format(file := UnnamedFile(descriptor))
+            os.replace(draft, path)
+        except OSError:
+            os.unlink(draft)
+            raise
+    return HashTable(file, on_disk=True)
