@@ -18,16 +18,20 @@ if _typing.TYPE_CHECKING:
     from stoker._integrations.install import install
     from stoker._loader.data_loader import DataLoader
     from stoker._loader.zip import Zip
+    from stoker._sampling.buckets import Buckets
     from stoker._sampling.mix import Mix
+    from stoker._sampling.stream import Stream
 
 __version__ = "0.1.0"
 __all__ = [
+    "Buckets",
     "DataLoader",
     "Mix",
     "Packed",
     "Records",
     "StokerError",
     "StokerWarning",
+    "Stream",
     "Windows",
     "Zip",
     "cached",
@@ -39,10 +43,12 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "Buckets": "_sampling.buckets",
     "DataLoader": "_loader.data_loader",
     "Mix": "_sampling.mix",
     "Packed": "_datasets.packs.packed",
     "Records": "_datasets.records",
+    "Stream": "_sampling.stream",
     "Windows": "_datasets.windows",
     "Zip": "_loader.zip",
     "cached": "_datasets.caches.cached",

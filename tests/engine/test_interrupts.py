@@ -1,13 +1,16 @@
 """Ctrl-C at any point of `next()` loses no batch, and is never swallowed."""
 
+import contextlib
 import signal
 import subprocess
 import sys
 
 import many_kit as kit
+import numpy as np
 import pytest
 import torch
 from loader_kinds import whole_numbers
+from loader_kit import Calls
 
 from stoker import DataLoader, StokerError, Zip
 
@@ -186,3 +189,13 @@ iterators = [iter(stoker.DataLoader(range(100), 4, sampler=sampler, num_workers=
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_speedups_outlast_an_interrupt_at_any_call(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.arange(3))
+    for call in range(2, 400):
+        batches = iter(DataLoader(Calls(lambda _: np.load(path), 1)))
+        with contextlib.suppress(KeyboardInterrupt):
+            at_call(call, batches.__next__, ctrl_c)
+        list(loader := DataLoader(Calls(lambda _: np.load(path), 1)))
+        assert loader.stats().speedups == {"np.load": 1}

@@ -90,3 +90,69 @@ def test_a_bad_flag_is_named_before_anything_runs(flags, said, capsys):
         main(["run", *flags, "missing.py"])
     assert stop.value.code == 2
     assert said in capsys.readouterr().err
+
+
+EVERY_KIND = """
+import os, numpy as np, torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+class Files:
+    def __len__(self): return 8
+    def __getitem__(self, index): return np.load(f"{index}.npy"), get_worker_info().num_workers
+
+class Unsharded(IterableDataset):
+    def __iter__(self): return iter(range(4))
+
+class Keeps(DataLoader):
+    def __iter__(self): yield from self._get_iterator()
+
+if __name__ == "__main__":
+    for index in range(8):
+        np.save(f"{index}.npy", np.array(index))
+    loaders = [
+        DataLoader(Files(), 4),
+        Keeps(Files(), 4, num_workers=1, multiprocessing_context="spawn", persistent_workers=True),
+        StatefulDataLoader(Files(), 4),
+    ]
+    list(loaders[0])
+    for index in range(8):
+        os.system(f"rm {index}.npy")
+    for loader in loaders:
+        print([[part.tolist() for part in batch] for batch in loader])
+    print(torch.cat(list(DataLoader(Unsharded(), 4))).tolist())
+"""
+
+
+def test_workers_and_the_cache_reach_loaders_on_either_engine(tmp_path):
+    (tmp_path / "train.py").write_text(EVERY_KIND)
+    done = python(*STOKER_RUN, "--workers", "2", "--cache", "auto", "train.py", cwd=tmp_path)
+    batches = str([[[0, 1, 2, 3], [2] * 4], [[4, 5, 6, 7], [2] * 4]])
+    assert done.stdout.splitlines() == [batches] * 3 + ["[0, 1, 2, 3]"], done.stderr
+    assert "Files (train.py:20), 2 workers: 16 samples" in done.stderr
+    assert done.stderr.count("speedups: np.load 100%; cache: 100% hits") == 2
+    assert "Unsharded gets 1 worker" in done.stderr
+    assert "served no loader" not in done.stderr
+
+
+SLOW = """
+import multiprocessing, time, torch
+
+class Slow:
+    def __len__(self): return 12
+    def __getitem__(self, index): return time.sleep(0.1) or index
+
+def rank():
+    list(torch.utils.data.DataLoader(Slow(), 4))
+
+multiprocessing.get_context("fork").Process(target=rank).start()
+"""
+
+
+def test_the_summary_names_a_flag_or_says_that_there_was_no_loader(tmp_path):
+    (tmp_path / "train.py").write_text(SLOW)
+    said = python(*STOKER_RUN, "train.py", cwd=tmp_path).stderr
+    assert "try --workers auto" in said
+    assert "served no loader" not in said
+    assert python(*STOKER_RUN, "--quiet", "train.py", cwd=tmp_path).stderr == ""
+    assert "served no loader" in python(*STOKER_RUN, "--", sys.executable, "-c", "pass").stderr

@@ -6,18 +6,20 @@ from typing import Any
 
 import torch
 
-from stoker._checkpoint import identity, state_checks, state_format
+from stoker._checkpoint import identity, state_checks, state_format, stream_deal
 from stoker._checkpoint.position import UNREAD, Position
 from stoker._checkpoint.state_format import State
-from stoker._checkpoint.stream_state import state_loses_samples
 from stoker._rng import generators
 from stoker._rng.continuation import Continuation
 from stoker._sampling import samplers
+from stoker._sampling.reader import Reader
 from stoker._sampling.sampler_iterator import SamplerIterator
 from stoker._sampling.source_batches import chosen_sampler
+from stoker._sampling.stream_state import state_loses_samples
 
 _FORMAT = "stoker.DataLoader"
 _FIELDS = ("loader", "rank", "world", "persistent", "in_order", "generators", "seeds", "globals")
+_FEW_RANKS = 16  # Among more, only the first rank's state holds every rank's place in a stream.
 
 
 @dataclass
@@ -44,12 +46,32 @@ class Checkpointer:
     persistent: bool
     in_order: bool
     warn_once: Callable[[str, str], None]  # Given a topic and a text.
+    drop_last: bool = False
+    splits_ranks: bool = True  # False if a framework deals a stream's batches to the ranks itself.
 
-    def save(self, end_epoch: bool) -> State:
-        state = self.save_at(self.resume.position, end_epoch or None)
-        return state_format.with_own_copy(state, identity.may_deal_again(self.index_sampler))
+    def save(self, end_epoch: bool, with_peers: bool = True) -> State:
+        state = self.save_at(self.resume.position, end_epoch or None, with_peers)
+        may_grow = identity.may_deal_again(self.index_sampler) or self._deals_stream()
+        return state_format.with_own_copy(state, may_grow)
 
-    def save_at(self, position: Position | None, over: bool | None) -> State:
+    def _deals_stream(self) -> bool:
+        return self.splits_ranks and stream_deal.can_deal(self.dataset)
+
+    def _peers(self, position: Position, delivered: int, reads: bool) -> dict[str, Any]:
+        """What it takes to find the other ranks' places in a stream. It waits for none of them."""
+        (rank, world), steps = samplers.rank_and_world(), delivered + position.repeats
+        records = {}
+        if position.records is not None and reads and (rank == 0 or world <= _FEW_RANKS):
+            for other in set(range(world)) - {rank}:
+                posted = (r for r in position.records.read(other, steps) if r["delivered"] <= steps)
+                if (record := next(posted, None)) is not None:
+                    records[str(other)] = record
+        origin = position.origin if len(records) < world - 1 else None
+        return {"steps": steps, "drop_last": self.drop_last, "records": records, "origin": origin}
+
+    def save_at(
+        self, position: Position | None, over: bool | None, with_peers: bool = True
+    ) -> State:
         """`over` overrules the position's own view of whether its epoch has ended."""
         if position is None and self.resume.loaded is not None:
             return state_format.write_loader(self.resume.loaded)
@@ -72,7 +94,11 @@ class Checkpointer:
             "generators": generators.capture(own),
             "seeds": identity.initial_seeds(own),
             "globals": shared,
+            "peers": None,
         }
+        has_peers = with_peers or position is None or position.origin is None
+        if position is not None and place["midway"] and has_peers and self._deals_stream():
+            state["peers"] = self._peers(position, place["delivered"], reads=with_peers)
         return state_format.write_loader(state | place)
 
     def with_present_globals(self, state: State) -> State:
@@ -101,7 +127,7 @@ class Checkpointer:
         """A checked copy of a stored state. An empty one means a fresh start, and gives None."""
         if isinstance(stored, Mapping) and not stored:
             return None
-        fields = *_FIELDS, *UNREAD
+        fields = *_FIELDS, "peers", *UNREAD
         state = state_format.read_loader(state_format.own_copy(stored), _FORMAT, fields)
         state_checks.check_loader(state, self._own_generators())
         self._check_fits(state)
@@ -109,7 +135,10 @@ class Checkpointer:
 
     def _check_fits(self, state: State) -> None:
         description = identity.describe(self.dataset, self.index_sampler, self.batch_size)
-        identity.check_fits(state, description, self.index_sampler, max(1, self.workers))
+        if self._deals_stream() and state["midway"]:
+            identity.check_description(state, description, free={"batch size"})
+        else:
+            identity.check_fits(state, description, self.index_sampler, max(1, self.workers))
 
     def adopt(self, state: State | None) -> None:
         """Take a state from `read`. Generators are set at once: other loaders may share them."""
@@ -176,9 +205,23 @@ class Checkpointer:
         else:
             position.base_seed, position.round = seeded[0], seeded[1] + 1
 
+    def _deal_stream(self, position: Position, state: State) -> None:
+        old, copies = stream_deal.layout_of(state), len(position.cursors)
+        new = Reader(*samplers.rank_and_world(), 0, copies, old.epoch, self.batch_size or 1)
+        steps = state["peers"]["steps"] if state["peers"] else state["delivered"]
+        position.origin, position.repeats = state, steps - state["delivered"]
+        if new != old:
+            position.cursors, position.turn, is_spent = stream_deal.cursors_for(
+                self.dataset, state, new
+            )
+            position.delivered, position.repeats = steps if new.world == old.world else 0, 0
+            position.may_be_over = is_spent or (new.world == old.world and steps > 0)
+
     def _midway(self, state: State) -> Position:
         position = self._new_position(state["epoch"])
         position.resume(state, identity.deals_again(state, self.index_sampler))
+        if self._deals_stream():
+            self._deal_stream(position, state)
         fix = "Give it state_dict() and load_state_dict() to resume at once."
         if position.order is None:
             replayed = any(c.batches and c.saved is None and not c.ended for c in position.cursors)

@@ -9,9 +9,11 @@ from stoker._checkpoint import state_checks, state_format
 from stoker._rng import generators
 from stoker._rng.seeds import key_number
 from stoker._sampling import samplers
+from stoker._sampling.buckets import Buckets
 from stoker._sampling.mix import Mix
 from stoker._sampling.passes import subset_mark
 from stoker._sampling.source_batches import SourceBatches, chosen_sampler
+from stoker._sampling.stream import SplitStream
 from stoker._util.errors import StokerError
 
 State = state_format.State
@@ -26,7 +28,9 @@ def describe(dataset: Any, index_sampler: Any, batch_size: int | None) -> dict[s
         length = None
     sharding = samplers.sharder(index_sampler)
     seed = getattr(sharding, "seed", 0) if getattr(sharding, "shuffle", False) else None
-    mix = None
+    mix = dataset._stoker_mark() if isinstance(dataset, SplitStream) else None
+    if isinstance(index_sampler, Buckets):
+        seed = index_sampler._stoker_mark()
     if isinstance(dataset, Mix):
         mix = f"{len(dataset._sizes)} sources, checksum {dataset._checksum:08x} of names and shares"
     return {
@@ -49,7 +53,8 @@ def _batch_size(dataset: Any, index_sampler: Any, batch_size: int | None) -> Any
 
 def may_deal_again(index_sampler: Any) -> bool:
     sampler = chosen_sampler(index_sampler)
-    return samplers.deals_in_turn(sampler) and not samplers.is_stateful(sampler)
+    is_plain = samplers.deals_in_turn(sampler) and not samplers.is_stateful(sampler)
+    return is_plain or isinstance(sampler, Buckets)
 
 
 def deals_again(state: State, index_sampler: Any) -> bool:
@@ -74,12 +79,7 @@ def check_fits(
         free.add("subset")  # It may be this rank's shard.
     if deals_again(state, index_sampler) and not isinstance(index_sampler, SourceBatches):
         free.add("batch size")
-    for name, value in description.items():
-        if (saved := state["loader"].get(name)) != value and name not in free:
-            raise StokerError(
-                f"the state is from another {'dataset' if name in _ABOUT_DATA else 'loader'}: "
-                f"its {name} is {saved!r:.200}, and here it is {value!r:.200}"
-            )
+    check_description(state, description, free)
     own_streams = any(cursor["saved"] is not None for cursor in streams)
     if streams and len(streams) != copies and (own_streams or state["delivered"]):
         raise StokerError(
@@ -91,11 +91,20 @@ def check_fits(
     if world != state["world"] and begun and not _ignores_world(state, index_sampler):
         raise StokerError(
             f"the state is from a world size of {state['world']}, and now it is {world}; only "
-            "torch's DistributedSampler, read in order, can deal an epoch out again"
+            "a DistributedSampler, Buckets or a Stream, read in order, can deal an epoch out again"
         )
     is_plain = type(index_sampler) is BatchSampler and samplers.is_torchs_own(index_sampler.sampler)
     if midway and is_plain and world == state["world"] and rank == state["rank"]:
         state_checks.check_counts(order, index_sampler.batch_size, len(index_sampler))
+
+
+def check_description(state: State, description: Mapping[str, Any], free: set[str]) -> None:
+    for name, value in description.items():
+        if (saved := state["loader"].get(name)) != value and name not in free:
+            raise StokerError(
+                f"the state is from another {'dataset' if name in _ABOUT_DATA else 'loader'}: "
+                f"its {name} is {saved!r:.200}, and here it is {value!r:.200}"
+            )
 
 
 def _ignores_world(state: State, index_sampler: Any) -> bool:
@@ -106,8 +115,9 @@ def _ignores_world(state: State, index_sampler: Any) -> bool:
 
 def shares_draws(index_sampler: Any) -> bool:
     """Whether the ranks take parts of one order, and so must all draw alike."""
-    dealer = samplers.batch_dealer(index_sampler)
-    return dealer is not None or samplers.deals_in_turn(chosen_sampler(index_sampler))
+    if isinstance(index_sampler, Buckets) or samplers.batch_dealer(index_sampler) is not None:
+        return True
+    return samplers.deals_in_turn(chosen_sampler(index_sampler))
 
 
 def _tie_to_rank(state: State, index_sampler: Any) -> str | None:

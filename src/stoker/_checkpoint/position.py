@@ -6,6 +6,7 @@ from typing import Any
 
 from stoker._checkpoint import replay
 from stoker._checkpoint.cursor import Cursor
+from stoker._checkpoint.rank_records import RankRecords
 from stoker._sampling import samplers
 from stoker._sampling.sampler_iterator import IndexBatch, SamplerIterator
 
@@ -45,6 +46,10 @@ class Position:
         self.live_cursor: Callable[[int], Cursor] | None = None  # A stream's, without workers.
         # While the loop asks for a batch, and after that was interrupted: the `mark` from before.
         self.before: tuple[Any, ...] | None = None
+        self.ends_with_others = False  # Under `even_ranks`, only all ranks together end an epoch.
+        self.repeats = 0  # Steps that this rank has made beyond its own batches.
+        self.records: RankRecords | None = None  # Where the ranks post their streams' places.
+        self.origin: dict[str, Any] | None = None  # The state that one of stoker's streams resumed.
         self._epoch_owner = epoch_owner
         self._overruled: int | None = None  # The owner's epoch before a state set another.
         self._last: IndexBatch | None = None
@@ -99,7 +104,7 @@ class Position:
         return frozen
 
     def is_over(self) -> bool:
-        if self.order is not None and not self.finished and self.before is None:
+        if self.order and not (self.finished or self.ends_with_others) and self.before is None:
             self.finished = self.order.ends_after(self.delivered)
         return self.finished
 
@@ -107,6 +112,12 @@ class Position:
         """A look at the first batch does not use up an epoch of a Mix."""
         epoch = self.order.epoch if self.order else self.epoch
         return epoch + (self.finished or self.delivered > 1)
+
+    def record(self) -> dict[str, Any]:
+        """A stream's place, as another rank needs it."""
+        cursors = [self.live_cursor(self.delivered)] if self.live_cursor else self.cursors
+        streams = [cursor._replace(generators=None)._asdict() for cursor in cursors]
+        return {"delivered": self.delivered, "turn": self.turn, "streams": streams}
 
     def save_unread(self) -> dict[str, Any]:
         """The entries of a loader that was never iterated."""
@@ -125,7 +136,8 @@ class Position:
             self.cursors[0] = self.live_cursor(self.delivered)
         order, cursors = self.order, self.cursors if self.order is None else []
         if over is None:
-            over = self.is_over() or (order is None and all(one.ended for one in cursors))
+            have_ended = order is None and all(one.ended for one in cursors)
+            over = self.is_over() or (have_ended and not self.ends_with_others)
         epoch, begun = order.epoch if order else self.epoch, self._begun_epoch()
         saved = None
         if over:

@@ -76,6 +76,7 @@ _LOADER = {
     "generators": _mapping,
     "seeds": _mapping,
     "globals": _mapping,
+    "peers": _or_none(_mapping),
     "midway": _flag,
     "epoch": _count,
     "sampler_epoch": _or_none(_whole),
@@ -123,6 +124,9 @@ def check_loader(state: dict[str, Any], own: generators.Generators) -> None:
     elif state["delivered"]:
         refuse("'delivered'", state["delivered"], "it is not 'midway'")
     _check_streams(state)
+    if state["peers"] is not None:
+        rule = {"steps": _count, "drop_last": _flag, "records": _mapping}
+        _apply(rule | {"origin": _or_none(_mapping)}, state["peers"], "'peers'")
     order = state["order"]
     if state["midway"] and not state["streams"]:
         _check_place(order, known, "'order'")

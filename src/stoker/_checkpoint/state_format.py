@@ -17,7 +17,7 @@ from stoker._util.errors import StokerError
 
 VERSION = 2
 State = dict[str, Any]
-_VARYING = "generators", "seeds", "globals"
+_VARYING = "generators", "seeds", "globals", "peers"
 _VARYING_IN_ORDER = "snapshot", "at_iter", "at_pull", "cut"
 _BETWEEN_EPOCHS = "snapshot", "cut"
 _RANKS_TO_GROW_TO = 64
@@ -51,7 +51,8 @@ def write_loader(state: State) -> State:
 def read_loader(stored: Any, kind: str, fields: tuple[str, ...]) -> State:
     """The inverse of `write_loader`. It is still to be checked."""
     is_first_version = isinstance(stored, Mapping) and stored.get("version") == 1
-    state = read({**stored, "globals": ()} if is_first_version else stored, kind, fields)
+    added = {"peers": None, **({"globals": ()} if is_first_version else {})}
+    state = read({**added, **stored} if isinstance(stored, Mapping) else stored, kind, fields)
     state |= {name: from_pairs(state[name]) for name in _VARYING}
     if isinstance(state["streams"], tuple):
         state["streams"] = list(state["streams"])

@@ -10,6 +10,7 @@ from torch.utils.data import default_collate
 
 from stoker._backends.pool import Pool, UnsendableKeys
 from stoker._checkpoint.cursor import Cursor
+from stoker._checkpoint.stream_deal import can_deal
 from stoker._engine.budget import Account, Budget
 from stoker._engine.epoch import Epoch
 from stoker._engine.prefetch import PrefetchConfig, PrefetchPolicy
@@ -142,7 +143,8 @@ class EpochDispatcher:
         if is_midway and self.spec.draws_as_torch and not self.spec.is_stream:
             self.epoch.loader_state.notices.once("seeding", _DRAWS_DIFFER)
         place = self.number, worker, position.base_seed, position.round
-        begin = Begin(*place, cursor if known else None, self.epoch.changes, is_midway)
+        rest = self.epoch.changes, is_midway, self.epoch.reader(worker)
+        begin = Begin(*place, cursor if known else None, *rest)
         self._pool.send(self.process_of(worker), begin)
 
     def admit(self) -> bool:
@@ -200,7 +202,7 @@ class EpochDispatcher:
     def _follow_stream(self, worker: int, done: Done) -> None:
         assert done.cursor is not None
         self._cursors[worker] = self._cursors[worker].then(done.cursor)
-        if self.scheduler.ended or done.cursor.ended:
+        if (self.scheduler.ended or done.cursor.ended) and not can_deal(self.spec.dataset):
             self.epoch.loader_state.guards.stream_shards(self._cursors)
 
     def _check_size(self) -> None:
@@ -296,6 +298,11 @@ class EpochDispatcher:
             skips, count = [*skips, *entry.misfits], count - len(entry.misfits)
         self.epoch.delivered(batch.index_batch, value, count, skips, substitute)
         return value
+
+    def loaded_ahead(self) -> int:
+        """The batches that are here, and are sure to be delivered."""
+        results = (done for batch in self._in_flight for done in batch.results.values())
+        return sum(done.serialized is not None for done in results)
 
     def stage_next(self) -> None:
         """Start pinning or copying the next batch, if it is already here."""

@@ -105,7 +105,7 @@ class Engine:
                 self._guarded(self._dispatch)
             return dispatcher
 
-    def _guarded(self, action: Callable[[], None]) -> None:
+    def _guarded(self, action: Callable[[], object]) -> None:
         self._inside = self._torn = True
         try:
             action()
@@ -144,6 +144,11 @@ class Engine:
                 raise
             finally:
                 self._inside = False
+
+    def loaded_ahead(self, dispatcher: EpochDispatcher) -> int:
+        with self._lock:
+            self._guarded(self._collect)
+            return dispatcher.loaded_ahead()
 
     def _check_open(self) -> None:
         if self.closed:

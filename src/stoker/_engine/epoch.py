@@ -11,7 +11,9 @@ from stoker._engine.skipping import Skipping
 from stoker._guards.dataset_changes import Changes
 from stoker._protocol.messages import Skip
 from stoker._sampling.passes import PassLog
+from stoker._sampling.reader import Reader
 from stoker._sampling.sampler_iterator import IndexBatch
+from stoker._sampling.samplers import rank_and_world
 from stoker._speedups import session
 
 END = object()  # In the place of a batch, once the epoch has none left.
@@ -35,13 +37,23 @@ class Epoch:
             self.skipping = Skipping(self.spec, loader_state, settings.skip_limit)
         # An end may show only when it is read, so a state can have been taken after the last batch.
         self.may_be_over = self.position.may_be_over
-        self._log = loader_state.log = PassLog(self.order, self.spec.dataset)
+        self.log = loader_state.log = PassLog(self.order, self.spec.dataset)
         self.changes: Changes | None = None  # For workers that persist.
+        self.rows_consumed = 0
+        self.last_indices: Any = None
+        if self.order is not None:
+            self.rows_consumed = self.order.position - sum(one.rows for one in self.order.waiting)
         self._checks_set_epoch = True
         self._requested = self._closing = False
         loader_state.guards.begin_epoch(self.spec)
         self.spec.cache = loader_state.cache_for(settings.cache)
         session.prepare(self.spec.speedups, self.spec.cache)  # Not in each forked worker.
+
+    def reader(self, worker: int) -> Reader:
+        """Which copy of a stream a worker has."""
+        ranks = rank_and_world() if self.settings.splits_ranks else (0, 1)
+        copies, size = max(1, self.spec.workers), self.spec.batch_size or 1
+        return Reader(*ranks, worker, copies, self.position.epoch, size)
 
     def is_repeat(self) -> None:
         """A `Zip` restarts a short loader within one epoch, with no `set_epoch` due."""
@@ -68,6 +80,8 @@ class Epoch:
         self.may_be_over = False
         if self.order is not None:
             self.position.advance(index_batch)
+            self.rows_consumed += index_batch.rows
+            self.last_indices = index_batch.indices
 
     def delivered(
         self,
@@ -81,10 +95,10 @@ class Epoch:
         loader_state.stats.batches += 1
         loader_state.stats.samples += rows
         if substitute:
-            self._log.add_substitute(rows)
+            self.log.add_substitute(rows)
         else:
             skipped = frozenset(skip.row for skip in skips) if skips else _NO_ROWS
-            self._log.add(index_batch, rows, skipped, self.spec.batched)
+            self.log.add(index_batch, rows, skipped, self.spec.batched)
         if text := loader_state.guards.kept_batches.add(batch):
             loader_state.notices.once("kept batches", text)
 

@@ -1,13 +1,18 @@
 """The guards that run in the trainer, on its own observations and on the workers' notes."""
 
+import contextlib
+import math
+import zlib
+from collections import defaultdict
 from typing import Any
 
 from stoker._checkpoint.cursor import Cursor
 from stoker._engine.notices import Notices
 from stoker._guards.cloned_generators import RepeatedRandomness
 from stoker._guards.leaks import KeptBatches, LeakWatch
-from stoker._guards.repeats import RepeatedStream, SetEpochWatch
+from stoker._guards.repeats import RepeatedStream, SetEpochWatch, are_varied
 from stoker._protocol.messages import Note, Vitals, WorkerSpec
+from stoker._sampling.stream_mix import StreamMix
 
 _IDLE_EVIDENCE_SECONDS = 3.0
 _IDLE_EVIDENCE_REPORTS = 8
@@ -21,7 +26,11 @@ class Guards:
         self.set_epoch = SetEpochWatch()
         self._notices = notices
         self._randomness = RepeatedRandomness()
-        self._streams = RepeatedStream()
+        self._streams: defaultdict[int, RepeatedStream] = defaultdict(RepeatedStream)
+        self._source_names: list[Any] = []
+        self.first_items: dict[str, int] = {}  # By source: a checksum of worker 0's first items.
+        self.is_short_of_length: bool | None = None
+        self.ranks_differ: bool | None = None
         self._leaks: LeakWatch | None = None
         self._epochs = 0
         self._idle_since: tuple[float, float] | None = None
@@ -33,7 +42,8 @@ class Guards:
 
     def begin_epoch(self, spec: WorkerSpec) -> None:
         self._epochs += 1
-        self._streams = RepeatedStream()
+        self._streams.clear()
+        self._source_names = spec.dataset._names if isinstance(spec.dataset, StreamMix) else []
         if spec.is_stream and spec.threads > 1:
             self._notices.once(
                 "stream threads",
@@ -41,12 +51,20 @@ class Guards:
                 "after another. Use more workers, or a map-style dataset.",
             )
 
+    def note_from_trainer(self, topic: str, content: Any) -> None:
+        self.note(Note(0, 0, topic, content))
+
     def note(self, note: Note) -> None:
         topic: Any = note.topic
         if topic == "generators":
             text = self._randomness.add(note.worker, self._epochs, note.content)
         elif topic == "items":
-            text = self._streams.add(note.worker, note.content)
+            source, digests = note.content
+            name = f"source {self._source_names[source]!r}" if self._source_names else ""
+            if note.worker == 0 and are_varied(digests):
+                self.first_items.setdefault(name, zlib.crc32(repr(digests).encode()))
+            text = self._streams[source].add(note.worker, digests)
+            text = text and (f"{text} This concerns {name} of the Mix." if name else text)
         else:
             text = note.content
         self._notices.once((topic, text) if topic == "warning" else topic, text)
@@ -74,6 +92,28 @@ class Guards:
                 "idle workers",
                 f"The loop spends {min(waited / elapsed, 1):.0%} of its time waiting for batches, "
                 f"while the workers are mostly idle, waiting on I/O. {fix}",
+            )
+
+    def stream_length(self, spec: WorkerSpec, batches: int) -> None:
+        """Call after a whole pass over a stream. Its length is asked for only once."""
+        if self.is_short_of_length is not None or not hasattr(type(spec.dataset), "__len__"):
+            return
+        self.is_short_of_length, promised = False, 0.0
+        with contextlib.suppress(Exception):
+            promised = len(spec.dataset) / (spec.batch_size or 1)
+        expected = math.floor(promised) if spec.drop_last else math.ceil(promised)
+        if batches < expected and not isinstance(spec.dataset, StreamMix):
+            self.is_short_of_length = True
+            cause = (
+                "Each worker drops a short batch of its own: use drop_last=False, or count that in"
+                if spec.drop_last and spec.workers > 1
+                else "Count only this rank's samples in"
+            )
+            self._notices.once(
+                "short stream",
+                f"The stream gave {batches} batches, fewer than len(loader), which is {expected}. "
+                f"Code that waits for the last one, such as Lightning's validation, never runs. "
+                f"{cause} __len__, or remove __len__.",
             )
 
     def stream_shards(self, cursors: list[Cursor]) -> None:

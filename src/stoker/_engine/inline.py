@@ -13,6 +13,7 @@ from stoker._sampling.sampler_iterator import IndexBatch
 from stoker._transport.device import Stager
 from stoker._transport.layout import weigh
 from stoker._util import events
+from stoker._util.interrupts import INTERRUPTS
 from stoker._worker.failures import SampleError, add_note, summary
 from stoker._worker.map_source import MapSource
 from stoker._worker.sample_guards import SampleGuards
@@ -33,7 +34,7 @@ class InlinePool:
         self._pid = os.getpid()
         status = WorkerStatus(memoryview(bytearray(WorkerStatus.size(spec.threads))))
         leaks = loader_state.guards.trainer_leaks(spec)
-        self._guards = SampleGuards(spec, loader_state.notices.once, leaks)
+        self._guards = SampleGuards(spec, loader_state.guards.note_from_trainer, leaks)
         self._stalls = InlineStalls(spec, loader_state)
         self._stream: StreamSource | None = None
         self._batches = 0
@@ -45,6 +46,7 @@ class InlinePool:
             self._source, self._pull = MapSource(spec, status, self._guards, None), epoch.order.pull
             return
         self._source = self._stream = StreamSource(spec, status, self._guards, None)
+        self._stream.reader = epoch.reader(0)
         self._pull = itertools.repeat(IndexBatch(0, 0, spec.batch_size or 1, None, None)).__next__
         continuation = loader_state.resume.continuation
         self._draws_before = continuation.draws
@@ -101,6 +103,9 @@ class InlinePool:
                 while (batch := self._deliver(index_batch)) is NotImplemented:
                     pass  # Every item of a stream's batch was skipped.
                 return batch
+        except INTERRUPTS:
+            speedups.__exit__()  # It may have come just as the hooks were put in or taken out.
+            raise
         except SampleError as failed:
             error = failed.error
             add_note(error, failed.note)

@@ -14,8 +14,13 @@ from stoker._engine.engine import INTERRUPTED, Engine
 from stoker._engine.epoch import END, Epoch
 from stoker._engine.inline import InlinePool
 from stoker._engine.loader_state import LoaderState
+from stoker._engine.ranks.even import EvenRanks
+from stoker._engine.ranks.guards import RankGuards
+from stoker._engine.ranks.mailbox import RankMailbox, has_other_ranks
 from stoker._engine.settings import LoaderSettings
 from stoker._guards.dataset_changes import ChangeWatch
+from stoker._rng import generators
+from stoker._sampling import samplers
 from stoker._transport.device import Stager, stager_for
 from stoker._util import events
 from stoker._util.errors import StokerError
@@ -42,6 +47,8 @@ class BatchIterator:
         self._epoch: Epoch | None = None
         self._handles: list[Any] = []
         self._changes = ChangeWatch({})
+        self._even: EvenRanks | None = None
+        self._rank_guards: RankGuards | None = None
         self._closed = self._spent = False
         loader_state.iterators.add(self)
         self.restart(settings, stream_length)
@@ -51,6 +58,8 @@ class BatchIterator:
         served, changes, started = None, None, time.perf_counter()
         self._returned = 0.0  # When `next()` last did.
         self._loader_state.stats._begin_epoch()
+        self._leave_ranks()
+        self._has_met_ranks = False
         if self._epoch is not None and self._engine is not None:
             stays = settings.persistent and self._engine.is_usable()
             if stays and self._loader_state.resume.loaded is None:
@@ -169,13 +178,22 @@ class BatchIterator:
             raise StokerError("the loader was closed; iterate over it again")
         epoch = self.epoch
         epoch.before_request()
-        if self._inline is not None:
-            batch = self._inline.next()
+        if not self._has_met_ranks:
+            self._meet_ranks()
+        if self._even is not None:
+            batch = self._even.next(self._own_batch, self._sure_batches, self._further_pass)
         else:
-            assert self._engine is not None
-            batch = self._engine.next(self._dispatcher)
+            batch = self._inline.next() if self._inline is not None else self._own_batch()
         if batch is not END:
+            if self._rank_guards is not None:
+                self._rank_guards.after_batch(batch)
             return batch
+        if self._rank_guards is not None:
+            self._rank_guards.end()
+        is_plain = self._even is epoch.skipping is None and not epoch.position.is_restored
+        if epoch.order is None and is_plain and self._settings.made_at:
+            self._loader_state.guards.stream_length(epoch.spec, epoch.position.delivered)
+        self._leave_ranks()
         epoch.finish()
         if epoch.may_be_over and self.rolls_over:
             self.restart(self._settings, self._stream_length)
@@ -186,6 +204,51 @@ class BatchIterator:
             self._release()
         self._loader_state.notices.flush()
         return END
+
+    def _own_batch(self) -> Any:
+        if self._inline is not None:
+            return self._inline.next()
+        assert self._engine is not None
+        return self._engine.next(self._dispatcher)
+
+    def _meet_ranks(self) -> None:
+        """At the first request, since a framework may call `iter()` only to see that it works."""
+        self._has_met_ranks, settings = True, self._settings
+        if settings.made_at is None or not has_other_ranks():
+            return
+        mailbox = RankMailbox(settings)
+        if settings.even_ranks and (torch.is_grad_enabled() or not settings.evens_only_training):
+            self._even = EvenRanks(self.epoch, mailbox)
+        self._rank_guards = RankGuards(self.epoch, mailbox, is_evened=self._even is not None)
+
+    def _leave_ranks(self) -> None:
+        for part in (self._even, self._rank_guards):
+            if part is not None:
+                part.close()
+        self._even = self._rank_guards = None
+
+    def _sure_batches(self) -> int:
+        """How many batches are certain to follow those taken."""
+        order, delivered = self.epoch.order, self.epoch.position.delivered
+        if order is None:
+            return 0 if self._engine is None else self._engine.loaded_ahead(self._dispatcher)
+        if self._inline is not None:
+            order.peek()
+        return order.pulled - delivered
+
+    def _further_pass(self) -> "BatchIterator":
+        """A pass for `even_ranks="repeat"`, which moves no generator of the script's."""
+        if self._inline is not None:
+            self._inline.close()  # This fixes its place, before the stream is read again.
+            self._inline = None
+        settings = dataclasses.replace(self._settings, made_at=None, persistent=False)
+        own = samplers.own_generators(settings.index_sampler) | {"": settings.generator}
+        with generators.preserved({**generators.GLOBALS, **{k: g for k, g in own.items() if g}}):
+            iterator = BatchIterator(settings, self._loader_state.scratch())
+            iterator.epoch.is_repeat()
+            if iterator.epoch.order is not None:
+                iterator.epoch.order.peek()
+        return iterator
 
     def _warn_of_length(self) -> None:
         text = (
@@ -206,6 +269,7 @@ class BatchIterator:
         return len(self._settings.index_sampler)
 
     def _release(self) -> None:
+        self._leave_ranks()
         engine, inline, stager = self._engine, self._inline, self._stager
         self._engine = self._inline = self._stager = None
         if stager is not None:

@@ -41,7 +41,8 @@ class LoaderState:
         spec = settings.spec
         data = spec.dataset, settings.index_sampler, spec.batched, spec.batch_size
         workers = spec.workers, settings.persistent, settings.in_order
-        return Checkpointer(self.resume, *data, settings.generator, *workers, self.notices.once)
+        rest = self.notices.once, spec.drop_last, settings.splits_ranks
+        return Checkpointer(self.resume, *data, settings.generator, *workers, *rest)
 
     def waited(self) -> float:
         """Seconds inside `next()`, with the call that is under way."""
@@ -57,6 +58,12 @@ class LoaderState:
         if options not in self._caches:
             self._caches = {options: open_cache(options)} if options else {}
         return options and self._caches[options]
+
+    def scratch(self) -> "LoaderState":
+        """A state for a further pass, with a position of its own and this one's cache."""
+        scratch = LoaderState()
+        scratch._caches = self._caches
+        return scratch
 
     def rewind(self) -> None:
         """End the workers, and make the next epoch the first again."""

@@ -34,7 +34,10 @@ class Notices:
             log.warning("%s", text)
         else:
             self._topics.add(topic)
-            warn(text)
+            try:
+                warn(text)
+            except Warning:  # Filters make it an error, which nobody could catch in this thread.
+                log.warning("%s", text)
 
     def flush(self) -> None:
         while self.pending:

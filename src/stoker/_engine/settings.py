@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from stoker._launch.options import run_options
 from stoker._protocol.messages import WorkerSpec
 from stoker._sampling.source_batches import SourceBatches, index_sampler_for
+from stoker._sampling.stream_mix import StreamMix
 from stoker._speedups import session
 from stoker._speedups.cache.location import CacheOptions, read_options
 from stoker._system import host
@@ -28,6 +29,7 @@ DEFAULT_OPTIONS = {
     "seeding": "sample",
     "even_ranks": None,
 }
+UNTOUCHED = "_stoker_untouched"  # An attribute of a loader that only a tool of stoker's reads from.
 _MOST_THREADS = 4096
 
 
@@ -99,6 +101,11 @@ def count_workers(num_workers: Any) -> Any:
     return host.auto_workers()
 
 
+def has_source_batches(dataset: Any) -> bool:
+    """Whether it is a Mix of streams that chooses each batch's size."""
+    return isinstance(dataset, StreamMix) and dataset._batch_sizes is not None
+
+
 def index_sampler_of(loader: DataLoader[Any]) -> Any:
     """None for an iterable dataset."""
     if isinstance(loader.dataset, IterableDataset):
@@ -128,6 +135,9 @@ class LoaderSettings:
     skip_limit: float
     cache: CacheOptions | None
     even_ranks: str | None
+    evens_only_training: bool  # A flag reaches loaders that only one rank may be reading, too.
+    splits_ranks: bool  # False if a framework deals a stream's batches to the ranks itself.
+    made_at: Any  # The line that made the loader, by which other ranks know it. None: keep apart.
 
 
 def read_settings(loader: DataLoader[Any]) -> LoaderSettings:
@@ -157,10 +167,13 @@ def read_settings(loader: DataLoader[Any]) -> LoaderSettings:
         speedups=options["speedups"] and session.are_allowed(),
         draws_as_torch=options["seeding"] == "worker",
     )
-    if isinstance(index_sampler, SourceBatches) and not spec.batched:
+    batches_itself = isinstance(index_sampler, SourceBatches) or has_source_batches(loader.dataset)
+    if batches_itself and not spec.batched:
         spec.batched = True
         if spec.collate_fn is torch.utils.data.default_convert:
             spec.collate_fn = torch.utils.data.default_collate
+    splits_ranks = vars(loader).get("_stoker_splits_ranks", True)
+    made_at = vars(loader).get("_stoker_made_at") or ("", 0)
     cache, memory = cache_and_memory(loader, options)
     return LoaderSettings(
         spec=spec,
@@ -180,6 +193,9 @@ def read_settings(loader: DataLoader[Any]) -> LoaderSettings:
         skip_limit=float(options["skip_limit"]),
         cache=cache,
         even_ranks=options["even_ranks"],
+        evens_only_training="even_ranks" not in getattr(loader, "_stoker_chosen", ()),
+        splits_ranks=splits_ranks,
+        made_at=made_at if splits_ranks and UNTOUCHED not in vars(loader) else None,
     )
 
 

@@ -88,7 +88,9 @@ class Skipping:
     def _report(self, index_batch: IndexBatch, skip: Skip, worker: int) -> None:
         loader_state = self._loader_state
         identity: Hashable
-        if self._spec.is_stream:
+        if skip.key is not None:
+            index, identity, name = skip.key, skip.key, skip.where
+        elif self._spec.is_stream:
             index, identity = skip.row, (worker, skip.row, skip.reason)
             name = f"item {index} in worker {worker}" if self._spec.workers else f"item {index}"
         else:
@@ -99,7 +101,9 @@ class Skipping:
         self._causes.setdefault(cause, _Cause(skip.reason)).add(name)
         if identity in loader_state.skipped_before and identity not in self._new:
             return
-        if self._spec.is_stream:  # A replaced worker may count its items from 0 again.
+        if (
+            self._spec.is_stream and skip.key is None
+        ):  # A replaced worker may count its items from 0 again.
             self._new.add(identity)
         self._is_summary_due |= bool(loader_state.skipped_before)
         loader_state.skipped_before.add(identity)

@@ -75,6 +75,11 @@ def _array_bytes(array: Any) -> bytes:
     return array.tobytes()
 
 
+def are_varied(digests: Sequence[int | None]) -> bool:
+    """Data of little variety looks the same in every shard."""
+    return len(set(digests) - {None}) >= max(4, 0.8 * len(digests))
+
+
 class RepeatedStream:
     """A guard that warns once, when two workers' streams begin with the same items."""
 
@@ -86,8 +91,7 @@ class RepeatedStream:
         """Call once a worker has `STREAM_DIGESTS` digests or its stream ends, with all of them."""
         known = [one for one in digests if one is not None]
         distinct = set(known)
-        # Data of little variety looks the same in every shard.
-        if self._said or len(distinct) < max(4, 0.8 * len(digests)):
+        if self._said or not are_varied(digests):
             return None
         self._streams[worker_id] = known
         for worker, other in self._streams.items():

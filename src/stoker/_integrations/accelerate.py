@@ -12,9 +12,12 @@ from typing import Any
 import torch.utils.data
 from torch.utils.data import DistributedSampler
 
+from stoker._engine.settings import has_source_batches
 from stoker._integrations.adoption import is_adopted
 from stoker._loader.data_loader import DataLoader
+from stoker._sampling.buckets import Buckets
 from stoker._sampling.samplers import sharder, shuffles
+from stoker._sampling.stream import SplitStream
 from stoker._util.errors import warn
 from stoker._util.patching import divert, wrap
 
@@ -35,17 +38,32 @@ def _prepare(prepare: Callable[..., Any], *arguments: Any, **options: Any) -> An
     settings = inspect.signature(prepare).bind(*arguments, **options).arguments
     given = settings.pop("dataloader")
     model = _inner(given)
+    if isinstance(getattr(model, "dataset", None), SplitStream) and not _is_ours(model):
+        settings = _unsharded(prepare, settings)  # Under torch's loader it always splits itself.
     # A script that was written for torchdata's loader may have checkpoints in its format.
     wants_torchdata = settings.get("use_stateful_dataloader") and is_adopted(model)
+    if isinstance(getattr(model, "batch_sampler", None), Buckets):  # It shards itself.
+        settings = _unsharded(prepare, settings)
     if wants_torchdata or not _is_ours(model):
         return prepare(given, **settings)
     # stoker's loader has a state of its own, so torchdata's is not needed in its place.
     stateful = settings.pop("use_stateful_dataloader", False)
     if given is model and model._stoker_spelled_out() is not model:
         given = model._stoker_spelled_out(_sampler_for_mix(prepare, model, settings))
-        settings |= _ALONE | {"num_processes": 1, "process_index": 0, "torch_device_mesh": None}
-        settings = {k: v for k, v in settings.items() if k in inspect.signature(prepare).parameters}
-    return _keep_engine(prepare(given, **settings), model, stateful, stands_in=True)
+        settings = _unsharded(prepare, settings)
+    elif has_source_batches(model.dataset):
+        settings = _unsharded(prepare, settings)
+    rebuilt = _keep_engine(prepare(given, **settings), model, stateful, stands_in=True)
+    # Accelerate deals a stream's batches to the ranks itself, so it must be given all of them.
+    is_dispatched = type(_wrapper(rebuilt)).__name__ == "DataLoaderDispatcher"
+    if is_dispatched or type(_inner(rebuilt).dataset).__name__ == "IterableDatasetShard":
+        vars(_inner(rebuilt))["_stoker_splits_ranks"] = False
+    return rebuilt
+
+
+def _unsharded(prepare: Callable[..., Any], settings: dict[str, Any]) -> dict[str, Any]:
+    alone = settings | _ALONE | {"num_processes": 1, "process_index": 0, "torch_device_mesh": None}
+    return {k: v for k, v in alone.items() if k in inspect.signature(prepare).parameters}
 
 
 def _sampler_for_mix(prepare: Callable[..., Any], loader: Any, settings: dict[str, Any]) -> Any:

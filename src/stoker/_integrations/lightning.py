@@ -13,8 +13,9 @@ from stoker._inspect.walk import package_of
 from stoker._integrations import lightning_checkpoints
 from stoker._loader.data_loader import DataLoader
 from stoker._loader.zip import Zip
+from stoker._sampling.buckets import Buckets
 from stoker._sampling.mix import Mix
-from stoker._util.patching import divert, wrap
+from stoker._util.patching import attribute_set, divert, wrap
 
 
 def adapt(trainer_module: str) -> None:
@@ -37,6 +38,10 @@ def _process(
     """Lightning shards a loader here, by rebuilding it, and seeds its workers."""
     if type(dataloader) is Zip:
         return _process_zip(dataloader, lambda x: _process(process, trainer, trainer_fn, stage, x))
+    if isinstance(getattr(dataloader, "batch_sampler", None), Buckets):  # It shards itself.
+        with attribute_set(trainer._accelerator_connector, "use_distributed_sampler", False):
+            stage = stage.TESTING if stage == stage.PREDICTING else stage
+            return process(trainer, trainer_fn, stage, dataloader)
     if not issubclass(type(dataloader), DataLoader):
         return process(trainer, trainer_fn, stage, dataloader)
     is_mix = isinstance(vars(dataloader).get("dataset"), Mix)

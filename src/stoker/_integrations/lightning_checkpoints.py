@@ -7,6 +7,7 @@ a loader that the script made as stoker's, so what `stoker run` saves also loads
 from collections.abc import Callable
 from typing import Any
 
+from stoker._checkpoint import stream_deal
 from stoker._integrations.adoption import is_adopted
 from stoker._integrations.lightning_places import PositionTracker, is_ours, stateful_loaders
 from stoker._launch.options import is_disabled
@@ -100,10 +101,12 @@ def _restore(load: Callable[[Any], None], loop: Any, saved: dict[str, Any] | Non
     if not saved or (not loop.restarting and loop.trainer.reload_dataloaders_every_n_epochs):
         return 0
     entry = _saved_entry(saved, loop.trainer)
-    places = entry["step" if loop.restarting else "epoch"]
+    places = entry[when := "step" if loop.restarting else "epoch"]
     for number, loader in stateful:
         if is_ours(loader) and places.get(number):
-            _resume(loader, places[number], must=loop.restarting and not entry.get("borrowed"))
+            states = [one[when].get(number) for one in saved["ranks"]]
+            state = stream_deal.with_peers(places[number], states)
+            _resume(loader, state, must=loop.restarting and not entry.get("borrowed"))
     return entry.get("behind", 0) if loop.restarting and any(places.values()) else 0
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from stoker._checkpoint.rank_records import RankRecords
 from stoker._integrations.adoption import is_adopted
-from stoker._integrations.rank_records import RankRecords
 from stoker._loader.data_loader import DataLoader
 from stoker._loader.zip import Zip
 

@@ -18,6 +18,7 @@ from stoker._engine.settings import (
     DEFAULT_OPTIONS,
     check_options,
     count_workers,
+    has_source_batches,
     index_sampler_of,
     read_settings,
 )
@@ -173,7 +174,8 @@ class DataLoader(StockLoader[_Sample_co]):
         """Finish a framework's copy of `model`, which may from now on be run in its place."""
         self._stoker_set_options(model._stoker_options())
         self._prefetch_chosen = model._prefetch_chosen
-        vars(self)["_stoker_made_at"] = vars(model).get("_stoker_made_at")
+        own = "_stoker_made_at", "_stoker_splits_ranks"
+        vars(self).update({name: vars(model)[name] for name in own if name in vars(model)})
         self._stoker_auto_workers = model._stoker_auto_workers
         if stands_in:
             vars(model)[_STAND_IN] = _StandIn(self)
@@ -199,11 +201,11 @@ class DataLoader(StockLoader[_Sample_co]):
     def _stoker_before_iter(self) -> None:
         """For `install`'s subclass, which has no `__iter__` of its own so that it stays plain."""
 
-    def _stoker_state(self, end_epoch: bool) -> dict[str, Any]:
+    def _stoker_state(self, end_epoch: bool, with_peers: bool = False) -> dict[str, Any]:
         # A subclass that only wraps another loader may never have run torch's `__init__`.
         if "dataset" not in vars(self) or uses_stock_engine(self):
             return {}
-        return _checkpointer(self).save(end_epoch)
+        return _checkpointer(self).save(end_epoch, with_peers)
 
     def _stoker_up_to_date(self, state: dict[str, Any]) -> dict[str, Any]:
         """A state of this loader that was taken before the step, with the step's random draws."""
@@ -242,6 +244,9 @@ class DataLoader(StockLoader[_Sample_co]):
             super().check_worker_number_rationality()
 
     def __len__(self) -> int:
+        if has_source_batches(self.dataset):
+            count = self.dataset._stoker_count_batches  # type: ignore[attr-defined]
+            return count(max(1, count_workers(self.num_workers)), self.drop_last)
         index_sampler = index_sampler_of(self)
         return len(index_sampler) if isinstance(index_sampler, SourceBatches) else super().__len__()
 
@@ -264,7 +269,7 @@ class DataLoader(StockLoader[_Sample_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop stands. After an epoch's last batch, that is the next epoch's start."""
-        return self._stoker_state(False)
+        return self._stoker_state(False, with_peers=True)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter()` carry on from `state`. An empty one means a fresh start."""

@@ -14,15 +14,13 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker._engine.loader_state import LoaderState, loader_state_of
-from stoker._engine.settings import cache_and_memory, options_of
+from stoker._engine.settings import UNTOUCHED, cache_and_memory, options_of
 from stoker._launch.options import is_disabled
 from stoker._loader import summary
 from stoker._speedups import session
 from stoker._speedups.cache.file_cache import FileCache
 from stoker._util import torch_private
 from stoker._util.patching import wrap
-
-UNTOUCHED = "_stoker_untouched"  # An attribute of a loader that is to be torch's alone.
 
 
 class _Collate:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from stoker._checkpoint.cursor import Cursor
 from stoker._guards.dataset_changes import Changes
+from stoker._sampling.reader import Reader
 from stoker._speedups.cache.file_cache import FileCache
 from stoker._speedups.session import Usage
 from stoker._transport.serialization import SerializedBatch
@@ -46,6 +47,7 @@ class Begin(NamedTuple):
     cursor: Cursor | None  # Where to pick a stream up.
     changes: Changes | None = None  # To the trainer's dataset, since persistent workers started.
     is_midway: bool = False  # It replaces a worker, or resumes, so earlier draws are missing.
+    reader: Reader | None = None  # For a stream.
 
 
 class Mode(enum.IntEnum):
@@ -96,6 +98,7 @@ class Skip(NamedTuple):
     row: int
     where: str
     reason: str
+    key: Any = None  # Where a stream can tell: the shard, and the position in it.
 
 
 class Sized(NamedTuple):

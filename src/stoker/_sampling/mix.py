@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import math
-import numbers
 import operator
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,23 +12,34 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
+from stoker._sampling.arguments import PerSource, batch_sizes_of, shares_of, size_of, whole_number
+from stoker._sampling.stream_mix import StreamMix
 from stoker._util.errors import warn
-
-PerSource = Sequence[Any] | Mapping[Any, Any]
 
 
 class Mix(Dataset[Any]):
-    """Several map-style datasets as one, for a single `stoker.DataLoader`.
+    """Several datasets as one, for a single `stoker.DataLoader`.
 
     By default an epoch holds every sample once. With `weights` (one per source) or
     `temperature` (shares follow `len(source) ** (1 / temperature)`), an epoch of `length`
     samples holds each source's exact share, and each source carries on where it stopped.
     With `batch_sizes` (one per source), every batch comes from a single source.
     `with_source` makes each sample `(sample, source number)`.
+
+    If a source is an `IterableDataset`, so is the result. Its epoch ends with the first source to
+    run out, or else after `length` samples, for which such sources start again.
     """
 
     __module__ = "stoker"
     _warned_of_fixed_indices = False
+
+    def __new__(cls, sources: Any = None, *arguments: Any, **options: Any) -> Any:
+        mix = super().__new__(cls)
+        if cls is Mix and sources is not None:
+            named = vars(mix)["_named"] = _named(sources)  # `sources` may be a generator.
+            if any(isinstance(source, IterableDataset) for source in named.values()):
+                return StreamMix(named, *arguments, **options)
+        return mix
 
     def __init__(
         self,
@@ -41,22 +51,14 @@ class Mix(Dataset[Any]):
         batch_sizes: PerSource | None = None,
         with_source: bool = False,
     ) -> None:
-        indexed = hasattr(sources, "__getitem__") and not isinstance(sources, Sequence | Mapping)
-        if indexed or isinstance(sources, Dataset):
-            raise TypeError("Mix takes a list or dict of datasets, not a single dataset")
-        named = dict(sources if isinstance(sources, Mapping) else enumerate(sources))
-        if not named:
-            raise ValueError("Mix needs at least one source")
+        named = vars(self).pop("_named", None) or _named(sources)
         self._names = list(named)
         self._sources = list(named.values())
-        self._sizes = [_size(name, source) for name, source in named.items()]
+        self._sizes = [size_of(name, source) for name, source in named.items()]
         self._with_source = with_source
-        self._batch_sizes = None
-        if batch_sizes is not None:
-            sizes = self._per_source("batch_sizes", batch_sizes)
-            self._batch_sizes = [_positive(f"the batch size of source {n!r}", s) for n, s in sizes]
-        total = sum(self._sizes) if length is None else _positive("length", length)
-        shares = self._shares(weights, temperature)
+        self._batch_sizes = batch_sizes_of(self._names, batch_sizes)
+        total = sum(self._sizes) if length is None else whole_number("length", length)
+        shares = shares_of(self._names, self._sizes, weights, temperature)
         self._counts = _apportion(total, shares)
         self._starts = [0, *itertools.accumulate(self._counts)]
         # A shuffled epoch takes its share from all over a source, which may be sorted by class.
@@ -80,50 +82,6 @@ class Mix(Dataset[Any]):
                 f"The share of source {unread[0]!r} rounds to 0 of an epoch's {len(self)} samples, "
                 f"so it is never read{more}. Raise its weight, or the Mix's length."
             )
-
-    def _per_source(self, argument: str, values: PerSource) -> list[tuple[Any, Any]]:
-        if isinstance(values, Mapping):
-            known = set(self._names)
-            if unknown := [name for name in values if name not in known]:
-                raise ValueError(f"{argument} has an entry for {unknown[0]!r}, which is no source")
-            if missing := [name for name in self._names if name not in values]:
-                raise ValueError(f"{argument} has no entry for source {missing[0]!r}")
-            return [(name, values[name]) for name in self._names]
-        if not isinstance(values, Iterable) or isinstance(values, str | set):
-            raise TypeError(f"{argument} needs a list or dict with one entry per source")
-        values = values.tolist() if hasattr(values, "tolist") else list(values)
-        if len(values) != len(self._names):
-            lacking = "".join(
-                f": source {name!r} has none" for name in self._names[len(values) :][:1]
-            )
-            raise ValueError(
-                f"{argument} has {len(values)} entries for {len(self._names)} sources{lacking}"
-            )
-        return list(zip(self._names, values, strict=True))
-
-    def _shares(self, weights: PerSource | None, temperature: float | None) -> Sequence[float]:
-        if temperature is not None:
-            if weights is not None:
-                raise ValueError("give Mix either weights or a temperature, not both")
-            if not (isinstance(temperature, numbers.Real) and float(temperature) > 0):
-                raise ValueError(f"temperature must be a number above 0, not {temperature!r}")
-            largest = max(self._sizes)
-            return [(size / largest) ** (1 / temperature) for size in self._sizes]
-        if weights is None:
-            return self._sizes
-        shares = []
-        for name, weight in self._per_source("weights", weights):
-            if getattr(weight, "ndim", None) == 0:
-                weight = weight.item()
-            if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
-                raise ValueError(
-                    f"the weight of source {name!r} must be a finite number, 0 or more, "
-                    f"not {weight!r}"
-                )
-            shares.append(float(weight))
-        if not any(shares):
-            raise ValueError("every source has the weight 0")
-        return shares
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -154,6 +112,16 @@ class Mix(Dataset[Any]):
                 inner = (epoch * counts + array - starts) % sizes * (strides if spread else 1)
                 return list(zip(sources.tolist(), (inner % sizes).tolist(), strict=True))
         return [self._locate(index, epoch, spread) for index in indices]
+
+    def _lengths_in(self, lengths: list[np.ndarray], epoch: int) -> np.ndarray:
+        """For each index in a shuffled `epoch`, its sample's entry in its source's `lengths`."""
+        sources = zip(lengths, self._counts, self._sizes, self._strides, strict=True)
+        return np.concatenate(
+            [
+                own[(epoch * count % size + np.arange(count)) % size * stride % size]
+                for own, count, size, stride in sources
+            ]
+        )
 
     def _laps(self, source: int, epoch: int) -> np.ndarray:
         """How many of a source's samples in `epoch` belong to each of its passes over it."""
@@ -218,28 +186,20 @@ class Mix(Dataset[Any]):
             )
 
 
+def _named(sources: Any) -> dict[Any, Any]:
+    indexed = hasattr(sources, "__getitem__") and not isinstance(sources, Sequence | Mapping)
+    if indexed or isinstance(sources, Dataset):
+        raise TypeError("Mix takes a list or dict of datasets, not a single dataset")
+    named = dict(sources if isinstance(sources, Mapping) else enumerate(sources))
+    if not named:
+        raise ValueError("Mix needs at least one source")
+    return named
+
+
 def _grouping(lengths: Any, places: np.ndarray) -> np.ndarray:
     """The stable sort of `places` by the run that each is in, given the runs' `lengths`."""
     runs = np.arange(len(lengths), dtype=np.min_scalar_type(len(lengths)))  # Small ones sort fast.
     return np.argsort(np.repeat(runs, lengths)[places], kind="stable")
-
-
-def _size(name: Any, source: Any) -> int:
-    indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__")
-    if isinstance(source, IterableDataset | str | bytes) or not indexable:
-        raise TypeError(
-            f"source {name!r} ({type(source).__name__}) is not a map-style dataset: "
-            "it needs __getitem__ and __len__"
-        )
-    if not len(source):
-        raise ValueError(f"source {name!r} is empty")
-    return len(source)
-
-
-def _positive(what: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"{what} must be a whole number, 1 or more, not {value!r}")
-    return int(value)
 
 
 def _apportion(total: int, shares: Sequence[float]) -> list[int]:

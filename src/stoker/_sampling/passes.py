@@ -79,6 +79,17 @@ class PassLog:
         else:
             self.too_long = True
 
+    def take_back(self, rows: int) -> None:
+        """Forget the last rows, which were loaded but not delivered."""
+        self._count -= rows
+        if self._keys is not None:
+            del self._keys[self._count :]
+        while rows > 0 and self._runs:
+            start, length = self._runs.pop()
+            if length > rows:
+                self._runs.append([start, length - rows])
+            rows -= length
+
     def has_substitutes(self) -> bool:
         return any(start == REPEAT for start, _ in self._runs)
 

@@ -15,7 +15,7 @@ from stoker._rng.continuation import Continuation
 from stoker._rng.seeds import key_number
 from stoker._sampling import rank_shares, samplers
 from stoker._sampling.mix import Mix
-from stoker._sampling.source_batches import SourceBatches, chosen_sampler, mix_moves_on
+from stoker._sampling.source_batches import chosen_sampler, mix_moves_on
 from stoker._sampling.throttle import Throttle
 from stoker._util import plain_values
 
@@ -102,7 +102,7 @@ class SamplerIterator:
         return None if self.epoch_owner is None else int(self.epoch_owner.epoch)
 
     def _is_dealt_here(self) -> bool:
-        return bool(self.deals) or isinstance(self.sampler, SourceBatches) or self._keeps_laps()
+        return bool(self.deals) or samplers.deals_itself(self.sampler) or self._keeps_laps()
 
     def _keeps_laps(self) -> bool:
         mix, sampler = self._mix, self.sampler
@@ -112,14 +112,14 @@ class SamplerIterator:
 
     def can_jump(self) -> bool:
         """Whether `start` can skip batches without making them."""
-        if isinstance(self.sampler, SourceBatches):
+        if samplers.deals_itself(self.sampler):
             return True
         return samplers.covered_length(self.sampler) is not None
 
     def _deal(self, skip: int) -> Iterator[Any]:
         epoch = self.owner_epoch() or self.epoch
-        if isinstance(self.sampler, SourceBatches):
-            return self.sampler.batches(epoch, self.deals, skip)
+        if samplers.deals_itself(self.sampler):
+            return self.sampler._stoker_batches(epoch, self.deals, skip)
         consumed = sum(world * samples for world, _, samples in self.deals)
         laps = None
         if self._mix is not None and self._keeps_laps():

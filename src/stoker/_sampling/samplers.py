@@ -109,6 +109,11 @@ def deals_in_turn(sampler: Any) -> bool:
     return inherited or _is_lightnings_wrapper(sampler)
 
 
+def deals_itself(sampler: Any) -> bool:
+    """Whether it is one of stoker's batch samplers, which can start anywhere in an epoch."""
+    return hasattr(type(sampler), "_stoker_batches")
+
+
 def shuffles(index_sampler: Any) -> bool:
     if (sharding := sharder(index_sampler)) is not None:
         return getattr(sharding, "shuffle", True)

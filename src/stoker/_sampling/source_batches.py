@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Se
 from stoker._rng.generators import draw_seed
 from stoker._rng.seeds import mix as mix_seeds
 from stoker._sampling import samplers
+from stoker._sampling.buckets import Buckets
 from stoker._sampling.mix import Mix
 from stoker._sampling.rank_shares import deal
 
@@ -46,9 +47,9 @@ class SourceBatches:
         return sum(self._steps(source, 0, self._world) for source in range(len(self._sizes)))
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self.batches(getattr(self.sampler, "epoch", 0))
+        return self._stoker_batches(getattr(self.sampler, "epoch", 0))
 
-    def batches(
+    def _stoker_batches(
         self, epoch: int, deals: Sequence[Sequence[int]] = (), skip: int = 0
     ) -> Iterator[list[int]]:
         """The epoch after other world sizes took their `deals`, and this one `skip` steps."""
@@ -93,6 +94,8 @@ def _order(count: int, seed: int | None, purpose: int) -> np.ndarray:
 
 
 def index_sampler_for(dataset: Any, index_sampler: Any) -> Any:
+    if isinstance(index_sampler, Buckets):
+        index_sampler._stoker_bind(dataset)
     if not isinstance(dataset, Mix) or dataset._batch_sizes is None:
         return index_sampler
     if any(isinstance(layer, SourceBatches) for layer in samplers.layers(index_sampler)):
@@ -122,6 +125,8 @@ def mix_moves_on(dataset: Any, index_sampler: Any) -> bool:
 
 
 def _is_indifferent(layer: Any, length: int) -> bool:
+    if isinstance(layer, Buckets):
+        return layer._mix is not None
     if isinstance(layer, range):
         return layer == range(length)
     owner = next((kind for kind in type(layer).__mro__ if "__iter__" in vars(kind)), object)

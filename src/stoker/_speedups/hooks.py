@@ -130,6 +130,7 @@ class Installed:
         self._changes: list[Change] = []
         self._waiting = dict(adapters)
         self._holders = 0
+        self._is_applied = False  # Apart from the count, since Ctrl-C can come between the two.
         self._lock = threading.RLock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
@@ -156,14 +157,16 @@ class Installed:
         self.prepare()
         with self._lock:
             self._holders += 1
-            if self._holders == 1:
+            if not self._is_applied:
                 for change in self._changes:
                     change.apply()
+                self._is_applied = True
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._holders -= 1
             if not self._holders:
+                self._is_applied = False
                 for change in self._changes:
                     change.undo()
 

@@ -8,7 +8,10 @@ from stoker._guards.leaks import LeakWatch
 from stoker._guards.repeats import STREAM_DIGESTS, digest
 from stoker._protocol.messages import WorkerSpec
 from stoker._rng.generators import States, capture_globals
+from stoker._sampling.reader import Reader
+from stoker._sampling.stream_mix import StreamMix
 
+_MIX_ITEMS_WATCHED = 2048
 _REUSED = (
     "A sample changed while the rest of its batch was loading: {name} reuses the same buffer "
     "for several samples, so the collate function sees them overwritten. Return a new object, "
@@ -34,25 +37,33 @@ class SampleGuards:
         self._leaks = leaks or LeakWatch(spec.roots(), in_worker=True)
         self.reuse_checks = 2
         self._first: tuple[Any, int | None] | None = None
-        self._digests: list[int | None] | None = None
+        self._digests: dict[int, list[int | None]] = {}  # By source.
+        self._items = 0
         self._threaded_states: States | None = None
         self._threaded_checks = 16 if spec.threads > 1 and not spec.is_stream else 0
 
-    def begin_stream(self) -> Callable[[Any], None] | None:
-        """A function to show the stream's items to, where other workers have a stream too."""
-        self._digests = [] if self._spec.workers > 1 else None
-        return None if self._digests is None else self._see_item
+    def begin_stream(self, reader: Reader) -> Callable[[Any, int], bool] | None:
+        """A function to show items and their sources to while it is true, if others read too."""
+        self._digests, self._items = {}, 0
+        return self._see_item if reader.workers > 1 or reader.world > 1 else None
 
-    def _see_item(self, item: Any) -> None:
-        if self._digests is not None:
-            self._digests.append(digest(item))
-            if len(self._digests) == STREAM_DIGESTS:
-                self.end_stream()
+    def _see_item(self, item: Any, source: int) -> bool:
+        digests = self._digests.setdefault(source, [])
+        if len(digests) < STREAM_DIGESTS:
+            digests.append(digest(item))
+            if len(digests) == STREAM_DIGESTS:
+                self._tell("items", (source, digests))
+        self._items += 1
+        is_mix = isinstance(self._spec.dataset, StreamMix)
+        if not (goes_on := self._items < (_MIX_ITEMS_WATCHED if is_mix else STREAM_DIGESTS)):
+            self.end_stream()
+        return goes_on
 
     def end_stream(self) -> None:
-        if self._digests is not None:
-            self._tell("items", self._digests)
-            self._digests = None
+        while self._digests:
+            source, digests = self._digests.popitem()
+            if len(digests) < STREAM_DIGESTS:
+                self._tell("items", (source, digests))
 
     def first_sample(self, sample: Any) -> None:
         """Of a batch whose samples are held until all are loaded."""

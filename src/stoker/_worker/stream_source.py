@@ -8,12 +8,15 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from stoker._checkpoint.cursor import Cursor
-from stoker._checkpoint.stream_state import StreamState
 from stoker._guards.repeats import digest
 from stoker._inspect.objects import attributes
 from stoker._protocol.messages import Begin, Skip, Task, WorkerSpec
 from stoker._protocol.worker_status import WorkerStatus
 from stoker._rng import generators
+from stoker._sampling.reader import Reader, announce_for_process, announced
+from stoker._sampling.shard_reader import PLACE
+from stoker._sampling.stream_mix import MixReader, StreamMix
+from stoker._sampling.stream_state import StreamState
 from stoker._sampling.throttle import Throttle
 from stoker._transport.serialization import serialize
 from stoker._util import events, plain_values
@@ -34,7 +37,10 @@ class StreamSource(BatchSource):
         self, spec: WorkerSpec, status: WorkerStatus, guards: SampleGuards, seeder: Seeder | None
     ) -> None:
         super().__init__(spec, status, guards, seeder)
+        self.reader: Reader | None = None
         self._in_worker = seeder is not None
+        self._is_mix = isinstance(spec.dataset, StreamMix)
+        self._size = spec.batch_size or 1  # Of the batch that is loading.
         self.seeded: generators.States = {}  # As a worker's generators are when it starts.
         self._given_epoch = attributes(spec.dataset).get("epoch")
         self._opened_in_epoch: int | None = None
@@ -44,8 +50,8 @@ class StreamSource(BatchSource):
     def _reset(self) -> None:
         self.ended = False
         self._failed: list[Skip] = []  # Of the batch that is loading, by number in the stream.
-        self._watch: Callable[[Any], None] | None = None
-        self._iterator: Iterator[Any] = iter(())
+        self._watch: Callable[[Any, int], bool] | None = None
+        self._iterator: Any = iter(())
         self._batches = self._items = self._first_item = 0
         self._check: int | None = None
         self._last: Any = _NOTHING
@@ -59,11 +65,10 @@ class StreamSource(BatchSource):
 
     def begin(self, begin: Begin) -> None:
         self._reset()
-        cursor = begin.cursor
+        cursor, self.reader = begin.cursor, begin.reader
+        announce_for_process(begin.reader)
         if begin.changes is not None:
             self._given_epoch = begin.changes.epochs.get(("dataset",), self._given_epoch)
-        if cursor is None or not cursor.batches:
-            self._watch = self._guards.begin_stream()
         self._unreported = generators.capture_globals() if begin.round and not cursor else None
         if cursor is not None and cursor.epoch is not None:
             self.spec.dataset.set_epoch(cursor.epoch)
@@ -79,6 +84,15 @@ class StreamSource(BatchSource):
     def open(self, cursor: Cursor | None) -> None:
         """Start an epoch, or pick one up at `cursor`."""
         cursor = self._opened_at = self._last_saved = cursor or Cursor()
+        if not cursor.batches and self.reader is not None:
+            self._watch = self._guards.begin_stream(self.reader)
+        outer, announced.reader = announced.reader, self.reader
+        try:
+            self._open(cursor)
+        finally:
+            announced.reader = outer
+
+    def _open(self, cursor: Cursor) -> None:
         saved, states = cursor.saved or {}, cursor.generators or {}
         self._state.load(saved)
         if self._in_worker:
@@ -116,6 +130,7 @@ class StreamSource(BatchSource):
             except Exception:  # It was reported when it first happened.
                 continue
         self._failed.clear()
+        self.take_source_times()
         self._watch = watch
         check = self._check if self._in_worker else self._digest_last()
         if self._batches != cursor.batches or check is None or check != cursor.check:
@@ -136,7 +151,7 @@ class StreamSource(BatchSource):
         self._begin_batch()
         self._last, failure, count, in_a_row = _NOTHING, None, 0, 0
         self._first_item = self._items
-        size = self.spec.batch_size or 1
+        size = self._size
         get = self.speedups.around(next)
         while count < size:
             self._status.enter(task, count)
@@ -147,24 +162,25 @@ class StreamSource(BatchSource):
                 for observer in events.observers:
                     observer.on_stream_end()
                 self._batches -= not self._items and not self._opened_at.batches
-                if failure is not None:
+                if failure is not None and not getattr(self._iterator, "survives_errors", False):
                     self._failed.pop()
                     lost = "The stream cannot go on after it, so it was not skipped."
-                    raise SampleError(failure, f"{self._where()} {lost}") from None
+                    raise SampleError(failure, f"{self._where(failure)} {lost}") from None
                 return
             except Exception as error:
                 in_a_row = in_a_row + 1 if failure is not None else 1
                 if not self.spec.skips_errors or in_a_row > _MOST_FAILURES_IN_A_ROW:
-                    raise SampleError(error, self._where()) from None
-                failure = error
-                self._failed.append(self._skip(self._items, summary(error)))
+                    raise SampleError(error, self._where(error)) from None
+                failure, skip = error, self._skip(self._items, summary(error))
+                where, key = getattr(error, PLACE, (skip.where, None))
+                self._failed.append(skip._replace(where=where, key=key))
                 self._items += 1
                 continue
             failure = None
             count += 1
             self._items += 1
-            if self._watch is not None:
-                self._watch(self._last)
+            if self._watch and not self._watch(self._last, getattr(self._iterator, "source", 0)):
+                self._watch = None
             if count == size and self._in_worker:
                 self._digest_last()  # Before a collate function can change the item.
             if events.observers:
@@ -190,8 +206,12 @@ class StreamSource(BatchSource):
         if not (self._batches or self._in_worker or self._opened_at.batches):
             self._at_start = generators.capture_globals() | self._at_start
         if not self._in_worker:
+            if self._checks_sources():
+                self._digest_last()
             self._before_batch = self._batches, self._last, self._check
         self._moved = True
+        if self._is_mix and self.spec.dataset._batch_sizes:
+            self._size = self._iterator.batch_size()
         self._batches += 1
 
     def _next_early(self) -> Any:
@@ -207,32 +227,53 @@ class StreamSource(BatchSource):
 
     def fetch(self, task: Task) -> tuple[Any, list[int] | None]:
         """In the trainer nothing watches each item, so they are taken as fast as a bare loop."""
-        if self._in_worker or self.spec.skips_errors or self._state.early or self.ended:
-            return super().fetch(task)
-        size = self.spec.batch_size or 1
+        outer, announced.reader = announced.reader, self.reader
+        try:
+            is_watched = self._in_worker or self._watch or self.spec.skips_errors
+            if is_watched or self._state.early or self.ended:
+                return super().fetch(task)
+            return self._take(task), None
+        finally:
+            announced.reader = outer
+            if self.ended:
+                self._guards.end_stream()
+
+    def _take(self, task: Task) -> Any:
         items: list[Any] = []
         self._begin_batch()
+        size = self._size
         try:
             self.speedups.load(items.extend, itertools.islice(self._iterator, size), size)
         except Exception as error:
             self._items += len(items)
-            raise SampleError(error, self._where()) from None
+            raise SampleError(error, self._where(error)) from None
         self._items += len(items)
         self.ended = len(items) < size
         if not self.ended:
             self._last = items[-1]
-        return items if self.is_whole(task, len(items)) else NotImplemented, None
+        return items if self.is_whole(task, len(items)) else NotImplemented
 
-    def _where(self) -> str:
+    def take_source_times(self) -> dict[int, tuple[int, float]] | None:
+        return self._iterator.take_times() if isinstance(self._iterator, MixReader) else None
+
+    def _where(self, error: Exception) -> str:
+        if place := getattr(error, PLACE, None):
+            return f"It was raised while reading {place[0]}."
         name = type(self.spec.dataset).__name__
         return f"It was raised by {name} after {self._items} items of this epoch."
 
     def is_whole(self, task: Task, count: int) -> bool:
-        return count > 0 and not (self.spec.drop_last and count < (self.spec.batch_size or 1))
+        return count > 0 and not (self.spec.drop_last and count < self._size)
+
+    def _checks_sources(self) -> bool:
+        """A Mix's last item would not show that another of its sources has failed to repeat."""
+        return self._is_mix and not self.spec.dataset._stoker_can_deal_again()
 
     def _digest_last(self) -> int | None:
         if self._last is not _NOTHING:
             self._check = digest(self._last)
+            if self._checks_sources():
+                self._check = digest(list(map(digest, self._iterator.latest.values())))
         return self._check
 
     def report(self) -> Cursor:
@@ -294,6 +335,6 @@ class StreamSource(BatchSource):
         if batches == self._opened_at.batches:
             return self._opened_at
         known = self._last_saved if self._last_saved.batches <= batches else self._opened_at
-        check = check if last is _NOTHING else digest(last)
+        check = check if last is _NOTHING or self._checks_sources() else digest(last)
         states = known.generators if known.saved_at else self._to_replay_from()
         return Cursor(batches, check, known.saved, known.saved_at, states)

@@ -19,6 +19,7 @@ from stoker._protocol.messages import (
     WorkerSpec,
 )
 from stoker._protocol.worker_status import STARTING, WorkerStatus
+from stoker._sampling.reader import announce_for_process
 from stoker._speedups import session
 from stoker._transport.segment import Segment
 from stoker._transport.serialization import INLINE_BYTES, Private
@@ -150,4 +151,5 @@ class WorkerLoop:
         self._workers.clear()
         self._active = None
         publish_worker_info(None)
+        announce_for_process(None)
         errors.redirect_warnings(None)

@@ -143,5 +143,18 @@ def check_under_install():
     check_a_prepared_loader_can_be_copied()
 
 
+def check_buckets_and_streams_are_sharded_once():
+    for kind in (stoker.DataLoader, Stock):
+        buckets = kind(Numbers(23), batch_sampler=stoker.Buckets([5, 5, 9] * 7 + [2, 2], 20))
+        same(
+            sorted(flat(flat(of_all_ranks(plain(list(accelerator().prepare(buckets))))))),
+            [*range(23)],
+        )
+        for mode in ({}, {"dispatch_batches": False}):
+            stream = kind(stoker.Stream([range(8), range(8, 16)], iter), 2, num_workers=1)
+            batches = plain(list(accelerator(**mode).prepare(stream)))
+            same(sorted(flat(flat(of_all_ranks(batches)))), list(range(16)))
+
+
 if __name__ == "__main__":
     run_checks(globals(), ranks=2)

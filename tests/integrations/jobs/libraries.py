@@ -171,5 +171,23 @@ def check_torchdatas_loader_stays_as_it_is():
     assert "StatefulDataLoader stays on torch's" in errors.getvalue()
 
 
+def check_the_trainers_reporters_get_the_loaders_rates():
+    from stoker.callbacks import TrainerStats
+
+    class Reporter(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs=None, **more):
+            reported.append(logs["loader/epoch/wait_share"])
+
+    reported = []
+    options = {"max_steps": 4, "logging_steps": 2, "use_cpu": True, "disable_tqdm": True}
+    arguments = transformers.TrainingArguments("runs", report_to=[], **options)
+    callbacks = [Reporter(), TrainerStats()]
+    trainer = transformers.Trainer(Tiny(), arguments, train_dataset=texts(), callbacks=callbacks)
+    with contextlib.redirect_stdout(io.StringIO()):
+        trainer.train()
+    same([entry["loader/epoch/wait_share"] for entry in trainer.state.log_history], reported)
+    same(len(reported), 3)
+
+
 if __name__ == "__main__":
     run_checks(globals())

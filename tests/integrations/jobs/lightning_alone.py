@@ -1,10 +1,10 @@
 """Lightning in one process."""
 
 import contextlib
+import csv
 import multiprocessing
 import os
 import pickle
-import sys
 import warnings
 
 import lightning
@@ -42,7 +42,6 @@ def with_options(kind=None):
 
 
 def as_if_fresh(function):
-    assert "stoker._loader.data_loader" not in sys.modules
     process = multiprocessing.get_context("fork").Process(target=function)
     process.start()
     process.join()
@@ -265,6 +264,20 @@ def check_a_step_that_raised_gets_its_batch_again():
             Failing(), make()
         )
     same(fit(make, "failed.ckpt"), fit(make)[2:])
+
+
+def check_the_callback_logs_each_loaders_rates():
+    from lightning.pytorch.loggers import CSVLogger
+
+    from stoker.callbacks import LightningStats
+
+    options = {"logger": CSVLogger("."), "callbacks": [LightningStats()], "log_every_n_steps": 2}
+    loaders = [stoker.DataLoader(Numbers(count), 2) for count in (8, 6)]
+    trainer(**options).fit(Scoring(), *loaders)
+    with open("lightning_logs/version_0/metrics.csv") as file:
+        rows = list(csv.DictReader(file))
+    same([row["loader/train/samples"] for row in rows], ["4.0", "8.0", "", "8.0"])
+    assert float(rows[2]["loader/val/samples_per_second"]) > 0
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from lightning_kit import Hooks, Noting, Scoring, assert_resumes, fit, seeded, t
 from torch.utils.data import WeightedRandomSampler
 
 import stoker
+from stoker._checkpoint import stream_deal
 
 
 def check_options_survive_the_injected_sampler():
@@ -155,6 +156,34 @@ def check_a_large_state_reaches_the_checkpoint():
 
     rank = torch.distributed.get_rank()
     assert_resumes(lambda: stoker.DataLoader(Buffered(12, rank, 2), 2), after=[2, 3])
+
+
+def check_buckets_shard_themselves_and_resume():
+    def make(kind=stoker.DataLoader):
+        return kind(Numbers(23), batch_sampler=stoker.Buckets([5, 5, 9] * 7 + [2, 2], 20))
+
+    whole = assert_resumes(make, after=[1, 5])
+    same(sorted(flat(flat(of_all_ranks(whole)))), sorted([*range(23)] * 2))
+    assert whole[: len(whole) // 2] != whole[len(whole) // 2 :]
+    stocks = fit(lambda: make(torch.utils.data.DataLoader))
+    same(sorted(flat(flat(of_all_ranks(stocks)))), list(range(23)))
+    predicted = plain(trainer().predict(Noting(), make()))
+    same(sorted(flat(flat(of_all_ranks(predicted)))), list(range(23)))
+
+
+def check_an_uneven_stream_resumes_here_and_on_one_rank():
+    def make():
+        shards = [range(0, 6), range(10, 16), range(20, 26)]
+        dataset = stoker.Stream(shards, iter, shuffle_buffer=3)
+        return stoker.DataLoader(dataset, 2, even_ranks="stop")
+
+    whole = assert_resumes(make, after=[2, 4])
+    seen = flat(flat(of_all_ranks(whole[:2])))
+    saved = torch.load("step-2.ckpt")["loops"]["fit_loop"]["state_dict"]["stoker"]
+    states = [entry["step"][0] for entry in saved["ranks"]]
+    with mock.patch("torch.distributed.is_initialized", bool), mock.patch.dict(os.environ, RANK=""):
+        (alone := make()).load_state_dict(stream_deal.with_peers(states[0], states))
+        same(sorted(seen + flat(plain(list(alone)))), flat(alone.dataset.shards))
 
 
 if __name__ == "__main__":

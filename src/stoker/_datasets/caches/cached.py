@@ -19,8 +19,8 @@ from stoker._util.errors import StokerError, warn
 from stoker._util.sizes import format_bytes, parse_bytes
 
 _ADVICE = (
-    'Use DataLoader(cache="auto") instead, which keeps files and decoded images and leaves the rest '
-    "random, or move the random part into cached(..., transform=), which runs on every read."
+    'Use DataLoader(cache="auto") instead, which keeps files and decoded images and leaves the '
+    "rest random, or move the random part into cached(..., transform=), which runs on every read."
 )
 
 

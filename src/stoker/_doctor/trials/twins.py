@@ -11,11 +11,10 @@ from torch.utils.data import DataLoader as StockLoader
 
 from stoker._doctor.agent.steps import batch_length
 from stoker._engine.loader_state import loader_state_of
-from stoker._engine.settings import index_sampler_of, options_of, read_settings
+from stoker._engine.settings import UNTOUCHED, index_sampler_of, options_of, read_settings
 from stoker._inspect.objects import attributes
 from stoker._inspect.walk import walk
 from stoker._loader.data_loader import DataLoader
-from stoker._loader.stock_engine import UNTOUCHED
 from stoker._rng import generators
 from stoker._sampling import samplers
 from stoker._sampling.mix import Mix

@@ -19,23 +19,25 @@ _runs = itertools.count()
 
 
 class RankRecords:
-    """Every rank makes one at the same point of the program, with the same `depth`."""
+    """A ring of records. Every rank makes one at the same point of the program, alike."""
 
-    def __init__(self, depth: int) -> None:
-        self._depth = depth
-        self._run = next(_runs)  # The keys are reused, and may still hold an earlier run's records.
+    def __init__(self, depth: int, name: str = "", run: int | None = None) -> None:
+        """The keys of a `name` are reused, so `run` tells this one's records from earlier ones."""
+        self._depth, self._name = depth, name
+        self._run = next(_runs) if run is None else run
 
     def _key(self, rank: int, step: int) -> str:
-        return f"stoker/records/{rank}/{step % self._depth}"
+        return f"stoker/records{self._name}/{rank}/{step % self._depth}"
 
-    def post(self, step: int, record: Any) -> int:
+    def post(self, step: int, record: Any, confirm: bool = True) -> int:
         """Replace this rank's record of `depth` steps ago, and return the new one's size."""
         data = pickle.dumps((self._run, record))
         store, key = default_store(), self._key(dist.get_rank(), step)
         store.set(key, data[:_PIECE_BYTES])
         for start in range(_PIECE_BYTES, len(data), _PIECE_BYTES):
             store.append(key, data[start : start + _PIECE_BYTES])
-        store.check([key])  # Unlike a write, this is answered, so the record has then arrived.
+        if confirm:  # Unlike a write, this is answered, so the record has then arrived.
+            store.check([key])
         return len(data)
 
     def read(self, rank: int, step: int) -> Iterator[Any]:

@@ -13,13 +13,13 @@ from stoker._sampling.samplers import is_stateful
 _loaded: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
-def _is_hugging_face(dataset: Any) -> bool:
+def is_hugging_face(dataset: Any) -> bool:
     return any(kind.__module__ == "datasets.iterable_dataset" for kind in type(dataset).__mro__)
 
 
 def state_loses_samples(dataset: Any) -> bool:
     """A Hugging Face stream leaves its shuffle buffer out of its state."""
-    pending = [getattr(dataset, "_ex_iterable", None)] if _is_hugging_face(dataset) else []
+    pending = [getattr(dataset, "_ex_iterable", None)] if is_hugging_face(dataset) else []
     while pending:
         if (stage := pending.pop()) is not None:
             if type(stage).__name__.startswith("BufferShuffled"):
@@ -47,18 +47,20 @@ class StreamState:
         dataset = self._dataset
         self._may_be_at_end = _loaded.pop(id(dataset), None) is not None
         if "dataset" in saved:
-            if _is_hugging_face(dataset) and saved["dataset"].get("epoch"):
+            if is_hugging_face(dataset) and saved["dataset"].get("epoch"):
                 dataset.set_epoch(saved["dataset"]["epoch"])  # Or it would ignore the state.
             dataset.load_state_dict(copy.deepcopy(saved["dataset"]))
             _loaded[id(dataset)] = dataset
-        elif self._may_be_at_end and _is_hugging_face(dataset):
+        elif self._may_be_at_end and is_hugging_face(dataset):
             dataset.load_state_dict(None)  # It would start every epoch from the loaded state.
 
     def begin(self, saved: dict[str, Any]) -> Iterator[Any]:
         """The iterator of a new epoch."""
         self._may_be_at_end |= "dataset" in saved
         before = capture_globals()
-        iterator = iter(self._dataset)
+        iterator: Any = iter(self._dataset)
+        if "iterator" in saved:  # What was left of an epoch has been dealt out again.
+            iterator.load_state_dict(copy.deepcopy(saved["iterator"]))
         self.at_iter = changed(before, capture_globals())
         self._usable &= is_stateful(self._dataset) or is_stateful(iterator)
         self.early = 2 if self._usable else 0
@@ -101,7 +103,7 @@ class StreamState:
 
     def take(self, iterator: Iterator[Any], ended: bool) -> dict[str, Any] | None:
         undecided = self.early and self._at_first and not (self._repeats_start or ended)
-        if not self._usable or undecided or (ended and _is_hugging_face(self._dataset)):
+        if not self._usable or undecided or (ended and is_hugging_face(self._dataset)):
             return None
         owners = {"dataset": self._dataset}
         if iterator is not self._dataset and not ended:
@@ -110,6 +112,8 @@ class StreamState:
             states = {n: o.state_dict() for n, o in owners.items() if is_stateful(o)}
         except Exception:  # Nobody may ever ask for the state; a replay serves if they do.
             self._usable = False
+            return None
+        if "iterator" in states and states["iterator"] is None:  # A source of a Mix keeps none.
             return None
         if states and not ended:
             states |= {"at_iter": self.at_iter, "at_first": self._at_first}

@@ -1,0 +1,41 @@
+"""Which of all the ranks' and workers' copies of a stream is being read."""
+
+import threading
+from typing import NamedTuple
+
+from torch.utils.data import get_worker_info
+
+from stoker._sampling.samplers import rank_and_world
+
+
+class Reader(NamedTuple):
+    """One copy's place among all. A loader without workers counts as having one."""
+
+    rank: int = 0
+    world: int = 1
+    worker: int = 0
+    workers: int = 1
+    epoch: int = 0
+    batch_size: int = 1
+
+
+class _Announced(threading.local):
+    """The reader that stoker's loader is serving. A worker sets it for all its threads."""
+
+    reader: Reader | None = None
+
+
+announced = _Announced()
+
+
+def announce_for_process(reader: Reader | None) -> None:
+    announced.reader = _Announced.reader = reader
+
+
+def current_reader(epoch: int, ranks: tuple[int, int] | None = None) -> Reader:
+    """Under another loader, `epoch` serves, and `ranks` in a worker that has no process group."""
+    if announced.reader is not None:
+        return announced.reader
+    if (info := get_worker_info()) is None:
+        return Reader(*rank_and_world(), epoch=epoch)
+    return Reader(*(ranks or rank_and_world()), info.id, info.num_workers, epoch)

@@ -1,0 +1,110 @@
+"""`stoker.verify` and `stoker verify`."""
+
+import random
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from loader_kit import Calls, flat
+from speedups_data import recipe
+from speedups_kit import write_folder
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
+
+import stoker
+from stoker._doctor.trials import verify
+
+
+@pytest.fixture(autouse=True)
+def _briefly(monkeypatch):
+    monkeypatch.setattr(verify, "SECONDS", 0.6)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_image_folder_is_identical(tmp_path, capsys, workers):
+    write_folder(tmp_path, 16)
+    dataset = ImageFolder(tmp_path, recipe())
+    result = stoker.verify(stoker.DataLoader(dataset, 4, True, num_workers=workers, cache="auto"))
+    assert result
+    assert min(result.torch_samples_per_second, result.stoker_samples_per_second) > 0
+    assert "identical" in (said := capsys.readouterr().out)
+    assert "jpeg" in said
+
+
+class OwnState(torch.utils.data.Dataset):
+    def __init__(self):
+        self.rng, self.reads = random.Random(0), 0
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return self.rng.random() + self.reads + index
+
+
+def test_the_loader_and_the_generators_are_left_as_they_were():
+    def make():
+        torch.manual_seed(0)
+        return DataLoader(OwnState(), 4, True, generator=torch.Generator().manual_seed(1))
+
+    expected = torch.cat([*make(), torch.rand(1)])
+    assert stoker.verify(loader := make())
+    assert torch.equal(torch.cat([*loader, torch.rand(1)]), expected)
+
+
+def test_a_weighted_mix_is_identical():
+    mix = stoker.Mix([range(50), range(100, 103)], [1, 1], length=20)
+    assert stoker.verify(loader := stoker.DataLoader(mix, 4, True))
+    assert len(flat(loader)) == 20
+
+
+def test_a_dataset_that_differs_from_itself():
+    dataset = Calls(lambda index: {"x": index, "t": time.time() * (index > 4)})
+    result = stoker.verify(DataLoader(dataset, 4))
+    assert (result.outcome, bool(result)) == ("unrepeatable", False)
+    assert result.difference == 'batch 1, sample 1, field batch["t"]'
+
+
+def test_a_difference_that_only_stoker_makes():
+    def sample(index):
+        return torch.tensor([index, index == 6 and stoker._speedups.scope.current.sample is None])
+
+    result = stoker.verify(DataLoader(Calls(sample), 4))
+    assert (result.outcome, result.difference) == ("different", "batch 1, sample 2, field batch")
+
+
+def python(*arguments, cwd=None):
+    return subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+
+
+SCRIPT = """
+import os, sys, time, torch
+from torch.utils.data import DataLoader
+
+class Noise:
+    def __len__(self): return 16
+    def __getitem__(self, index): return torch.rand(2) + (len(sys.argv) > 1) * os.urandom(1)[0]
+
+train = DataLoader(Noise(), 4, shuffle=True, num_workers=2, multiprocessing_context="fork")
+validation = DataLoader(range(8), 4)
+for batch in train:
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(("arguments", "status"), [((), 0), (("unseeded",), 1)])
+def test_the_command_covers_each_loader_and_stops_the_script(tmp_path, arguments, status):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    done = python("-m", "stoker", "verify", "train.py", *arguments, cwd=tmp_path)
+    assert done.returncode == status, done.stderr
+    assert "range (train.py:10): identical" in done.stdout
+    assert f"Noise (train.py:9): {'the dataset differs' if status else 'identical'}" in done.stdout
+
+
+def test_a_script_with_no_loader_fails():
+    done = python("-m", "stoker", "verify", "--", sys.executable, "-c", "pass")
+    assert done.returncode == 1
+    assert "before it iterated" in done.stderr
