@@ -60,7 +60,7 @@ class Caching(Items):
 
 
 def kept_objects(Loader, faulty, workers=1):
-    data = Caching(cache=collections.OrderedDict(), limit=1000 if faulty else 80)
+    data = Caching(cache=collections.OrderedDict(), limit=10**9 if faulty else 80)
     train(Loader(data, batch_size=4, num_workers=workers), 0.02, 0, batches=70)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import random
 import shutil
 import signal
 import sys
@@ -36,7 +37,7 @@ def sound(path):
 
 
 def write_picture(path, rng):
-    picture(rng, 40, 30).save(path)
+    picture(random.Random(rng.random()), 40, 30).save(path)
 
 
 def write_sound(path, rng):

@@ -15,9 +15,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stoker._cli.arguments import checked
+from stoker._cli.tuning import tune
 from stoker._doctor import trace
 from stoker._doctor.agent.startup import HOOK
-from stoker._doctor.findings.finding import counted
+from stoker._doctor.findings.finding import counted, rounded
 from stoker._doctor.findings.verdict import ENOUGH_SECONDS, has_enough_evidence
 from stoker._doctor.report import Report, page, text
 from stoker._doctor.run import Run
@@ -30,6 +31,7 @@ from stoker._util.errors import StokerError
 _HUNG_STATUS = 124  # As `timeout` has it.
 _UNCOUNTED_START = 30.0  # Imports and set-up, for as long as they compute.
 _OVERTIME = 4.0
+_SECONDS_BEFORE_TUNING = 12.0
 _IDLE_HANG = 60.0
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 _seconds = checked(float, lambda seconds: 0 < seconds < math.inf, "a positive number of seconds")
@@ -39,24 +41,35 @@ def main(arguments: Sequence[str]) -> int:
     options, command = target.parse(_parser(), arguments)
     shown = ["python", *command[1:]] if command[0] == sys.executable else command
     run = Run(shlex.join(shown))
+    run.target = command[1:] if command[0] == sys.executable else ["--", *command]
+    if run.target and run.target[0].startswith("-") and not run.target[0].startswith(("-m", "--")):
+        run.target = ["--", *shown]
+    seconds = options.seconds or (_SECONDS_BEFORE_TUNING if options.tune else None)
     with tempfile.TemporaryDirectory(prefix="stoker-doctor-", ignore_cleanup_errors=True) as folder:
         trace.prepare(folder)
         with CommandProcess(
             command, hooked_environment(HOOK, {trace.FOLDER_VARIABLE: folder})
         ) as child:
-            status = _supervise(child, Watch(run, folder, child.pid), options.seconds)
-            _write(Report(run), run, options)
+            status = _supervise(child, Watch(run, folder, child.pid), seconds)
+            if not options.tune or not run.loaders or run.ending == "interrupted":
+                _write(Report(run), run, options)
+                return status
+    tuning = tune(command, run, (Report(run).prescription or {}).get("flags", {}))
+    report = Report(run)
+    report._tuning = tuning and rounded(tuning)
+    _write(report, run, options)
     return status
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="stoker doctor",
-        usage=f"%(prog)s [--seconds N] [--json FILE] [--html FILE] {target.FORMS}",
+        usage=f"%(prog)s [--seconds N] [--tune] [--json FILE] [--html FILE] {target.FORMS}",
         description="Run a script as it is, and say why its data loading is slow, leaks or hangs.",
     )
     add = parser.add_argument
     add("--seconds", type=_seconds, metavar="N", help="stop the script after N seconds of loading")
+    add("--tune", action="store_true", help="also try settings for a minute, and name the fastest")
     add("--json", type=_output, metavar="FILE", help="write the report as JSON")
     add("--html", type=_output, metavar="FILE", help="write the report as one page, with charts")
     return parser

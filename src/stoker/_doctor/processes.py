@@ -5,15 +5,13 @@ import os
 import re
 import time
 from dataclasses import dataclass, field
-from itertools import filterfalse
 
 import psutil
 
 from stoker._doctor import trace
 from stoker._launch.process import is_alive
-from stoker._system.stacks import request_stack
+from stoker._system.stacks import request_stack, without_plumbing
 
-_OWN_FRAME = re.compile(r"stoker[/\\](_doctor[/\\]|_util[/\\](patching|events)\.py)")
 _PROFILER = os.path.join("stoker", "_doctor", "agent", "profiler.py")
 _MOST_STACK_BYTES = 1 << 17
 
@@ -117,7 +115,7 @@ def _tidy(dump: str) -> str:
     pattern = r"^(?:Current t|T)hread (\w+).*\n((?:  .*\n)+)"
     for thread, frames in re.findall(pattern, dump, re.MULTILINE):
         if _PROFILER not in frames:
-            threads[thread] = "".join(filterfalse(_OWN_FRAME.search, frames.splitlines(True)))
+            threads[thread] = without_plumbing(frames)
     return "".join(
         f"Thread {number} (most recent call first):\n{frames}"
         for number, frames in enumerate(reversed(threads.values()), 1)

@@ -13,6 +13,7 @@ Message = dict[str, Any]
 
 _MOST_LINES = 2000
 _MOST_ROUNDS = 64
+_MOST_PASSES = 1000
 
 
 @dataclass
@@ -22,6 +23,11 @@ class LoaderOnRank:
     loop: Tally = field(default_factory=Tally)
     fetch: Tally = field(default_factory=Tally)
     lines: Counter[StackSample] = field(default_factory=Counter)
+    worker_cores: dict[int, list[int]] = field(default_factory=dict)  # By worker.
+    first_batches: list[int | None] = field(default_factory=list)  # Their digests.
+    passes: list[int] = field(default_factory=list)  # The batches so far, as each pass ended.
+    speedups: dict[str, int] = field(default_factory=dict)
+    slow_paths: dict[str, int] = field(default_factory=dict)
 
     @property
     def waited(self) -> float:
@@ -66,6 +72,15 @@ class Rank:
     def seconds(self) -> float:
         return self.loop["wait"] + self.loop["busy"]
 
+    @property
+    def device_idle_share(self) -> float | None:
+        """The part of the loop's waiting for which its device was idle, if that was measured."""
+        return (
+            self.loop["device_idle"] / self.loop["device_wait"]
+            if self.loop["device_wait"]
+            else None
+        )
+
 
 @dataclass
 class Stall:
@@ -91,6 +106,7 @@ class Run:
 
     def __init__(self, command: str, has_step: bool = True) -> None:
         self.command = command
+        self.target = ["SCRIPT"]  # The command, as `stoker run` takes it.
         self.has_step = has_step
         self.loaders: dict[int, Loader] = {}
         self.ranks: defaultdict[int, Rank] = defaultdict(Rank)
@@ -131,6 +147,10 @@ class Run:
         for number, values in message["loaders"].items():
             if int(number) in self.loaders:
                 self.loaders[int(number)].ranks[message["rank"]].loop.add(values)
+        for number, paths in message["paths"].items():
+            if int(number) in self.loaders:
+                share = self.loaders[int(number)].ranks[message["rank"]]
+                share.speedups, share.slow_paths = paths
         for order, rounds, together in message["rounds"]:
             if tuple(order) in rank.rounds or len(rank.rounds) < _MOST_ROUNDS:
                 counts = rank.rounds.setdefault(tuple(order), Tally())
@@ -150,6 +170,10 @@ def _fold_fetch(loader: Loader, message: Message) -> None:
         share.lines[StackSample(*sighting)] += weight
     if len(share.lines) > _MOST_LINES:
         share.lines = Counter(dict(share.lines.most_common(_MOST_LINES // 2)))
+    if message["worker"] is not None:
+        share.worker_cores[message["worker"]] = message["cores"]
+    if message["memo"]:
+        loader.notes["memo"] = message["memo"]
     oldest = loader.growth.get(who)
     if not oldest or oldest["pid"] == message["pid"] or oldest["loads"] < message["loads"]:
         loader.growth[who] = {name: message[name] for name in ("pid", "loads", "leak")}
@@ -165,6 +189,15 @@ def _fold_worker(loader: Loader, message: Message) -> None:
 
 def _fold_share(loader: Loader, message: Message) -> None:
     loader.taken[message["rank"]] = message
+
+
+def _fold_first_batches(loader: Loader, message: Message) -> None:
+    loader.ranks[message["rank"]].first_batches = message["digests"]
+
+
+def _fold_pass(loader: Loader, message: Message) -> None:
+    if len(passes := loader.ranks[message["rank"]].passes) < _MOST_PASSES:
+        passes.append(message["batches"])
 
 
 def _fold_draws(loader: Loader, message: Message) -> None:
@@ -193,6 +226,8 @@ _FOLDERS = {
     "fetch": _fold_fetch,
     "worker": _fold_worker,
     "share": _fold_share,
+    "first_batches": _fold_first_batches,
+    "pass_ended": _fold_pass,
     "draws": _fold_draws,
     "digests": _fold_digests,
 }

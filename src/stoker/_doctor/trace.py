@@ -21,8 +21,9 @@ DUMP_SIGNAL = STACK_SIGNAL - 1 if STACK_SIGNAL > 32 else STACK_SIGNAL
 
 # A board's numbers. Times are `time.monotonic()`, which all processes share; 0 means "not now".
 WAIT_SINCE, WAIT_LOADER, WAIT_IS_START, WORK_SINCE, WORK_LOADER, WORK_KEY, WORK_IS_BATCH = range(7)
+UNSENT_BATCHES = 7  # Those that the loop has got since its last message.
 KEY_IS_TEXT, KEY_IS_COLLATING = float("inf"), float("-inf")
-_NUMBERS, _BOARD_BYTES = 56, 256
+_NUMBERS, _BOARD_BYTES = 64, 256
 _VERSION = 1
 
 
@@ -45,6 +46,7 @@ class StackSample(NamedTuple):
     calls: str
     state: str  # "running", "waiting", "sleeping" or "unknown".
     phase: str  # "loading", "collating", or "placing" a sample in its batch between two loads.
+    step: str = ""  # Such as "decoding", or a transform's name.
 
 
 def _stamp() -> str:
@@ -126,7 +128,7 @@ class Activity(NamedTuple):
     wait_loader: int
     wait_is_start: bool
     work_since: float
-    work_loader: int
+    unsent_batches: int
     sample: int | None
     work: str
 
@@ -139,11 +141,12 @@ def read_board(folder: str, pid: int) -> Activity | None:
         return None
     if len(page) < _BOARD_BYTES:
         return None
-    waited, loader, start, worked, source, key, whole = memoryview(page)[:_NUMBERS].cast("d")
+    numbers = memoryview(page)[:_NUMBERS].cast("d")
+    waited, loader, start, worked, _, key, whole, unsent = numbers
     sample = None if abs(key) == KEY_IS_TEXT else int(key)
     text = page[_NUMBERS:].rstrip(b"\0").decode(errors="replace")
     text = "collate_fn" if key == KEY_IS_COLLATING else text
     work = (
         text if sample is None else f"{'the batch that begins with ' * bool(whole)}sample {sample}"
     )
-    return Activity(waited, int(loader), bool(start), worked, int(source), sample, work)
+    return Activity(waited, int(loader), bool(start), worked, int(unsent), sample, work)

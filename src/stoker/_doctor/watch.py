@@ -109,6 +109,9 @@ class Watch:
         for pid in list(self._stalls):
             if away:
                 self.run.ranks[self.traced[pid].rank].stack_outside = self.traced[pid].stack
+            if self.is_stuck or away:
+                self._add_unsent_batches(self.traced[pid])
+        for pid in list(self._stalls):
             self._stalls[pid].end(everyone)
             self._add_open_wait(self.traced[pid])
 
@@ -142,8 +145,14 @@ class Watch:
         gone = self.traced.pop(pid)
         if watch := self._stalls.pop(pid, None):
             watch.end([])
+            self._add_unsent_batches(gone)
             self._add_open_wait(gone)
         trace.forget(self._folder, pid)
+
+    def _add_unsent_batches(self, one: Traced) -> None:
+        """Count those that a process which is stuck or dead has not reported."""
+        if one.activity and (loader := self.run.loaders.get(one.activity.wait_loader)):
+            loader.ranks[one.rank].loop["batches"] += one.activity.unsent_batches
 
     def _add_open_wait(self, one: Traced) -> None:
         """Count a wait that the process did not live to report."""

@@ -51,9 +51,6 @@ class Guards:
                 "after another. Use more workers, or a map-style dataset.",
             )
 
-    def note_from_trainer(self, topic: str, content: Any) -> None:
-        self.note(Note(0, 0, topic, content))
-
     def note(self, note: Note) -> None:
         topic: Any = note.topic
         if topic == "generators":

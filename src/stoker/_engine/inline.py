@@ -1,5 +1,6 @@
 """Loading in the training process itself, for `num_workers=0`."""
 
+import functools
 import itertools
 import os
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from stoker._checkpoint.cursor import Cursor
 from stoker._engine.epoch import END, Epoch
 from stoker._engine.inline_stalls import InlineStalls
-from stoker._protocol.messages import Skip, Task
+from stoker._protocol.messages import Note, Skip, Task
 from stoker._protocol.worker_status import WorkerStatus
 from stoker._sampling.sampler_iterator import IndexBatch
 from stoker._transport.device import Stager
@@ -34,7 +35,7 @@ class InlinePool:
         self._pid = os.getpid()
         status = WorkerStatus(memoryview(bytearray(WorkerStatus.size(spec.threads))))
         leaks = loader_state.guards.trainer_leaks(spec)
-        self._guards = SampleGuards(spec, loader_state.guards.note_from_trainer, leaks)
+        self._guards = SampleGuards(spec, functools.partial(_tell, epoch), leaks)
         self._stalls = InlineStalls(spec, loader_state)
         self._stream: StreamSource | None = None
         self._batches = 0
@@ -184,3 +185,12 @@ class InlinePool:
         if self._pid == os.getpid():
             self._source.close(wait=position.finished)
         self._epoch.close()
+
+
+def _tell(epoch: Epoch, topic: str, content: Any) -> None:
+    if topic == "leak" and epoch.settings.memory != "auto":
+        content += (
+            " With num_workers=0 the memory budget cannot hold, since there is no worker to "
+            "recycle: use num_workers=1 or more, or stoker run --workers auto."
+        )
+    epoch.loader_state.guards.note(Note(0, 0, topic, content))

@@ -13,11 +13,12 @@ from stoker._engine import watchdog
 from stoker._engine.loader_state import LoaderState
 from stoker._engine.supervisor import stall_seconds
 from stoker._protocol.messages import WorkerSpec
+from stoker._system.stacks import without_plumbing
 from stoker._worker.map_source import MapSource
 from stoker._worker.stream_source import StreamSource
 from stoker._worker.wrappers import describe_sample
 
-_FRAMES_SHOWN = 12
+_FRAMES_SHOWN = 40
 _DEBUGGERS = "bdb", "pdb", "pydevd", "_pydevd_bundle"
 # Each of these has the sample that it is loading in `key`, or the items so far in `items`.
 _LOADING = {
@@ -57,11 +58,12 @@ class InlineStalls:
         self._seconds += waited
         if self._seconds >= self.limit and not self._is_reported:
             self._is_reported = True
+            stack = traceback.format_stack(self._busy_frame(frames, doing), _FRAMES_SHOWN)
             self._loader_state.notices.report_at_once(
                 "stall",
                 f"The DataLoader has stalled: no progress for {self._seconds:.0f} s. It keeps "
                 f"waiting.\nThe training process (num_workers=0) is {doing}.\n"
-                + "".join(traceback.format_stack(self._busy_frame(frames, doing), _FRAMES_SHOWN)),
+                + without_plumbing("".join(stack)),
             )
 
     def _describe(self, frames: list[FrameType]) -> tuple[str, int]:

@@ -10,6 +10,7 @@ from stoker._engine.dispatcher import EpochDispatcher
 from stoker._engine.notices import Notices
 from stoker._protocol import worker_status
 from stoker._protocol.messages import Died, Done, Task
+from stoker._system.stacks import without_plumbing
 from stoker._util.errors import StokerError
 from stoker._worker import wrappers
 from stoker._worker.failures import failure_of
@@ -84,7 +85,7 @@ class Supervisor:
     def judge(self, process: int, died: Died, doing: str) -> None:
         """Settle the fate of what a dead worker was loading. Raises if a restart is hopeless."""
         self._deaths_in_a_row[process] += 1
-        words = f"\nIts last words:\n{died.last_words}" if died.last_words else ""
+        words = f"\nIts last words:\n{without_plumbing(died.last_words)}" if died.last_words else ""
         text = f"DataLoader worker {died.how}, while {doing}."
         suspects = [(found, row) for task, row in died.activity if (found := self._task(task))]
         if len(suspects) == 1:
@@ -123,7 +124,7 @@ class Supervisor:
             f"A forked worker was stuck while {self.describe(self._pool.activity(process))}, on a "
             "lock or thread pool that it inherited from the process it was forked from"
         )
-        stack = self._pool.stack(process)
+        stack = without_plumbing(self._pool.stack(process))
         if self._times_stuck[process] == 1:
             notices.once("inherited lock", f"{text}. It is replaced. {_OR_ITS_OWN}\n{stack}")
         elif way := self._pool.avoid_forking(process):
@@ -156,7 +157,7 @@ class Supervisor:
             started = activity or self._has_finished[process]
             doing = self.describe(activity) if started else "starting up"
             lines.append(f"Worker {process} ({self._pool.label(process)}) is {doing}.")
-            lines.append(self._pool.stack(process))
+            lines.append(without_plumbing(self._pool.stack(process)))
         return "\n".join(filter(None, lines))
 
 

@@ -99,6 +99,22 @@ class LeakWatch:
             self._next_tick = float("inf")
         return text
 
+    def look_before(self, allowance: int) -> None:
+        """The worker will be recycled once it has grown by so much."""
+        if self._first is None:
+            self._next_look = min(self._next_look, max(8 * MB, allowance // 4))
+
+    def last_look(self, keys: Sequence[Any]) -> str | None:
+        """Name what has grown, in a worker that is about to be recycled for it."""
+        if self._first is None or self._next_tick == float("inf"):
+            return None
+        now = self._holdings.snapshot(self._loads)
+        owner = self._holdings.owner(self._first, now, keys)
+        is_owned = owner is not None and owner.grown > 8 * MB
+        return (
+            self._text(now.anonymous - (self._baseline or 0), owner) if owner and is_owned else None
+        )
+
     def _look(self, grown: int, keys: Sequence[Any]) -> str | None:
         first, last, now = self._first, self._last, self._holdings.snapshot(self._loads)
         self._next_look = max(LEAK_BYTES, grown + max(_STILL_GROWING, grown // 8))
@@ -116,6 +132,9 @@ class LeakWatch:
             return None
         if not self._in_worker and owner.grown < LEAK_BYTES - 32 * MB:
             return None  # The rest is the model's or the loop's.
+        return self._text(grown, owner)
+
+    def _text(self, grown: int, owner: Owner) -> str:
         where = "A worker's" if self._in_worker else "The training process's"
         return (
             f"{where} memory has grown by {format_bytes(grown)} and is still growing: this looks "

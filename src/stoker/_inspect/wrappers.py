@@ -20,3 +20,8 @@ def step_inside(dataset: Any, key: Any = None) -> tuple[str, Any, Any] | None:
         key = key + ends[-1] if key < 0 else key
         part = bisect.bisect_right(ends, key)
     return f".datasets[{part}]", dataset.datasets[part], key - ends[part - 1] if part else key
+
+
+def shown_dataset(loader: Any) -> Any:
+    """The dataset to name in a report. fastai's loader hands torch's engine a stand-in for its."""
+    return loader.d.dataset if is_a(loader, "fastai.data.load", "_FakeLoader") else loader.dataset

@@ -33,7 +33,7 @@ def overrule(loader: Any, name: str, value: Any, wanted: int | str) -> Any:
             return _WITHOUT_WORKERS[name]
         return 2 if name == "prefetch_factor" and value is None else value
     count, dataset = count_workers(wanted), vars(loader).get("dataset")
-    if count > 1 and value in (0, 1) and _may_repeat_in_each_worker(dataset):
+    if count > 1 and value in (0, 1) and may_repeat_in_each_worker(dataset):
         if type(dataset) not in _told:
             _told.add(type(dataset))
             say(
@@ -46,11 +46,11 @@ def overrule(loader: Any, name: str, value: Any, wanted: int | str) -> Any:
     return count
 
 
-def _may_repeat_in_each_worker(dataset: Any) -> bool:
+def may_repeat_in_each_worker(dataset: Any) -> bool:
     if not isinstance(dataset, IterableDataset):
         return False
     if sources := getattr(dataset, "_stoker_sources", None):
-        return any(map(_may_repeat_in_each_worker, sources))
+        return any(map(may_repeat_in_each_worker, sources))
     for _, value, _ in walk({"dataset": dataset}, budget=400, share=3):
         if type(value) is types.FunctionType and "get_worker_info" in names_in(value.__code__):
             return False

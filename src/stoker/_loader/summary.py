@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from stoker._engine.loader_state import loader_state_of
 from stoker._engine.stats import Stats
 from stoker._inspect.callers import calling_line
+from stoker._inspect.wrappers import shown_dataset
 from stoker._launch import exit_report
 from stoker._sampling.samplers import rank_and_world
 from stoker._system.host import auto_workers
@@ -97,7 +98,7 @@ def follow(loader: Any, workers: int, options: Mapping[str, Any]) -> None:
     summaries, loader_state = _summaries[os.getpid()], loader_state_of(loader)
     summary = next((one for one in summaries.values() if one.stats is loader_state.stats), None)
     if summary is None:
-        dataset = loader.dataset
+        dataset = shown_dataset(loader)
         file, line = vars(loader).get("_stoker_made_at") or calling_line()
         name = f"{type(dataset).__name__} ({os.path.basename(file)}:{line})"
         key = name, id(dataset)

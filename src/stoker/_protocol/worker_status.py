@@ -1,6 +1,6 @@
 """A few shared integers that tell the trainer what a worker is doing, even once it is dead."""
 
-from stoker._util.events import observers
+from stoker._util.events import row_observers
 
 # Stand-ins for a row, where a worker is not inside one sample.
 WHOLE_BATCH, COLLATING, SENDING, STARTING = -1, -2, -3, -4
@@ -28,13 +28,13 @@ class WorkerStatus:
         if cells[_STOP]:
             raise Stopped
         cells[_FIRST_THREAD + thread] = task << 32 | row + _ROW_BIAS
-        if observers:
-            for observer in observers:
+        if row_observers:
+            for observer in row_observers:
                 observer.on_row_begin(task, row, thread)
 
     def leave(self, thread: int = 0) -> None:
         self._cells[_FIRST_THREAD + thread] = 0
-        for observer in observers:
+        for observer in row_observers:
             observer.on_thread_idle(thread)
 
     def stop(self) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import time
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from stoker._sampling import rank_shares, samplers
 from stoker._sampling.mix import Mix
 from stoker._sampling.source_batches import chosen_sampler, mix_moves_on
 from stoker._sampling.throttle import Throttle
-from stoker._util import plain_values
+from stoker._util import events, plain_values
 
 # The own state of a "sampler", of its "iterator" or of both, after so many "batches".
 Snapshot = dict[str, Any]
@@ -79,10 +80,12 @@ class SamplerIterator:
     def open(self) -> None:
         """Stock's `iter()` on the index sampler."""
         if not self.batch_size:
+            started = time.perf_counter()
             with self.continuation.in_force():
                 before = generators.capture(self.watched)
                 self.start()
                 self.at_iter = generators.changed(before, generators.capture(self.watched))
+            _tell_time(started)
 
     def start(self, skip: int = 0) -> None:
         self.sampler_epoch = self.owner_epoch()
@@ -136,11 +139,15 @@ class SamplerIterator:
             return self.waiting.popleft()
         if self.exhausted:
             return None
+        started = time.perf_counter() if events.observers else 0.0
         try:
             return self._drawing_index_batch() if self._may_draw else self.next_index_batch()
         except BaseException as error:
             self.was_interrupted |= not isinstance(error, Exception)
             raise
+        finally:
+            if started:
+                _tell_time(started)
 
     def _drawing_index_batch(self) -> IndexBatch | None:
         with self.continuation.in_force():
@@ -235,6 +242,11 @@ class SamplerIterator:
             with contextlib.suppress(TypeError, NotImplementedError), unseen:
                 self._length = len(self.index_sampler)
         return self._length
+
+
+def _tell_time(started: float) -> None:
+    for observer in events.observers:
+        observer.on_sampler(time.perf_counter() - started)
 
 
 def _count(indices: Any) -> int:

@@ -93,7 +93,7 @@ class PrivateGrowth:
         """After a walk, the next is put off for `rest_ratio` times as long as it took."""
         self._rest_ratio = rest_ratio
         _, resident, self._anonymous = footprint()
-        self._growth = self._copied = 0
+        self._growth = self.copied = 0
         self._next_tick = 0.0
         self._next_walk = time.monotonic() + rest_ratio * self._USUAL_WALK_SECONDS
         self._forked = self._anonymous > 0 and _was_forked()
@@ -115,9 +115,9 @@ class PrivateGrowth:
                 self._unexplained = unexplained
                 started = time.thread_time()
                 if (private := private_bytes()) is not None:
-                    self._copied = max(0, private - self._private - allocated)
+                    self.copied = max(0, private - self._private - allocated)
                 self._next_walk = now + self._rest_ratio * (time.thread_time() - started)
-        before, self._growth = self._growth, max(0, allocated + self._copied)
+        before, self._growth = self._growth, max(0, allocated + self.copied)
         self._next_tick = now + self._TICK * (1 if self._growth > before + MB // 4 else 4)
         return self._growth
 

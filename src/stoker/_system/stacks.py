@@ -10,6 +10,10 @@ import sys
 _FUTEX_CALLS = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221, "s390x": 238}
 _FUTEX_WAITS = (0, 9)  # FUTEX_WAIT and FUTEX_WAIT_BITSET
 _FUTEX_PRIVATE = 128
+_PLUMBING = re.compile(
+    r'^  File "(<frozen importlib|[^"]*[/\\](importlib|stoker[/\\]_[a-z]+)[/\\]).*(\n    .*)*\n?',
+    re.M,
+)
 _IGNORED_BY_DEFAULT = getattr(signal, "SIGURG", 0)
 
 
@@ -30,6 +34,12 @@ def _read(pid: int | str, name: str) -> str:
 # SIGUSR1 and SIGUSR2 belong to schedulers and users. A real-time signal kills a process that is
 # not armed yet, so it serves only where that can be seen: on Linux, but not on gVisor.
 STACK_SIGNAL = _IGNORED_BY_DEFAULT if _caught_signals("self") is None else signal.SIGRTMAX - 5
+
+
+def without_plumbing(stack: str) -> str:
+    """A stack's text without the frames of stoker and importlib, unless it has no others."""
+    kept = _PLUMBING.sub("", stack)
+    return kept if 'File "' in kept else stack
 
 
 def waits_on_own_lock(pid: int) -> bool:

@@ -29,6 +29,9 @@ class Observer:
     def on_dataset_pickled(self, seconds: float, nbytes: int) -> None:
         """The dataset was pickled, for workers that are not forked."""
 
+    def on_sampler(self, seconds: float) -> None:
+        """The sampler has given a batch's indices, or begun its epoch."""
+
     def on_worker_begin(
         self, name: int, worker: int, roots: Mapping[str, Any], threads: int, batch_size: int
     ) -> None:
@@ -70,6 +73,8 @@ class Observer:
 
 
 observers: list[Observer] = []
+# Those of them that want `on_row_begin` and `on_thread_idle` now, which every sample pays for.
+row_observers: list[Observer] = []
 
 
 def around_iter(begin: Callable[[Any], Any], loader: Any) -> Any:

@@ -33,6 +33,8 @@ def summary(error: BaseException) -> str:
 
 def capture(error: BaseException, place: str, note: str, row: int = 0) -> Failure:
     kind = type(error)
+    if kind.__name__ == "BdbQuit":
+        note += " A debugger cannot read the terminal in a worker: use num_workers=0 to debug."
     original = "".join(traceback.format_exception(kind, error, error.__traceback__))
     text = f"Caught {kind.__name__} {place}.\n{note}\nOriginal {original}"
     try:

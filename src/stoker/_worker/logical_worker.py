@@ -77,13 +77,13 @@ class LogicalWorker:
         except Exception as error:
             self._setup_failure = capture(error, self._place, "It was raised by worker_init_fn.")
         self._seeder = Seeder(begin.base_seed, before)
-        self._guards = SampleGuards(spec, self._tell, None)
+        self.guards = SampleGuards(spec, self._tell, None)
         self.source: BatchSource
         if spec.is_stream:
-            self.source = StreamSource(spec, status, self._guards, self._seeder)
+            self.source = StreamSource(spec, status, self.guards, self._seeder)
             self.source.seeded = seeded
         else:
-            self.source = MapSource(spec, status, self._guards, self._seeder, upcoming)
+            self.source = MapSource(spec, status, self.guards, self._seeder, upcoming)
 
     def begin(self, begin: Begin) -> None:
         self._seeder.begin(begin.round)
@@ -136,7 +136,7 @@ class LogicalWorker:
             note = "It was raised while the batch was put together."
             done = Done(task.id, None, failure=capture(error, self._place, note))
         skips = source.finish(task)
-        self._guards.after_batch(task.keys)
+        self.guards.after_batch(task.keys)
         cursor, times = source.report(), source.take_source_times()
         if (usage := source.speedups.take_usage()) or skips or cursor or times:
             done = done._replace(skips=skips, cursor=cursor, sources=times, speedups=usage)

@@ -6,12 +6,20 @@ from typing import Any
 from stoker._guards.cloned_generators import GeneratorWatch
 from stoker._guards.leaks import LeakWatch
 from stoker._guards.repeats import STREAM_DIGESTS, digest
+from stoker._inspect.object_pages import object_pages
 from stoker._protocol.messages import WorkerSpec
 from stoker._rng.generators import States, capture_globals
 from stoker._sampling.reader import Reader
 from stoker._sampling.stream_mix import StreamMix
+from stoker._util.sizes import MB, format_bytes
 
 _MIX_ITEMS_WATCHED = 2048
+_NOTABLE_COPIES = 64 * MB
+_COPIED = (
+    "Each forked worker is copying {path}, about {size} of Python objects, just by reading it: "
+    "that writes their reference counts (copy-on-write). Hold the rows in one buffer instead, such "
+    "as a numpy array that is not of dtype object, an Arrow table or stoker.Records(rows)."
+)
 _REUSED = (
     "A sample changed while the rest of its batch was loading: {name} reuses the same buffer "
     "for several samples, so the collate function sees them overwritten. Return a new object, "
@@ -34,11 +42,12 @@ class SampleGuards:
         self._spec = spec
         self._tell = tell
         self._generators = None if leaks else GeneratorWatch(spec.roots())
-        self._leaks = leaks or LeakWatch(spec.roots(), in_worker=True)
+        self.leaks = leaks or LeakWatch(spec.roots(), in_worker=True)
         self.reuse_checks = 2
         self._first: tuple[Any, int | None] | None = None
         self._digests: dict[int, list[int | None]] = {}  # By source.
         self._items = 0
+        self._has_weighed_objects = False
         self._threaded_states: States | None = None
         self._threaded_checks = 16 if spec.threads > 1 and not spec.is_stream else 0
 
@@ -94,7 +103,17 @@ class SampleGuards:
 
     def after_batch(self, keys: Any) -> None:
         self._first = None
-        if text := self._leaks.check(keys if type(keys) is list else ()):
+        if text := self.leaks.check(keys if type(keys) is list else ()):
             self._tell("leak", text)
         if self._generators is not None and (evidence := self._generators.observe()):
             self._tell("generators", evidence)
+
+    def after_growth(self, keys: Any, copied_bytes: int, is_recycled: bool) -> None:
+        """In a worker that has reported on its memory."""
+        if is_recycled and (text := self.leaks.last_look(keys if type(keys) is list else ())):
+            self._tell("leak", text)
+        if copied_bytes >= _NOTABLE_COPIES and not self._has_weighed_objects:
+            self._has_weighed_objects = True
+            path, nbytes = object_pages({"dataset": self._spec.dataset})
+            if nbytes >= _NOTABLE_COPIES:
+                self._tell("copies", _COPIED.format(path=path, size=format_bytes(nbytes)))

@@ -40,6 +40,11 @@ class VitalsWatch:
         self._not_blocked = seconds_not_blocked()
         self._next_pressure_check = 0
 
+    @property
+    def copied_bytes(self) -> int:
+        """Of the pages that this worker has from its parent."""
+        return self._growth.copied
+
     def after_task(self, seconds: float, may_retire: bool) -> Vitals | Retiring | None:
         self._busy += seconds
         growth = self._growth.bytes()

@@ -102,6 +102,8 @@ class WorkerLoop:
         self._switch_to(worker)
         if task.switched_off:
             session.adopt(task.switched_off)
+        if self._vitals.allowance is not None:
+            worker.guards.leaks.look_before(self._vitals.allowance)
         started = time.perf_counter()
         for observer in events.observers:
             observer.on_task_begin(worker.spec.name, task.keys)
@@ -131,6 +133,7 @@ class WorkerLoop:
             observer.on_task_end()
         if report := self._vitals.after_task(seconds, self._may_retire):
             self.retired = isinstance(report, Retiring)
+            worker.guards.after_growth(task.keys, self._vitals.copied_bytes, self.retired)
             self._connection.send(report)
 
     def _upcoming_tasks(self) -> Iterator[Task]:

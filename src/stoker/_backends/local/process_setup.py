@@ -60,6 +60,18 @@ def outlast_group_signals() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _GROUP_SIGNALS)
 
 
+def refuse_breakpoints() -> None:
+    """pdb would find its input closed, and on some versions of Python end the process."""
+
+    def refuse(*arguments: Any, **options: Any) -> None:
+        import bdb
+
+        raise bdb.BdbQuit("breakpoint() was called in a worker")
+
+    if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = refuse
+
+
 def drop_inherited_free_heap() -> None:
     """A leak into pages that the parent had freed would copy them, and not show as growth."""
     if free_heap_bytes() > 32 * MB:

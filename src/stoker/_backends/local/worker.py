@@ -95,6 +95,7 @@ class _Worker:
         surroundings: wire.InheritedState | None,
     ) -> None:
         process_setup.keep_heap_warm()
+        process_setup.refuse_breakpoints()
         with contextlib.suppress(EOFError, Stopped):
             while True:
                 install, _ = wire.decode(self._next_message())

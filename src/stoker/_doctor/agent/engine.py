@@ -14,6 +14,7 @@ from stoker._doctor.agent import loop, starts
 from stoker._doctor.agent.meter import Meter, meter_in_trainer
 from stoker._doctor.agent.state import State, careful
 from stoker._protocol.worker_status import WHOLE_BATCH
+from stoker._util import events
 from stoker._util.events import Observer
 
 _TASKS_KEPT = 64
@@ -71,6 +72,10 @@ class EngineObserver(Observer):
             if watched.loader() is loader:
                 self._agent.send("gathered", loader=watched.number)
 
+    def on_sampler(self, seconds: float) -> None:
+        if (agent := self._agent).in_detail or agent.in_start:
+            agent.add_sampler_time(seconds)
+
     def on_dataset_pickled(self, seconds: float, nbytes: int) -> None:
         if watched := self._agent.calling.loader:
             watched.pickled = True
@@ -116,8 +121,16 @@ class EngineObserver(Observer):
                 # The profiler's thread would hide that a new worker waits for an inherited lock.
                 profile = in_trainer or not meter.first
                 meter.begin(keys if type(keys) is list else (), sys._getframe(1).f_code, profile)
-            if meter.is_stream and in_trainer:
+            is_tiny = self._quick and meter.has_tiny_samples
+            self._follow_rows(not is_tiny)
+            if meter.is_stream and (in_trainer or is_tiny):
                 meter.whole_batch(None, True)
+            elif is_tiny:
+                meter.whole_batch(keys, type(keys) is list)
+
+    def _follow_rows(self, follows: bool) -> None:
+        if follows != (self in events.row_observers):
+            (events.row_observers.append if follows else events.row_observers.remove)(self)
 
     def on_task_keys(self, task: int, keys: Any, first_row: int) -> None:
         self._task_keys[task] = keys if type(keys) in (list, tuple) else (), first_row
@@ -147,10 +160,11 @@ class EngineObserver(Observer):
                 meter.sample(keys[0])
 
     def track_keys(self, keys: Iterable[Any]) -> Iterable[Any]:
-        return self._meter.tracking(keys) if self._meter else keys
+        meter = self._meter
+        return meter.tracking(keys) if meter and self in events.row_observers else keys
 
     def on_stream_item(self, item: Any) -> None:
-        if self._meter:
+        if self._meter and (self._meter.digests is not None or self in events.row_observers):
             self._meter.saw(item)
 
     def on_stream_end(self) -> None:

@@ -5,7 +5,7 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stoker._doctor.agent.lines import StoreTracer, general
+from stoker._doctor.agent.lines import StoreTracer, general, last_name, size_limits
 from stoker._doctor.agent.places import Place
 from stoker._doctor.agent.state import careful
 from stoker._guards.leaks import GrowthLocator, Snapshot, in_use
@@ -103,6 +103,10 @@ class GrowthMeter:
         for path, value, _ in walk(self._roots, budget=1000, share=3):
             if path == owner.path and type(value) is collections.deque and value.maxlen:
                 return held * value.maxlen / max(1, len(value))
+            if path == owner.path and issubclass(type(value), dict | list | set):
+                count = len(value)
+                limits = [n for n in size_limits(self._roots, last_name(path)) if n >= count - 1]
+                return held * max(limits) / max(1, count) if limits else None
             if (*path, ".<cache>") == owner.path and (info := value.cache_info()).maxsize:
                 return held * info.maxsize / max(1, info.currsize)
         return None

@@ -1,6 +1,7 @@
 """Finds the user's line that stores, assigns or uses the object at a path."""
 
 import dis
+import inspect
 import re
 import sys
 import time
@@ -11,10 +12,12 @@ from typing import Any
 
 from stoker._doctor.agent.places import Place, caller, definition, is_own, own_frame
 from stoker._inspect.footprint import user_globals
+from stoker._inspect.objects import attributes
 from stoker._inspect.walk import ANY, Path, walk
 from stoker._system.memory import anonymous_bytes
 
 _STORING_METHODS = {"append", "appendleft", "extend", "add", "insert", "setdefault", "update"}
+_LOADING = "__getitem__", "__getitems__", "__iter__", "__next__"
 _CONTAINERS = (list, dict, set, bytearray)
 
 
@@ -28,16 +31,20 @@ def last_name(path: Sequence[str]) -> str:
     return ""
 
 
+def _lines_of(code: types.CodeType) -> list[tuple[int, list[dis.Instruction]]]:
+    lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
+    by_line = defaultdict(list)
+    for instruction in dis.get_instructions(code):
+        by_line[lines.get(instruction.offset)].append(instruction)
+    return [(line, instructions) for line, instructions in by_line.items() if line]
+
+
 def _mentions(codes: Iterable[types.CodeType], name: str) -> Iterator[tuple[Place, bool]]:
     """Yield the lines whose instructions refer to `name`, and whether each stores something."""
     for code in codes:
-        lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
-        by_line = defaultdict(list)
-        for instruction in dis.get_instructions(code):
-            by_line[lines.get(instruction.offset)].append(instruction)
-        for line, instructions in by_line.items():
+        for line, instructions in _lines_of(code):
             words = {one.argval for one in instructions if type(one.argval) is str}
-            if line and name in words:
+            if name in words:
                 operations = {one.opname for one in instructions}
                 stores = operations & {"STORE_SUBSCR", "STORE_ATTR", "STORE_GLOBAL"}
                 yield (code.co_filename, line), bool(stores or words & _STORING_METHODS)
@@ -65,9 +72,49 @@ def assignment(holders: list[Any], path: Path) -> Place | None:
     return None
 
 
+def _loading_code(roots: Mapping[str, Any]) -> list[types.CodeType]:
+    """The user's functions, beginning with those that run for every sample."""
+    codes = _own_code(node.value for node in walk(roots, budget=1000, share=3))
+    return sorted(codes, key=lambda code: (code.co_name not in _LOADING, code.co_name == "__len__"))
+
+
+def size_limits(roots: Mapping[str, Any], name: str) -> Iterator[int]:
+    """Yield the numbers with which loading code compares `len()` of the container `name`."""
+    holders = [attributes(node.value) for node in walk(roots, budget=200, share=3)]
+    functions = [n.value for n in walk(roots, budget=1000, share=3) if inspect.isfunction(n.value)]
+    for function in (one for one in functions if is_own(one.__code__.co_filename)):
+        for _, instructions in _lines_of(function.__code__):
+            words = [one.argval for one in instructions]
+            if {"len", name} <= {w for w in words if type(w) is str} and _has(
+                instructions, "COMPARE_OP"
+            ):
+                scopes = [*holders, function.__globals__]
+                named = (s.get(w) for w in words if type(w) is str for s in scopes)
+                constants = (
+                    one.argval
+                    for one in instructions
+                    if "CONST" in one.opname or "INT" in one.opname
+                )
+                yield from (n for n in (*constants, *named) if type(n) is int and n > 1)
+
+
+def lookup_in(roots: Mapping[str, Any], name: str) -> Place | None:
+    """Return a line that asks whether the container `name` holds something, as one asks a cache."""
+    for code in _loading_code(roots):
+        for line, instructions in _lines_of(code):
+            words = {one.argval for one in instructions if type(one.argval) is str}
+            if name in words and ("get" in words or _has(instructions, "CONTAINS_OP")):
+                return code.co_filename, line
+    return None
+
+
+def _has(instructions: list[dis.Instruction], operation: str) -> bool:
+    return any(one.opname == operation for one in instructions)
+
+
 def use(roots: Mapping[str, Any], name: str) -> Place | None:
     """Return a line that uses `name` while loading."""
-    codes = _own_code(node.value for node in walk(roots, budget=1000, share=3))
+    codes = _loading_code(roots)
     return next((place for place, _ in _mentions(codes, name)), None)
 
 

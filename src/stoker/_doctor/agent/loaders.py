@@ -16,6 +16,7 @@ from stoker._doctor.trace import Tally
 from stoker._guards.leaks import KeptBatches
 from stoker._guards.repeats import SetEpochWatch, distributed_sampler
 from stoker._inspect.objects import is_a
+from stoker._inspect.wrappers import shown_dataset
 from stoker._system.host import usable_cores
 
 _MOST_TWINS = 128
@@ -46,6 +47,7 @@ class WatchedLoader:
         self.batch_bytes = 0
         self.releases = ReleaseTimer()
         self.optimizer_hook: Any = None
+        self.digests: list[int | None] = []  # Of its first batches.
 
 
 def note_creation(loader: Any) -> None:
@@ -85,7 +87,9 @@ def rank_and_world() -> tuple[int, int]:
 
 @careful
 def describe(state: State, watched: WatchedLoader, loader: Any) -> None:
-    dataset, leaf = loader.dataset, places.leaf_dataset(loader.dataset)
+    dataset = shown_dataset(loader)
+    leaf, sampler = places.leaf_dataset(dataset), getattr(loader, "sampler", None)
+    batch_sampler, batch_size = (getattr(loader, n, None) for n in ("batch_sampler", "batch_size"))
     stream = is_a(dataset, "torch.utils.data", "IterableDataset")
     context = loader.multiprocessing_context
     method = context.get_start_method() if context else multiprocessing.get_start_method(True)
@@ -103,22 +107,36 @@ def describe(state: State, watched: WatchedLoader, loader: Any) -> None:
         length=length,
         stream=stream,
         workers=watched.workers,
-        batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
+        batch_size=batch_size or getattr(batch_sampler, "batch_size", None),
         start_method=method or multiprocessing.get_all_start_methods()[0],
         persistent=bool(loader.persistent_workers),
         cores=usable_cores(),
         load_place=places.definition(leaf, "__getitems__", "__getitem__", "__iter__"),
         collate_place=places.definition(loader.collate_fn, "__call__"),
         init_place=places.definition(loader.worker_init_fn, "__call__"),
-        sampler_place=places.definition(loader.batch_sampler, "__iter__")
-        or places.definition(loader.sampler, "__iter__"),
+        sampler_place=places.definition(batch_sampler, "__iter__")
+        or places.definition(sampler, "__iter__"),
+        world=rank_and_world()[1],
+        is_explicit=hasattr(loader, "_stoker_options")
+        and not hasattr(loader, "_stoker_resumes_unasked"),
     )
-    if length:
+    if length and sampler is not None:
         _describe_sharding(state, watched, loader, length)
 
 
 def index_sampler(loader: Any) -> Any:
-    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    return getattr(loader, "sampler", None) if batch_sampler is None else batch_sampler
+
+
+def must_differ_by_rank(loader: Any) -> bool:
+    """Whether ranks that got the same batches from it, while training, would be at fault."""
+    from stoker._sampling import samplers
+
+    sampler = index_sampler(loader)
+    if is_a(loader.dataset, "torch.utils.data", "IterableDataset") or sampler is None:
+        return True
+    return samplers.shuffles(sampler) and not samplers.sharder(sampler)
 
 
 def _describe_sharding(state: State, watched: WatchedLoader, loader: Any, length: int) -> None:

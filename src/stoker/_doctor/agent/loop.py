@@ -1,6 +1,7 @@
 """Times the training loop: how long it waits in `iter()` and `next()`, and how long it works."""
 
 import multiprocessing
+import sys
 import threading
 import time
 import weakref
@@ -9,17 +10,22 @@ from time import monotonic
 from typing import Any
 
 from stoker._doctor.agent import loaders, places, state, stock
-from stoker._doctor.agent.copies import object_pages
+from stoker._doctor.agent.device import DeviceIdleTimer
 from stoker._doctor.agent.lines import holder_of
 from stoker._doctor.agent.loaders import WatchedLoader
 from stoker._doctor.agent.release import LARGE_BATCH
 from stoker._doctor.agent.starts import explain_refusal, weigh_dataset
 from stoker._doctor.agent.state import FLUSH_SECONDS, QUICK, Spans, State, careful, detail_gap
-from stoker._doctor.agent.steps import Rounds, batch_bytes, first_part
-from stoker._doctor.trace import WAIT_IS_START, WAIT_LOADER, WAIT_SINCE, Tally
+from stoker._doctor.agent.steps import Rounds, batch_bytes, first_part, picture_pixels
+from stoker._doctor.trace import UNSENT_BATCHES, WAIT_IS_START, WAIT_LOADER, WAIT_SINCE, Tally
+from stoker._guards.repeats import digest
+from stoker._inspect.model_parallel import splits_a_model
+from stoker._inspect.object_pages import object_pages
 from stoker._system.host import auto_workers
 from stoker._system.memory import anonymous_bytes
 from stoker._util.errors import LoaderTimeoutError, StokerError
+
+_BATCHES_COMPARED = 3
 
 
 class Pass:
@@ -65,6 +71,7 @@ def timed_next(fetch: Callable[[Any], Any], iterator: Any) -> Any:
         loop.leave(current.watched, None, start, "wait", error)
         raise
     numbers[WAIT_SINCE], calling.loader = 0, None
+    numbers[UNSENT_BATCHES] += 1
     current.quick_end = end = monotonic()
     current.quick_seconds += end - start
     current.quick_batches += 1
@@ -78,7 +85,8 @@ class Loop:
 
     def __init__(self, agent: State) -> None:
         self.state = agent
-        self.rank = loaders.rank_and_world()[0]
+        self.rank, self._world = loaders.rank_and_world()
+        self._device = DeviceIdleTimer()
         self.known: dict[int, WatchedLoader] = {}
         self.passes: dict[int, Pass] = {}
         self.last: WatchedLoader | None = None
@@ -118,13 +126,21 @@ class Loop:
         count, self._unseen = self._unseen + 1, 0
         watched.batches += 1
         watched.totals["batches"] += 1
+        self.numbers[UNSENT_BATCHES] += 1
         self._inspect(watched, batch, count if alone else 1)
         if starting and watched.pickled:
             weigh_dataset(self.state, watched)
         if starting or self._returned > self._next_flush:
             self.flush()
         in_main = threading.get_ident() == self._main_thread
-        if alone and in_main and self._returned - before < QUICK and not starting:
+        is_compared = self._world > 1 and watched.batches < _BATCHES_COMPARED
+        if (
+            alone
+            and in_main
+            and not is_compared
+            and self._returned - before < QUICK
+            and not starting
+        ):
             gap = min(FLUSH_SECONDS, detail_gap(self._returned - self._began))
             self._quick, current.quick_until = current, self._returned + gap
         return batch
@@ -152,6 +168,8 @@ class Loop:
         calling, numbers = self.state.calling, self.numbers
         outer, calling.loader = calling.loader, one
         self.state.in_detail = one if kind == "wait" else None
+        self.state.in_start = one if kind == "start" else None
+        event = careful(self._device.mark)() if outer is None else None
         cpu, start = time.thread_time(), monotonic()
         numbers[WAIT_LOADER], numbers[WAIT_IS_START] = one.number, kind == "start"
         numbers[WAIT_SINCE] = start
@@ -162,6 +180,8 @@ class Loop:
             self.leave(one, outer, start, kind, error)
             raise
         calling.loader = outer
+        if event is not None:
+            careful(self._device.add)(event, monotonic() - start, self._totals)
         if kind == "wait":
             one.totals["detailed_wait"] += monotonic() - start
             one.totals["detailed_batches"] += 1
@@ -177,7 +197,7 @@ class Loop:
         kind: str,
         error: BaseException | None,
     ) -> None:
-        end, self.state.in_detail = monotonic(), None
+        end, self.state.in_detail, self.state.in_start = monotonic(), None, None
         self.settle()
         one.totals["close" if isinstance(error, StopIteration) else kind] += end - start
         if kind == "start" and one.epochs == 1:
@@ -220,7 +240,7 @@ class Loop:
         watched.totals["epochs"] += 1
         if watched.loop_place is None:
             watched.loop_place = places.caller()
-        self.rank = loaders.rank_and_world()[0]
+        self.rank, self._world = loaders.rank_and_world()
         loaders.describe(self.state, watched, loader)
         if text := watched.set_epoch.begin_epoch(loaders.index_sampler(loader)):
             self.state.send("same_order", loader=watched.number, text=text, place=places.caller())
@@ -235,7 +255,10 @@ class Loop:
             watched.weigh_at = 2 * watched.batches + 1
             watched.batch_bytes = batch_bytes(batch)
             watched.totals.add({"bytes": watched.batch_bytes, "weighed": 1})
+            watched.totals["pixels"] += picture_pixels(batch)
             watched.first_part = watched.first_part or first_part(batch)
+        if self._world > 1 and watched.batches <= _BATCHES_COMPARED:
+            self._note_first_batch(watched, batch)
         if watched.batch_bytes > LARGE_BATCH and watched.stock and watched.workers:
             watched.releases.follow(batch)
         if len(self.known) > 2:
@@ -252,10 +275,23 @@ class Loop:
                 seconds=monotonic() - self._began,
             )
 
+    def _note_first_batch(self, watched: WatchedLoader, batch: Any) -> None:
+        loader, trains = watched.loader(), sys.modules["torch"].is_grad_enabled()
+        watched.totals["with_gradients"] += trains
+        if trains and loader is not None and loaders.must_differ_by_rank(loader):
+            watched.digests.append(digest(batch))
+        if len(watched.digests) == _BATCHES_COMPARED and not splits_a_model():
+            self.state.send(
+                "first_batches", loader=watched.number, rank=self.rank, digests=watched.digests
+            )
+
     @careful
     def _ended(self, watched: WatchedLoader, error: BaseException, waited: float) -> None:
         if isinstance(error, StopIteration):
             watched.totals["completed"] += 1
+            if self._world > 1:
+                ended = {"rank": self.rank, "batches": watched.batches}
+                self.state.send("pass_ended", loader=watched.number, **ended)
             watched.set_epoch.end_epoch()
             watched.began = 0.0
         else:
@@ -283,16 +319,20 @@ class Loop:
         self._next_flush = monotonic() + FLUSH_SECONDS
         self.settle()
         totals, self._totals = self._totals, Tally()
-        each = {}
+        self.numbers[UNSENT_BATCHES] = 0
+        each, paths = {}, {}
         for number, watched in list(self.known.items()):
             if watched.totals:
                 each[number], watched.totals = watched.totals, Tally()
+                if own := getattr(watched.loader(), "__dict__", {}).get("_loader_state"):
+                    paths[number] = own.stats.speedups, own.stats.slow_paths
         if totals or each:
             self.state.send(
                 "loop",
                 rank=self.rank,
                 totals=totals,
                 loaders=each,
+                paths=paths,
                 spans=self._spans.take(),
                 rounds=self._rounds.take(),
                 memory=anonymous_bytes(),

@@ -1,5 +1,6 @@
 """Measures the loading of batches, in a worker or in a training process that has none."""
 
+import os
 import threading
 import weakref
 from collections import Counter
@@ -12,7 +13,9 @@ from stoker._doctor.agent import clocks, lines, places
 from stoker._doctor.agent.copies import CopyOnWriteMeter
 from stoker._doctor.agent.growth import GrowthMeter
 from stoker._doctor.agent.loaders import WatchedLoader
+from stoker._doctor.agent.memos import MemoWatch
 from stoker._doctor.agent.profiler import Profiler
+from stoker._doctor.agent.sample_steps import READING
 from stoker._doctor.agent.state import FLUSH_SECONDS, QUICK, Spans, State, careful, detail_gap
 from stoker._doctor.trace import (
     KEY_IS_COLLATING,
@@ -30,6 +33,7 @@ from stoker._system.memory import anonymous_bytes
 
 _EXACT = 2**53  # A board holds numbers as floats.
 _WATCHED_BATCHES = 10
+_TINY = 0.0002
 _FIRST_FLUSHES = 0.05
 
 
@@ -45,6 +49,7 @@ class Meter:
         self.streamed = 0
         self.threaded = False  # Whether other threads do the loading.
         self.batch_size = 1
+        self.has_tiny_samples = False  # Then noting each would slow the loading.
         self.is_stream = is_a(roots["dataset"], "torch.utils.data", "IterableDataset")
         self.digests: list[int | None] | None = None
         self._who = {"loader": who["loader"], "rank": who["rank"], "worker": worker}
@@ -62,6 +67,7 @@ class Meter:
         self._began: clocks.ClockReading | None = None
         self._loaded: clocks.ClockReading | None = None
         self._growth = GrowthMeter(roots, worker is not None)
+        self._memos = MemoWatch(roots) if worker is not None else None
         self._copies = CopyOnWriteMeter(roots, *who.get("objects", ("", 0)))
         self._generators = (
             GeneratorWatch(roots, who["seeds_globals"]) if worker is not None else None
@@ -148,6 +154,9 @@ class Meter:
         if digests:
             self.agent.send("digests", digests=digests, epoch=self._epoch_began, **self._who)
 
+    def decoded(self, pixels: int) -> None:
+        self._totals.add({"decoded_pixels": pixels, "decodings_seen": 1})
+
     def loaded(self) -> None:
         self._numbers[WORK_KEY] = KEY_IS_COLLATING
         if self._began:
@@ -157,6 +166,7 @@ class Meter:
         self._numbers[WORK_SINCE] = 0
         self._ended = now = monotonic()
         self._count(self._started, now, now - self._started, samples)
+        self.has_tiny_samples = now - self._started < _TINY * samples and not self.threaded
         if self._growth.tracer:
             self._growth.after_traced_batch()
         elif self._began and samples:
@@ -214,7 +224,7 @@ class Meter:
         }
         if self._began.files >= 0:
             parts |= {"files": load.files, "files_samples": samples}
-        elif idle - helped > max(0.001, load.wall / 4):
+        elif idle - helped > max(0.001, load.wall / 4) or self._reads_files():
             clocks.count_files()  # In the training process the hook slows the model too.
         if self.first:
             self._totals["firsts"] += 1
@@ -226,6 +236,9 @@ class Meter:
         self._totals.add({"first_" * self.first + name: value for name, value in parts.items()})
         gap = 0 if self.first else detail_gap(ended.wall - self._created)
         self.first, self._next_split = False, ended.wall + gap
+
+    def _reads_files(self) -> bool:
+        return sum(seen.step == READING for seen in list(self.lines)) > 0
 
     @careful
     def _send_draws(self, evidence: Any) -> None:
@@ -251,6 +264,8 @@ class Meter:
             spans=self._spans.take(),
             loads=self._loads,
             leak=self._growth.leak(),
+            memo=self._memos and self._memos.filled(self._loads),
+            cores=sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [],
             **self._copies.report(),
             **self._who,
         )

@@ -51,6 +51,8 @@ def _activate(folder: str) -> None:
     if state.current is None:
         wrap(DataLoader, "__setattr__", _create)
         wrap(DataLoader, "__iter__", _iterate)
+        for name in ("_MultiProcessingDataLoaderIter", "_SingleProcessDataLoaderIter"):
+            wrap(getattr(sys.modules[DataLoader.__module__], name), "__init__", _construct)
         wrap(BaseProcess, "start", _start)
         wrap(BaseProcess, "run", _run)
         wrap(multiprocessing.reduction, "dump", _dump)
@@ -84,6 +86,7 @@ def _switch_to(agent: State | None) -> None:
         agent.observer = agent.observer or engine.EngineObserver(agent)
         others.append(agent.observer)
     events.observers[:] = others
+    events.row_observers[:] = [one for one in events.row_observers if one in others]
 
 
 def _after_fork() -> None:
@@ -101,6 +104,18 @@ def _iterate(agent: State, original: Any, loader: Any) -> Any:
         with contextlib.suppress(TypeError):  # A generator's type cannot be changed.
             wrap(type(iterator), "__next__", loop.timed_next)
     return iterator
+
+
+@with_agent
+def _construct(agent: State, original: Any, iterator: Any, loader: Any) -> None:
+    """ultralytics and fastai make torch's iterators without calling its `__iter__`."""
+
+    def construct(loader: Any) -> Any:
+        original(iterator, loader)
+        return iterator
+
+    wrap(type(iterator), "__next__", loop.timed_next)
+    loop.timed_iter(agent, construct, loader)
 
 
 @careful

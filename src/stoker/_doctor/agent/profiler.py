@@ -14,8 +14,9 @@ from typing import Any
 
 from stoker._doctor.agent import places
 from stoker._doctor.agent.clocks import read_proc
+from stoker._doctor.agent.sample_steps import key_in, step_of
 from stoker._doctor.agent.state import State, careful
-from stoker._doctor.trace import KEY_IS_COLLATING, WORK_KEY, WORK_SINCE, StackSample
+from stoker._doctor.trace import KEY_IS_COLLATING, WORK_IS_BATCH, WORK_KEY, WORK_SINCE, StackSample
 
 _INTERVAL = 0.04
 _LONGEST_INTERVAL = 0.25
@@ -68,6 +69,9 @@ class Profiler:
                 continue
             active, work = time.monotonic(), (numbers[WORK_SINCE], numbers[WORK_KEY])
             self._sample()
+            if work == last and numbers[WORK_IS_BATCH]:
+                self._name_sample()
+                last = work = numbers[WORK_SINCE], numbers[WORK_KEY]
             if work != last:
                 last, unchanged = work, active
             elif active - unchanged > _STALL_SECONDS:
@@ -75,6 +79,14 @@ class Profiler:
                 unchanged = active + _BETWEEN_DUMPS
                 self._agent.dump_stacks()
         self._running = False
+
+    def _name_sample(self) -> None:
+        """Tiny samples are not noted one by one, so one that sticks is read off its stack."""
+        numbers = self._agent.board.numbers
+        for thread, (meter, _, base) in list(self.loading.items()):
+            for key in key_in(sys._current_frames().get(thread), base):
+                numbers[WORK_IS_BATCH] = False
+                meter.sample(key)
 
     def _sample(self) -> None:
         # This thread got the GIL when some call gave it up, and would blame that call for the
@@ -86,21 +98,23 @@ class Profiler:
         frames = sys._current_frames()
         collating = self._agent.board.numbers[WORK_KEY] == KEY_IS_COLLATING
         seen = [
-            (meter, native, _line(frames.get(thread), base))
+            (meter, native, _line(frames[thread], base), step_of(frames[thread], base))
             for thread, (meter, native, base) in list(self.loading.items())[-4:]
             if self._agent.board.numbers[WORK_SINCE] and thread in frames
         ]
         for thread in set(self.loading) - frames.keys():
             self.loading.pop(thread, None)
         del frames
-        for meter, native, (file, line, calls) in seen:
+        for meter, native, (file, line, calls), (step, pixels) in seen:
             placing = not file and calls.startswith("stoker._transport")
             phase = "collating" if collating else "placing" if placing else "loading"
             if file or not calls.startswith(
                 ("stoker._guards", "stoker._inspect", "stoker._system")
             ):
                 state = "running" if self._ran_throughout(native) else _state(native)
-                meter.lines[StackSample(file, line, calls, state, phase)] += self._interval
+                meter.lines[StackSample(file, line, calls, state, phase, step)] += self._interval
+                if pixels:
+                    meter.decoded(pixels)
         self._restore_switching()
         self._interval = min(self._interval * 1.01, max(self._interval, _LONGEST_INTERVAL))
 

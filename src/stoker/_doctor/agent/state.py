@@ -43,6 +43,7 @@ class State:
         self.meter: Any = None  # The one that measured last.
         self.observer: Any = None
         self.in_detail: Any = None  # The loader whose wait is being taken apart.
+        self.in_start: Any = None  # The loader whose epoch is starting.
         self.flushers: list[Callable[[], None]] = []
         self.forked_at = 0.0
         self.built_loader = False
@@ -60,6 +61,10 @@ class State:
                 if trace.DUMP_SIGNAL:
                     faulthandler.register(trace.DUMP_SIGNAL, self.stack_descriptor)
         return self._board
+
+    def add_sampler_time(self, seconds: float) -> None:
+        if (watched := self.in_detail or self.in_start) is self.calling.loader:
+            watched.totals["sampler" if self.in_detail else "start_sampler"] += seconds
 
     def send(self, kind: str, **fields: Any) -> None:
         trace.send(self.folder, kind, fields)

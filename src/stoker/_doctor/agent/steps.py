@@ -1,5 +1,6 @@
 """Notices steps that take a batch from each of several loaders."""
 
+import math
 import weakref
 from typing import Any
 
@@ -26,6 +27,15 @@ def batch_length(batch: Any, batch_size: int | None) -> int:
     tensors = (node.value for node in nodes if is_a(node.value, "torch", "Tensor"))
     rows = next((len(tensor) for tensor in tensors if tensor.ndim), batch_size or 1)
     return min(rows, batch_size or rows)
+
+
+def picture_pixels(batch: Any) -> int:
+    """The pixels of one picture, in the batch's largest tensor that could hold pictures."""
+    nodes = walk({"batch": batch}, budget=32, share=4)
+    shapes = [
+        n.value.shape for n in nodes if is_a(n.value, "torch", "Tensor") and not n.value.is_nested
+    ]
+    return max((math.prod(sorted(shape[-3:])[1:]) for shape in shapes if len(shape) > 2), default=0)
 
 
 def first_part(batch: Any) -> "weakref.ref[Any] | None":

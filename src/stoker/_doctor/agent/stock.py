@@ -87,6 +87,7 @@ def _attach(agent: State, fetcher: Any) -> None:
     else:
         return
     meter.begin_epoch()
+    meter.is_stream = hasattr(fetcher, "dataset_iter")  # fastai's is no IterableDataset.
     whole = hasattr(fetcher, "dataset_iter") or getattr(fetcher.dataset, "__getitems__", None)
     fetcher._stoker_meter = meter, fetcher.auto_collation and not whole
 
@@ -98,7 +99,7 @@ def _metered_fetch(original: Callable[[Any, Any], Any], fetcher: Any, keys: Any)
     listed = fetcher.auto_collation and type(keys) is list
     if (listed or not fetcher.auto_collation) and meter.begin_quickly():
         try:
-            if by_sample:
+            if by_sample and not meter.has_tiny_samples:
                 return original(fetcher, meter.tracking(keys))
             meter.whole_batch(keys, listed)
             return original(fetcher, keys)
@@ -141,7 +142,16 @@ def _timed(name: str, original: Any, /, *arguments: Any, **options: Any) -> Any:
 
 
 _timed_loads = functools.partial(_timed, "unpickle")
-_timed_sampling = functools.partial(_timed, "sampler")
+
+
+def _timed_sampling(original: Any, iterator: Any) -> Any:
+    if not (agent := state.current) or not (agent.in_detail or agent.in_start):
+        return original(iterator)
+    started = monotonic()
+    try:
+        return original(iterator)
+    finally:
+        agent.add_sampler_time(monotonic() - started)
 
 
 @with_agent

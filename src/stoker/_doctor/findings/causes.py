@@ -1,5 +1,6 @@
 """The findings that explain why one loader keeps the loop waiting."""
 
+from stoker._doctor.agent.sample_steps import READING
 from stoker._doctor.findings.costs import Costs
 from stoker._doctor.findings.finding import Finding, counted, duration, finding, offer, short
 from stoker._doctor.run import Run
@@ -7,6 +8,7 @@ from stoker._util.sizes import format_bytes
 
 _CROWDED = 2.75  # Threads that want a core, for each core.
 _LARGE_READ = 512_000
+_SMALL_FILE = 100_000
 
 
 def steady_cause(run: Run, costs: Costs, seconds: float) -> Finding:
@@ -14,6 +16,8 @@ def steady_cause(run: Run, costs: Costs, seconds: float) -> Finding:
     cost = seconds / costs.seconds
     if costs.sampling > seconds / 2:
         return _slow_sampler(costs, cost)
+    if confined := _confined(costs, cost):
+        return confined
     # While workers idle, what the loop waits for is its own unpickling of their batches.
     receiving = costs.workers_idle and costs.unpickling > 0.6 * seconds
     working = costs.compute + costs.transfer
@@ -34,7 +38,46 @@ def steady_cause(run: Run, costs: Costs, seconds: float) -> Finding:
         return _oversubscribed(costs, cost)
     if receiving or costs.transfer > costs.load:
         return _slow_transfer(costs, cost)
-    return _slow_transform(costs, cost)
+    return _small_files(costs, cost) or _slow_transform(costs, cost)
+
+
+def _confined(costs: Costs, cost: float) -> Finding | None:
+    used = {core for cores in costs.share.worker_cores.values() for core in cores}
+    cores = costs.loader.info["cores"]
+    is_narrowed = 0 < len(used) < min(cores, len(costs.share.worker_cores))
+    if not is_narrowed or costs.queued < costs.compute / 4:
+        return None
+    return finding(
+        "workers-confined",
+        costs.loader.info["init_place"] or costs.loader.info["place"],
+        cost,
+        f"{counted(costs.workers, 'worker')} may run on only {counted(len(used), 'core')} of the "
+        f"job's {cores}, so a sample waits {duration(costs.queued)} for one. A library's hook on "
+        "fork, OMP_PROC_BIND or worker_init_fn has narrowed their affinity.",
+        "Call os.sched_setaffinity(0, cores) in worker_init_fn, with the job's cores."
+        + offer(costs.loader, "gives each worker the job's cores back"),
+        share_of_run=cost,
+        worker_cores=len(used),
+        cores=cores,
+    )
+
+
+def _small_files(costs: Costs, cost: float) -> Finding | None:
+    files, read = costs.mean("files", "files_samples"), costs.mean("read_bytes")
+    if files < 0.5 or read / files > _SMALL_FILE or costs.steps().get(READING, 0) < 0.5:
+        return None
+    return finding(
+        "small-files",
+        costs.place("running", phase="loading"),
+        cost,
+        f"Each sample opens {files:.3g} files of about {format_bytes(read / files)}. Opening and "
+        f"parsing them is {costs.steps()[READING]:.0%} of its {duration(costs.compute)}: an "
+        "overhead for each file, whatever its size.",
+        "Put many samples in one file: stoker.pack(dataset, path), or stoker.cached(dataset).",
+        share_of_run=cost,
+        files_per_sample=files,
+        bytes_per_file=read / files,
+    )
 
 
 def _who(costs: Costs) -> str:
@@ -95,6 +138,11 @@ def _lines(costs: Costs, phase: str = "") -> str:
     return f" Hottest: {', '.join(named)}." if named else ""
 
 
+def _steps(costs: Costs) -> str:
+    named = [f"{name} {share:.0%}" for name, share in costs.steps().items() if share >= 0.05]
+    return f": {', '.join(named[:5])}" if len(named) > 1 else ""
+
+
 def _slow_transform(costs: Costs, cost: float) -> Finding:
     cores = costs.loader.info["cores"] // len(costs.loader.ranks)
     fix = (
@@ -107,7 +155,8 @@ def _slow_transform(costs: Costs, cost: float) -> Finding:
         "slow-transform",
         costs.place("running", phase="loading"),
         cost,
-        f"{_who(costs)} compute for {duration(costs.compute)} a sample.{_lines(costs, 'loading')}",
+        f"{_who(costs)} compute for {duration(costs.compute)} a sample{_steps(costs)}."
+        f"{_lines(costs, 'loading')}",
         fix,
         share_of_run=cost,
         compute_ms_per_sample=costs.compute * 1000,

@@ -6,6 +6,8 @@ from typing import Any
 from stoker._doctor.findings.finding import Place, load_place
 from stoker._doctor.run import Loader, Run
 
+WAITING = "waiting for storage"
+_MOST_STEPS = 12
 _LONGEST_WARM_UP = 20.0
 _UNSEEN_PART_OF_A_STALL = 1.0  # Before it is noticed, and while its stacks are collected.
 
@@ -69,6 +71,9 @@ class Costs:
         warm_up = loop["opening"] if stays and loop["opening"] < _LONGEST_WARM_UP else 0.0
         self.waited = max(0, self.share.waited - self.stalled - warm_up)
         self.start = min(self.waited, loop["start"] + loop["close"] - warm_up)
+        # A wait costs nothing while the device still has work.
+        if (idle := run.ranks[rank].device_idle_share) is not None:
+            self.waited, self.start = self.waited * idle, self.start * idle
         self.launching, setup = self._setup()
         self.setup = max(0, min(self.start, setup - warm_up))
 
@@ -110,7 +115,7 @@ class Costs:
         launching = min(fetch["until_first"], max(0, loop["start"] - first * self.epochs))
         warming = min((first - usual) * self.epochs, loop["start"] - launching)
         closing = loop["close"] if self.workers and not self.loader.info["stream"] else 0
-        return launching, launching + warming + closing
+        return launching, max(launching, loop["start_sampler"]) + warming + closing
 
     def start_phases(self) -> dict[str, float]:
         """Split an epoch's start. Workers start side by side or in turn, so scale their means."""
@@ -122,11 +127,13 @@ class Costs:
             "imports": phases["imports"] / workers,
             "sending_dataset": phases["sending"] / workers + pickling,
         }
-        launching = self.launching / self.epochs if any(means.values()) else 0
+        sampling = loop["start_sampler"] / self.epochs
+        launching = max(0, self.launching / self.epochs - sampling) if any(means.values()) else 0
         split = {
             name: launching * mean / (sum(means.values()) or 1) for name, mean in means.items()
         }
-        split["first_batch"] = loop["start"] / self.epochs - launching
+        split["sampler"] = sampling
+        split["first_batch"] = max(0, loop["start"] / self.epochs - launching - sampling)
         return split | {"shutdown": loop["close"] / self.epochs}
 
     def per_sample(self) -> dict[str, float]:
@@ -142,11 +149,20 @@ class Costs:
             "sampler": self.sampler,
         }
 
+    def steps(self) -> dict[str, float]:
+        """Return each step's share of a sample's time, the largest first."""
+        seen: Counter[str] = Counter()
+        for one, weight in self.share.lines.items():
+            waits = one.state in ("waiting", "sleeping") and self.blocked > self.compute / 20
+            is_loading = one.phase == "loading"
+            seen[WAITING if waits else one.step if is_loading else "collating"] += weight
+        return {name: weight / seen.total() for name, weight in seen.most_common(_MOST_STEPS)}
+
     def hottest(self, *states: str, phase: str = "", count: int = 5) -> list[dict[str, Any]]:
         """List the user's lines by their share of the time that was seen in `states`."""
         lines: Counter[tuple[str, int]] = Counter()
         calls: dict[tuple[str, int], str] = {}
-        for (file, line, called, state, during), weight in self.share.lines.most_common():
+        for (file, line, called, state, during, _), weight in self.share.lines.most_common():
             if (not states or state in (*states, "unknown")) and phase in ("", during):
                 lines[file, line] += weight
                 calls.setdefault((file, line), called)

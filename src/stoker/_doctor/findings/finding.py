@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stoker._doctor.agent.places import is_own
@@ -37,6 +37,21 @@ def finding(
     code: str, place: Place, cost: float, message: str, fix: str, **evidence: Any
 ) -> Finding:
     return Finding(code, message, place[0], place[1], rounded(evidence), fix, cost)
+
+
+def merged(findings: list[Finding]) -> list[Finding]:
+    """One finding for each cause and line, the most costly first.
+
+    A line can serve several loaders, as for training and validation. Their shares add up.
+    """
+    by_cause: dict[tuple[Any, ...], Finding] = {}
+    for one in sorted(findings, key=lambda one: -one.cost):
+        first = by_cause.setdefault(key := (one.code, one.file, one.line), one)
+        if first is not one and "share_of_run" in one.evidence:
+            share = min(1.0, first.cost + one.cost)
+            evidence = first.evidence | {"share_of_run": rounded(share)}
+            by_cause[key] = replace(first, cost=share, evidence=evidence)
+    return sorted(by_cause.values(), key=lambda one: -one.cost)
 
 
 def rounded(value: Any) -> Any:

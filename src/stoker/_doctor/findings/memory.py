@@ -106,6 +106,7 @@ def _leak(run: Run, leaks: list[tuple[Loader, Message]]) -> Finding:
         "mb_per_1000_samples": worst["per_sample"] / 1000,
         "grown_bytes": grown,
         "processes": len(leaks),
+        "workers": min(one.info["workers"] for one, _ in leaks),
         "seconds_until_out_of_memory": left,
     }
     cost = WILL_END_THE_RUN + 1 / (1 + left)

@@ -35,9 +35,20 @@ def speed_findings(run: Run, explained: set[int]) -> Iterator[Finding]:
                 yield start
 
 
-def _of_loader(run: Run, costs: Costs) -> Iterator[Finding]:
+def is_in_background(run: Run, costs: Costs) -> bool:
     loop = run.ranks[costs.rank].loop
-    if loop["background"] > loop["wait"] / 2 and loop["wait"] < _BACKGROUND_WORTH * costs.seconds:
+    return (
+        loop["background"] > loop["wait"] / 2 and loop["wait"] < _BACKGROUND_WORTH * costs.seconds
+    )
+
+
+def is_stepless(run: Run, costs: Costs) -> bool:
+    """A loop that does nothing else waits all the time, however fast the loader is."""
+    return not run.has_step or run.ranks[costs.rank].loop["busy"] < 0.15 * costs.seconds
+
+
+def _of_loader(run: Run, costs: Costs) -> Iterator[Finding]:
+    if is_in_background(run, costs):
         return
     if costs.stalled and costs.seconds - costs.stalled < ENOUGH_SECONDS:
         return  # A stall is no evidence about speed.
@@ -56,17 +67,20 @@ def _of_loader(run: Run, costs: Costs) -> Iterator[Finding]:
     rest -= starting if start or keeps_up else costs.setup
     if lagging or rest < worth or not costs.share.fetch["samples"]:
         return
-    # A loop that does nothing else waits all the time, however fast the loader is.
-    stepless = not run.has_step or loop["busy"] < 0.15 * costs.seconds
-    if stepless and not costs.workers and rest / costs.batches < _NOTICEABLE_BATCH:
+    if is_stepless(run, costs) and not costs.workers and rest / costs.batches < _NOTICEABLE_BATCH:
         return
     cause = steady_cause(run, costs, rest)
-    own = _own_part(costs, rest, cause.code)
-    # Any batch takes a moment to hand over, and that is no fault until it adds up.
-    fixed_cost = _HANDOVER if cause.code == "slow-transfer" else _IN_PROCESS * (not costs.workers)
-    handover = own / costs.batches < fixed_cost
-    if own >= (_HANDOVER_WORTH if handover else WORTH_A_FINDING) * (costs.seconds - rest + own):
+    if avoidable_share(costs, rest, cause.code) >= WORTH_A_FINDING:
         yield cause
+
+
+def avoidable_share(costs: Costs, waited: float, code: str) -> float:
+    """Return the share of the run that counts against a cause of `waited` seconds."""
+    own = _own_part(costs, waited, code)
+    # Any batch takes a moment to hand over, and that is no fault until it adds up.
+    fixed_cost = _HANDOVER if code == "slow-transfer" else _IN_PROCESS * (not costs.workers)
+    weight = WORTH_A_FINDING / _HANDOVER_WORTH if own / costs.batches < fixed_cost else 1
+    return weight * own / max(costs.seconds - waited + own, 1e-9)
 
 
 def _own_part(costs: Costs, waited: float, code: str) -> float:

@@ -13,6 +13,7 @@ _PHASE_NAMES = {
     "process_start": "process start",
     "imports": "imports",
     "sending_dataset": "sending the dataset",
+    "sampler": "the sampler",
     "first_batch": "first batch",
     "shutdown": "shutdown",
 }
@@ -20,9 +21,12 @@ _PHASE_NAMES = {
 
 def slow_start(run: Run, costs: Costs, seconds: float) -> Finding | None:
     """Report `seconds` of waiting at the starts of epochs, if they matter."""
+    return start_finding(costs, seconds) if _matters(run, costs, seconds) else None
+
+
+def start_finding(costs: Costs, seconds: float) -> Finding:
     info, loop, phases = costs.loader.info, costs.share.loop, costs.start_phases()
-    if not _matters(run, costs, seconds, phases):
-        return None
+    largest = max(phases, key=phases.__getitem__)
     heaviest = costs.loader.notes.get("heaviest", {}).get("attributes", [])
     named = [
         f"{path} ({format_bytes(size)})" for path, size in heaviest if size >= heaviest[0][1] / 10
@@ -37,10 +41,11 @@ def slow_start(run: Run, costs: Costs, seconds: float) -> Finding | None:
         message += f" Heaviest to send: {', '.join(named)}."
     return finding(
         "slow-start",
-        info["place"],
+        (info["sampler_place"] if largest == "sampler" else None) or info["place"],
         seconds / costs.seconds,
         message,
-        _fix(costs, max(phases, key=phases.__getitem__)),
+        _fix(costs, largest),
+        largest=largest,
         share_of_run=seconds / costs.seconds,
         epochs=int(costs.epochs),
         start_method=info["start_method"],
@@ -50,7 +55,8 @@ def slow_start(run: Run, costs: Costs, seconds: float) -> Finding | None:
     )
 
 
-def _matters(run: Run, costs: Costs, seconds: float, phases: dict[str, float]) -> bool:
+def _matters(run: Run, costs: Costs, seconds: float) -> bool:
+    phases = costs.start_phases()
     worth, least = WORTH_A_FINDING, 0.0 if run.has_step else _NOTICEABLE
     forking = phases["process_start"] + phases["shutdown"]
     if costs.epochs == 1:
@@ -65,6 +71,11 @@ def _matters(run: Run, costs: Costs, seconds: float, phases: dict[str, float]) -
 
 def _fix(costs: Costs, largest: str) -> str:
     loader = costs.loader
+    if largest == "sampler":
+        return (
+            "The sampler works out the whole epoch's order before the first batch. Have it yield "
+            f"as it goes.{offer(loader, 'shuffles millions of indices without making a list')}"
+        )
     if largest == "imports":
         fix = (
             f"Under {loader.info['start_method']} a new process imports torch and the script "

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stoker._doctor.findings.finding import counted, duration, own_line, rounded, short
+from stoker._doctor.findings.finding import Finding, counted, duration, own_line, rounded, short
 from stoker._doctor.run import Run
 
 ENOUGH_SECONDS = 4.75  # Five seconds of loading, less the step that follows the last batch.
@@ -19,14 +19,14 @@ def has_enough_evidence(run: Run) -> bool:
     return any(rank.seconds >= ENOUGH_SECONDS for rank in run.ranks.values())
 
 
-def verdict(run: Run) -> dict[str, Any]:
+def verdict(run: Run, causes: list[Finding]) -> dict[str, Any]:
     ranks = {number: rank for number, rank in sorted(run.ranks.items()) if rank.seconds}
     seconds = max((rank.seconds for rank in ranks.values()), default=0.0)
     shares = [share for loader in run.loaders.values() for share in loader.ranks.values()]
     batches = int(sum(share.loop["batches"] for share in shares))
     waits = {number: rank.loop["wait"] / rank.seconds for number, rank in ranks.items()}
     enough = has_enough_evidence(run) and batches > 0
-    wait_share = speedup = None
+    wait_share = speedup = idle = None
     if not run.loaders:
         text = _no_loader(run)
     elif not batches:
@@ -48,17 +48,27 @@ def verdict(run: Run) -> dict[str, Any]:
             (one for one in waits if ranks[one].seconds > seconds / 2), key=waits.__getitem__
         )
         wait_share = waits[worst]
-        speedup = 1 / max(1 - wait_share, 0.001)
+        idle = ranks[worst].device_idle_share
+        speedup = 1 / max(1 - wait_share * (1 if idle is None else idle), 0.001)
         who = f"Rank {worst}, which waits most," if len(ranks) > 1 else "The loop"
         if ranks[worst].loop["background"] > ranks[worst].loop["wait"] / 2:
             who, speedup = "A background thread reads the loader, and", None
-        text = f"{who} waits for data for {wait_share:.0%} of each step. {_gain(speedup)}"
+        text = f"{who} waits for data for {wait_share:.0%} of each step"
+        if idle is not None:
+            text += f", and its GPU is idle for {idle:.0%} of that time"
+        text += f". {_gain(speedup, is_bound=idle is None)}"
     return rounded(
         {
             "text": text,
             "enough_evidence": enough,
             "wait_share": wait_share,
             "speedup": speedup,
+            "device_idle_share": idle,
+            "causes": [
+                {"code": one.code, "file": one.file, "line": one.line, "share_of_run": one.cost}
+                for one in (causes if enough else ())
+                if one.cost >= 0.005
+            ],
             "seconds": seconds,
             "batches": batches,
             "ranks": [{"rank": number, "wait_share": wait} for number, wait in waits.items()],
@@ -69,12 +79,14 @@ def verdict(run: Run) -> dict[str, Any]:
     )
 
 
-def _gain(speedup: float | None) -> str:
+def _gain(speedup: float | None, is_bound: bool) -> str:
+    """Unless it was measured, work that the step has queued on a device may hide the wait."""
     if speedup is None:
         return "The loop itself may wait less."
     if speedup > 50:
-        return "It does little else: a perfect loader would make it over 50x faster."
-    return f"A perfect loader would make it {speedup:.{2 if speedup < 2 else 1}f}x as fast."
+        return "It does little else, so at most a perfect loader would make it over 50x faster."
+    bound = "at most " * is_bound
+    return f"A perfect loader would make it {bound}{speedup:.{2 if speedup < 2 else 1}f}x as fast."
 
 
 def _no_loader(run: Run) -> str:

@@ -3,8 +3,10 @@
 from typing import Any
 
 from stoker._doctor.findings import diagnose
+from stoker._doctor.findings.account import causes_of_waiting
 from stoker._doctor.findings.costs import worst_costs
 from stoker._doctor.findings.finding import rounded
+from stoker._doctor.findings.prescription import prescribe
 from stoker._doctor.findings.verdict import verdict
 from stoker._doctor.report import page, text
 from stoker._doctor.run import Loader, Run
@@ -18,9 +20,11 @@ class Report:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self.verdict = verdict(run)
+        self.verdict = verdict(run, causes_of_waiting(run))
         self.loaders = [_summary(run, loader) for loader in run.loaders.values()]
         self.findings = diagnose(run)
+        self.prescription = prescribe(run, self.findings)
+        self._tuning: dict[str, Any] | None = None
 
     def __repr__(self) -> str:
         return text.render(self._as_json())
@@ -33,6 +37,8 @@ class Report:
         return {
             "version": _VERSION,
             "verdict": self.verdict,
+            "prescription": self.prescription,
+            "tuning": self._tuning,
             "loaders": self.loaders,
             "findings": [{name: getattr(one, name) for name in names} for one in self.findings],
         }
@@ -56,6 +62,13 @@ def _summary(run: Run, loader: Loader) -> dict[str, Any]:
                 for name, seconds in (costs.per_sample() if costs else {}).items()
             },
             "start_seconds": costs.start_phases() if costs else {},
+            "steps": [
+                {"name": name, "share": share, "ms": share * (costs.load + costs.collate) * 1000}
+                for costs in filter(None, [costs])
+                for name, share in costs.steps().items()
+            ],
+            "speedups": costs.share.speedups if costs else {},
+            "slow_paths": costs.share.slow_paths if costs else {},
             "lines": costs.hottest() if costs else [],
         }
     )

@@ -9,6 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from stoker._doctor.findings.finding import counted, duration
+from stoker._doctor.report.advice import advice, paths_line, wait_line
 from stoker._doctor.report.charts import Charts
 from stoker._doctor.report.source import lines_around, location, plain
 from stoker._doctor.report.text import loader_line
@@ -19,7 +20,9 @@ from stoker._util.sizes import format_bytes
 def render(report: dict[str, Any], run: Run, *, whole_document: bool) -> str:
     """Return a file's text, or else an element for a notebook to show."""
     charts = Charts(run)
-    return _template().render(report, run=run, charts=charts, whole_document=whole_document)
+    return _template().render(
+        report, advice=advice(report), run=run, charts=charts, whole_document=whole_document
+    )
 
 
 @functools.cache
@@ -33,6 +36,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     helpers = counted, duration, excerpt, format_bytes, json.dumps, loader_line, location
+    helpers += paths_line, wait_line  # type: ignore[assignment]
     return environment.get_template("page.html", globals={one.__name__: one for one in helpers})
 
 

@@ -3,7 +3,8 @@
 import textwrap
 from typing import Any
 
-from stoker._doctor.findings.finding import counted, duration
+from stoker._doctor.findings.finding import WORTH_A_FINDING, counted, duration
+from stoker._doctor.report.advice import advice, paths_line, wait_line
 from stoker._doctor.report.source import lines_around, location, plain
 
 _IN_FULL = 3
@@ -28,10 +29,18 @@ def render(report: dict[str, Any], width: int = 100, colour: bool = False) -> st
     verdict, findings, loaders = report["verdict"], report["findings"], report["loaders"]
     rows = [styled(wrapped(f"stoker doctor: {verdict['text']}"), "1")]
     rows += map(wrapped, verdict["notes"])
+    for sentence, command in (lines := advice(report)):
+        rows += [""] * (lines[0][0] == sentence) + [wrapped(sentence)]
+        rows += [styled(plain(f"    {command}"), "1;32")] if command else []
+    rows += [""] * bool(lines)
     slowest = sorted(loaders, key=lambda one: -one["wait_seconds"])[:_LOADERS_LISTED]
     rows += [styled(wrapped(loader_line(one), "  "), "2") for one in slowest]
     if len(loaders) > len(slowest):
         rows.append(styled(f"  and {counted(len(loaders) - len(slowest), 'more loader')}", "2"))
+    if findings and slowest and slowest[0]["steps"] and verdict["causes"]:
+        steps = [f"{one['name']} {one['share']:.0%}" for one in slowest[0]["steps"][:6]]
+        sample = f"A sample's time: {', '.join(steps)}. {paths_line(slowest[0])}"
+        rows.append(styled(wrapped(sample, "  "), "2"))
     for number, one in enumerate(findings, 1):
         share = one["evidence"].get("share_of_run")
         cost = f"  {share:.0%} of the run" if share else ""
@@ -47,9 +56,10 @@ def render(report: dict[str, Any], width: int = 100, colour: bool = False) -> st
             frames = stack.splitlines()[1 : _FRAMES_LISTED + 1]
             rows += [styled(plain(f"   {row}"), "2") for row in (f"{name}:", *frames)]
             rows.append(styled("   (--json and --html have every stack)", "2"))
-        rows.append(wrapped(f"Fix: {one['fix']}", "   "))
+        rows.append(wrapped(f"Fix: {one['fix'] if number > 1 else 'see above.'}", "   "))
     if not findings and verdict["enough_evidence"]:
-        rows += ["", "No findings."]
+        is_notable = (verdict["wait_share"] or 0) >= WORTH_A_FINDING and verdict["causes"]
+        rows += ["", wrapped(wait_line(verdict)) if is_notable else "No findings."]
     return "\n".join(rows)
 
 

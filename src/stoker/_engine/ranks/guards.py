@@ -1,9 +1,7 @@
 """The guards against ranks that get the same samples, or unequal numbers of batches."""
 
 import functools
-import gc
 import os
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +15,7 @@ from stoker._engine.epoch import Epoch
 from stoker._engine.notices import log
 from stoker._engine.ranks.mailbox import RankMailbox
 from stoker._guards.repeats import digest
+from stoker._inspect.model_parallel import splits_a_model
 from stoker._rng.seeds import key_number
 from stoker._sampling import samplers
 from stoker._util.errors import StokerError
@@ -25,7 +24,6 @@ _BATCHES_COMPARED = 3
 _STUCK_SECONDS = 2.0
 _RECORDS_KEPT = 8
 _RECORD_BYTES_A_STEP = 1 << 18  # Larger records are posted less often.
-_DATA_PARALLEL = ("dp", "data", "ddp", "fsdp", "hsdp", "replicate", "shard")
 
 
 def _unless_the_store_is_gone(method: Callable[..., None]) -> Callable[..., None]:
@@ -104,7 +102,7 @@ class RankGuards:
         if everyone := mailbox.read(*(f"samples/{rank}" for rank in range(mailbox.world))):
             names = [name for name, _ in same.intersection(*(one.items() for one in everyone))]
             self._compares, self._guards.ranks_differ = False, not names
-            if names and not _splits_a_model():
+            if names and not splits_a_model():
                 self._notices.report_at_once("same samples", self._same_samples_text(min(names)))
 
     def _same_samples_text(self, source: str) -> str:
@@ -176,16 +174,3 @@ def _uneven_text(fewer: int, short_rank: int, more: int, long_rank: int) -> str:
         'in DDP, then hangs. Pass even_ranks="stop" or "repeat" to the DataLoader, or '
         "--even-ranks to stoker run."
     )
-
-
-def _splits_a_model() -> bool:
-    """Whether the ranks may hold parts of one model, as under tensor parallelism."""
-    mesh = getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", None)
-    kinds = {type(one) for one in gc.get_objects() if issubclass(type(one), torch.nn.Module)}
-    wrapped = any("FSDP" in kind.__name__ or "DataParallel" in kind.__name__ for kind in kinds)
-    for one in (one for one in gc.get_objects() if type(one) is mesh):
-        names = one.mesh_dim_names or ["data" if wrapped else "model"] * one.ndim
-        sizes = zip(names, one.shape, strict=True)
-        if any(size > 1 and not name.startswith(_DATA_PARALLEL) for name, size in sizes):
-            return True
-    return "megatron.core" in sys.modules  # It has process groups of its own, and no mesh.

@@ -1,0 +1,58 @@
+"""The sentences on what to run and on fast paths, which the text and the page share."""
+
+from typing import Any
+
+from stoker._doctor.report.source import location
+
+_ARGUMENTS = {"--workers": "num_workers"}
+
+
+def advice(report: dict[str, Any]) -> list[tuple[str, str | None]]:
+    """Sentences, each with the command that it leads to."""
+    prescription, tuning = report["prescription"] or {}, report["tuning"]
+    helps, left = (", ".join(prescription.get(name, ())) for name in ("helps", "needs_edit"))
+    lines: list[tuple[str, str | None]] = []
+    if tuning:
+        own = tuning["own_samples_per_second"]
+        against = f"the script's own {own:,.0f}" if own else "no batch from the script as it is"
+        rate = f"{tuning['samples_per_second']:,.0f} samples/s"
+        rate += " from the second epoch" * ("--cache" in tuning["flags"])
+        lines.append((f"With no edit, this measured {rate}, against {against}:", tuning["command"]))
+        if threads := tuning["with_threads"]:
+            rate = f"{threads['samples_per_second']:,.0f} samples/s"
+            lines.append((f"Only if the dataset is thread-safe, {rate}:", threads["command"]))
+    elif prescription.get("command"):
+        lines.append((f"With no edit, this helps with {helps}:", prescription["command"]))
+    elif prescription.get("flags"):
+        lines.append((f"To help with {helps}, pass {_arguments(prescription['flags'])}.", None))
+    if left:
+        lines.append((f"Only an edit can fix {left}.", None))
+    if prescription:
+        lead = "The edit" if left else "An edit does better"
+        lines.append((f"{lead}: {prescription['edit']}", None))
+    return lines
+
+
+def _arguments(flags: dict[str, str]) -> str:
+    return ", ".join(
+        f"{_ARGUMENTS.get(flag, flag[2:].replace('-', '_'))}={v if v.isdigit() else repr(v)}"
+        for flag, v in flags.items()
+    )
+
+
+def wait_line(verdict: dict[str, Any]) -> str:
+    causes = [
+        f"{one['code']} at {location(one['file'], one['line'])} ({one['share_of_run']:.0%})"
+        for one in verdict["causes"][:3]
+    ]
+    return f"The wait, as shares of the run: {', '.join(causes)}." if causes else ""
+
+
+def paths_line(loader: dict[str, Any]) -> str:
+    """Which steps took a fast path, and why the others did not."""
+    if loader["engine"] == "stock" and not loader["speedups"]:
+        return "No step takes a fast path on torch's engine."
+    parts = [f"Fast paths: {', '.join(loader['speedups']) or 'none'}."]
+    if loader["slow_paths"]:
+        parts.append(f"Left to the libraries: {', '.join(loader['slow_paths'])}.")
+    return " ".join([*parts, "There is none for the other steps."])
