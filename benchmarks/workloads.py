@@ -21,8 +21,11 @@ from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, Dataset
 
+from benchmarks import recipes
+from benchmarks.recipes import MEAN, STD
+
 ROOT = Path(os.environ.get("STOKER_WORKLOADS", Path(tempfile.gettempdir(), "stoker-workloads")))
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_FILES = 3072
 
 
 class Documents(Dataset):
@@ -156,19 +159,6 @@ class Tiles(Dataset):
         return self.transform(Image.fromarray(self.data[index])), index % 10
 
 
-def image_folder(train: bool) -> Dataset:
-    """torchvision's ImageFolder with the usual ImageNet training or validation transform."""
-    from torchvision import datasets
-    from torchvision import transforms as T
-
-    if train:
-        steps = [T.RandomResizedCrop(224), T.RandomHorizontalFlip()]
-    else:
-        steps = [T.Resize(256), T.CenterCrop(224)]
-    transform = T.Compose([*steps, T.ToTensor(), T.Normalize(MEAN, STD)])
-    return datasets.ImageFolder(str(_files("imagenet", _write_imagenet)), transform)
-
-
 class Reviews(Dataset):
     """Text classification over token ids that were computed beforehand."""
 
@@ -248,7 +238,7 @@ class Recordings(Dataset):
 
 
 def is_for_training(dataset: Any) -> bool:
-    """Which of `image_folder`'s two recipes a peer has to rebuild."""
+    """Which of `imagenet_transform`'s two recipes a peer has to rebuild."""
     return type(dataset.transform.transforms[0]).__name__ == "RandomResizedCrop"
 
 
@@ -309,7 +299,7 @@ def _write_photos(folder: Path, rng: np.random.Generator) -> None:
 def _write_imagenet(folder: Path, rng: np.random.Generator) -> None:
     """As a sample of ImageNet is made up: three in four 4:4:4, a few grey, a few large."""
     sizes = [(500, 375)] * 5 + [(500, 333)] * 2 + [(375, 500), (333, 500), (400, 300)]
-    for n in range(3072):
+    for n in range(IMAGENET_FILES):
         path = folder / f"class{n % 16:02}" / f"{n}.JPEG"
         path.parent.mkdir(exist_ok=True)
         picture = _picture(rng, *((1600, 1200) if n % 100 == 7 else sizes[n % 10]))
@@ -346,6 +336,19 @@ def _detection_jpeg() -> Objects:
     return Objects(sorted(_files("photos", _write_photos).glob("*/*.jpg")), 1024)
 
 
+def _imagenet() -> Path:
+    return _files("imagenet", _write_imagenet)
+
+
+def _images(transform: Any, length: int | None = None) -> Dataset:
+    return recipes.image_folder(_imagenet(), transform, length)
+
+
+def _web_dataset() -> Dataset:
+    shards = _files("shards", lambda folder, _: recipes.write_shards(_imagenet(), folder))
+    return recipes.web_dataset(shards, IMAGENET_FILES)
+
+
 # name -> (dataset factory, batch size)
 JOBS: dict[str, tuple[Callable[[], Dataset], int]] = {
     "documents": (lambda: ConcatDataset(document_sets()), 8),
@@ -355,8 +358,13 @@ JOBS: dict[str, tuple[Callable[[], Dataset], int]] = {
     "clips": (lambda: Clips(_files("clips", _write_clips)), 4),
     "windows": (Windows, 8),
     "photos": (lambda: Photos(_files("photos", _write_photos)), 64),
-    "imagenet": (lambda: image_folder(train=True), 64),
-    "imagenet-val": (lambda: image_folder(train=False), 64),
+    "imagenet": (lambda: _images(recipes.imagenet_transform(train=True)), 64),
+    "imagenet-val": (lambda: _images(recipes.imagenet_transform(train=False)), 64),
+    "timm": (lambda: _images(recipes.timm_transform(), 1536), 64),
+    "timm-randaugment": (lambda: _images(recipes.timm_transform("rand-m9-mstd0.5"), 1536), 64),
+    "dino": (lambda: _images(recipes.TenCrops(), 384), 16),
+    "hugging-face": (lambda: recipes.hugging_face(_imagenet(), 1536), 64),
+    "webdataset": (_web_dataset, 64),
     "cifar": (Tiles, 128),
     "text": (Reviews, 32),
     "detection": (_detection, 16),

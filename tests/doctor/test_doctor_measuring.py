@@ -183,6 +183,7 @@ def test_hours_of_trace_take_no_more_room_than_minutes(tmp_path):
         common = {"time": now, "spans": [[now - 1, now, 0.5]], "memory": step, **who}
         lines = [["train.py", 5 * step + n, "", "running", "loading", 0.1] for n in range(5)]
         loading = {"totals": {"samples": 8}, "lines": lines, "leak": None, "loads": 8}
+        loading |= {"cores": 2, "memo": None}
         trace.send(folder, "fetch", common | loading)
         rounds = [[[step, step + 1], 1, 1]]
         trace.send(folder, "loop", common | {"totals": {}, "loaders": {}, "rounds": rounds})

@@ -58,7 +58,7 @@ def test_text_json_and_page_say_the_same(tmp_path):
     result = doctor.run("--seconds", "5", "--html", "report.html", doctor.write(NAME, SCRIPT))
 
     report = json.loads((tmp_path / "report.json").read_text())
-    assert list(report) == ["version", "verdict", "loaders", "findings"]
+    assert list(report) == ["version", "verdict", "prescription", "tuning", "loaders", "findings"]
     (finding,), verdict = report["findings"], report["verdict"]
     assert list(finding) == ["code", "message", "file", "line", "evidence", "fix"]
     assert (finding["file"], finding["line"]) == (str(tmp_path / NAME), 9)

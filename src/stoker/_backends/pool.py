@@ -19,6 +19,12 @@ class Pool(Protocol):
     def send(self, process: int, command: Command, slot: Slot | None = None) -> None:
         """Queue a command. May raise `UnsendableKeys`."""
 
+    def offer(self, process: int, task: int) -> bool:
+        """Ahead of sending a task, make it one that can be withdrawn; false if it cannot be."""
+
+    def withdraw(self, process: int, task: int) -> bool:
+        """Take an offered task back, unless the process has started on it."""
+
     def flush(self) -> None:
         """Send what is queued, without ever waiting for a worker."""
 

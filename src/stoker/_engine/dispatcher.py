@@ -22,7 +22,7 @@ from stoker._system.host import ranks_on_host, usable_cores
 from stoker._transport import rows
 from stoker._transport.device import Stager
 from stoker._transport.serialization import INLINE_BYTES, deserialize
-from stoker._transport.slots import Slot
+from stoker._transport.slots import Slot, is_worth_keeping
 from stoker._util.errors import StokerError, UnpicklableError
 from stoker._util.sizes import format_bytes
 from stoker._worker import collation, wrappers
@@ -79,6 +79,10 @@ class EpochDispatcher:
         self._account = Account(budget)
         self._in_flight: dict[Batch, _InFlight] = {}
         self._cursors = list(epoch.position.cursors)  # After each stream's last finished task.
+        self._may_move = settings.treats_processes_alike() and (
+            spec.workers > 1 or settings.is_auto
+        )
+        self._offered: set[int] = set()  # Tasks that an idle worker may take over.
         by_sample = spec.batched and not wrappers.fetches_whole_batches(spec.dataset)
         # A probe loads one sample alone, which would keep a worker's threads waiting.
         probes = by_sample and order is not None and spec.threads == 1
@@ -144,7 +148,9 @@ class EpochDispatcher:
             self.epoch.loader_state.notices.once("seeding", _DRAWS_DIFFER)
         place = self.number, worker, position.base_seed, position.round
         rest = self.epoch.changes, is_midway, self.epoch.reader(worker)
-        begin = Begin(*place, cursor if known else None, *rest)
+        is_unknown = self.epoch.loader_state.guards.loading_is_pure is None
+        examines = self._may_move and is_unknown and not worker and not position.round
+        begin = Begin(*place, cursor if known else None, *rest, examines)
         self._pool.send(self.process_of(worker), begin)
 
     def admit(self) -> bool:
@@ -152,18 +158,45 @@ class EpochDispatcher:
         scheduler = self.scheduler
         tasks = scheduler.admit()
         if tasks:
-            entry = self._in_flight.setdefault(scheduler.tasks[tasks[0].id][1], _InFlight())
+            batch = scheduler.tasks[tasks[0].id][1]
+            entry = self._in_flight.setdefault(batch, _InFlight())
             slots, nbytes = self._pool.slots, self.policy.estimate
             wants_slot = nbytes > INLINE_BYTES and tasks[0].mode != Mode.PROBE
             if wants_slot and slots is not None:
                 nbytes += rows.CLAIM_BYTES + 1024
                 entry.slot = slots.take(nbytes) or slots.grow(nbytes, self._account.budget.room())
                 rows.clear_claims(entry.slot.segment)
+            # A probe's worker holds the first sample of its batch.
+            is_movable = self._may_move and tasks[0].mode != Mode.PROBE and not batch.sized
+            is_movable &= self.epoch.loader_state.guards.loading_is_pure is not False
             for task in tasks:
-                self.send(task)
+                self.send(task, is_movable and not self.policy.is_grouped())
         return bool(tasks)
 
-    def send(self, task: Task) -> None:
+    def has_offers(self) -> bool:
+        return bool(self._offered and self.epoch.loader_state.guards.loading_is_pure)
+
+    def take_over(self, idle_workers: list[int]) -> None:
+        """Give each idle worker the oldest task that is waiting behind another."""
+        busy, waiting = set(), []
+        for task, _ in self.scheduler.tasks.values():
+            if task.worker in busy and task.id in self._offered:
+                waiting.append(task)
+            busy.add(task.worker)
+        for task in waiting:
+            if not idle_workers or not self.epoch.looks_independent:
+                break
+            self._offered.remove(task.id)
+            if self._pool.withdraw(self.process_of(task.worker), task.id):
+                self.scheduler.amend(moved := task._replace(worker=idle_workers.pop()))
+                self.send(moved)
+        self._pool.flush()
+
+    def send(self, task: Task, is_movable: bool = False) -> None:
+        self._offered.discard(task.id)
+        if is_movable and self._pool.offer(self.process_of(task.worker), task.id):
+            self._offered.add(task.id)
+            task = task._replace(is_offered=True)
         slot = self._in_flight[self.scheduler.tasks[task.id][1]].slot
         self._owners[task.id] = self
         if switched_off := session.switched_off():
@@ -183,6 +216,8 @@ class EpochDispatcher:
         scheduler = self.scheduler
         task = scheduler.tasks[done.task][0]
         del self._owners[task.id]
+        self._offered.discard(task.id)
+        self.epoch.loader_state.auto_workers.loading_seconds += done.seconds
         if done.cursor is not None:
             if done.cursor.saved is not None:
                 done = done._replace(
@@ -193,6 +228,9 @@ class EpochDispatcher:
         entry = self._in_flight[batch]
         if made is not None:
             entry.made[task.part] = made
+        if not is_worth_keeping(done.nbytes, task.size, done.rows, done.seconds):
+            for slot in filter(None, (entry.slot, made)):
+                slot.reusable = False
         if self.abandoned:
             if not batch.running:
                 self._in_flight.pop(batch).release()

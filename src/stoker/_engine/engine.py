@@ -214,6 +214,10 @@ class Engine:
                 naps = False
                 time.sleep(_NAP_SECONDS)
             else:
+                if dispatcher.has_offers() and (idle := self._idle_workers(dispatcher)):
+                    self._torn = True
+                    dispatcher.take_over(idle)
+                    self._torn = False
                 self.pool.wait(min(_TICK_SECONDS, heard + timeout - now if timeout else 1))
                 if dispatcher.policy.room_to_deepen(dispatcher.scheduler.spare_bytes()):
                     dispatcher.policy.on_idle(
@@ -318,6 +322,7 @@ class Engine:
             busy, blocked = loader_state.stats._worker_seconds
             seconds = busy + vitals.busy_seconds, blocked + vitals.blocked_seconds
             loader_state.stats._worker_seconds = seconds
+            loader_state.auto_workers.blocked_seconds += vitals.blocked_seconds
             loader_state.guards.vitals(
                 dispatcher.spec, vitals, time.monotonic(), loader_state.waited()
             )
@@ -365,8 +370,9 @@ class Engine:
             try:
                 self._replace(process)
             except StokerError as error:
-                self._fatal = StokerError(
-                    f"A forked worker is stuck on a lock that it inherited, and {error}"
+                self._fatal = copy.copy(error)
+                self._fatal.args = (
+                    f"A forked worker is stuck on a lock that it inherited, and {error}",
                 )
                 return
 

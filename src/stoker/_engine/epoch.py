@@ -1,5 +1,6 @@
 """The books of one pass, kept alike with workers and without."""
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from stoker._engine.loader_state import LoaderState
 from stoker._engine.settings import LoaderSettings
 from stoker._engine.skipping import Skipping
 from stoker._guards.dataset_changes import Changes
+from stoker._guards.independence import looks_independent
 from stoker._protocol.messages import Skip
 from stoker._sampling.passes import PassLog
 from stoker._sampling.reader import Reader
@@ -46,7 +48,10 @@ class Epoch:
         self._checks_set_epoch = True
         self._requested = self._closing = False
         loader_state.guards.begin_epoch(self.spec)
-        self.spec.cache = loader_state.cache_for(settings.cache)
+        if settings.backend == "ray" and self.spec.workers and settings.cache:
+            self.spec.node_cache = settings.cache, loader_state.name
+        else:
+            self.spec.cache = loader_state.cache_for(settings.cache)
         session.prepare(self.spec.speedups, self.spec.cache)  # Not in each forked worker.
 
     def reader(self, worker: int) -> Reader:
@@ -54,6 +59,10 @@ class Epoch:
         ranks = rank_and_world() if self.settings.splits_ranks else (0, 1)
         copies, size = max(1, self.spec.workers), self.spec.batch_size or 1
         return Reader(*ranks, worker, copies, self.position.epoch, size)
+
+    @functools.cached_property
+    def looks_independent(self) -> bool:
+        return looks_independent(self.spec.roots())
 
     def is_repeat(self) -> None:
         """A `Zip` restarts a short loader within one epoch, with no `set_epoch` due."""

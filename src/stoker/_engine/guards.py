@@ -31,6 +31,8 @@ class Guards:
         self.first_items: dict[str, int] = {}  # By source: a checksum of worker 0's first items.
         self.is_short_of_length: bool | None = None
         self.ranks_differ: bool | None = None
+        self.loading_is_pure: bool | None = None  # Whether it left the dataset as it was.
+        self.batches_share_memory = False  # With the dataset.
         self._leaks: LeakWatch | None = None
         self._epochs = 0
         self._idle_since: tuple[float, float] | None = None
@@ -53,6 +55,9 @@ class Guards:
 
     def note(self, note: Note) -> None:
         topic: Any = note.topic
+        if topic == "examined":
+            self.loading_is_pure, self.batches_share_memory = note.content
+            return
         if topic == "generators":
             text = self._randomness.add(note.worker, self._epochs, note.content)
         elif topic == "items":

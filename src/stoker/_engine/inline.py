@@ -8,9 +8,10 @@ from typing import Any
 from stoker._checkpoint.cursor import Cursor
 from stoker._engine.epoch import END, Epoch
 from stoker._engine.inline_stalls import InlineStalls
-from stoker._protocol.messages import Note, Skip, Task
+from stoker._protocol.messages import Begin, Note, Skip, Task
 from stoker._protocol.worker_status import WorkerStatus
-from stoker._sampling.sampler_iterator import IndexBatch
+from stoker._rng.twisters import SetAside
+from stoker._sampling.sampler_iterator import IndexBatch, SamplerIterator
 from stoker._transport.device import Stager
 from stoker._transport.layout import weigh
 from stoker._util import events
@@ -18,6 +19,7 @@ from stoker._util.interrupts import INTERRUPTS
 from stoker._worker.failures import SampleError, add_note, summary
 from stoker._worker.map_source import MapSource
 from stoker._worker.sample_guards import SampleGuards
+from stoker._worker.seeding import Seeder
 from stoker._worker.source import BatchSource
 from stoker._worker.stream_source import StreamSource
 
@@ -41,10 +43,17 @@ class InlinePool:
         self._batches = 0
         self._index_batch: IndexBatch | None = None
         self._is_continued = False  # A resumed stream draws as it would in an unbroken run.
+        self._own_draws: SetAside | None = None
         self._source: BatchSource
         if epoch.order is not None:
             # Its threads are idle between batches, so a fork finds none of them holding a lock.
-            self._source, self._pull = MapSource(spec, status, self._guards, None), epoch.order.pull
+            seeder = Seeder(position.base_seed, None) if spec.workers else None
+            self._source, self._pull = (
+                MapSource(spec, status, self._guards, seeder),
+                epoch.order.pull,
+            )
+            if seeder is not None:
+                self._stand_in_for_workers(epoch.order)
             return
         self._source = self._stream = StreamSource(spec, status, self._guards, None)
         self._stream.reader = epoch.reader(0)
@@ -56,6 +65,16 @@ class InlinePool:
         self._is_continued = bool(continuation)
         self._undelivered = self._stream.batches - position.delivered
         position.live_cursor = self.cursor
+
+    def _stand_in_for_workers(self, order: SamplerIterator) -> None:
+        """Where "auto" has chosen none, make the draws that a loader with workers does."""
+        position = self._epoch.position
+        self._source.begin(Begin(0, 0, position.base_seed, 0, None))
+        self._own_draws = SetAside()
+        if position.opens_twice:
+            order.open()
+        if not order.waits_for_set_epoch():
+            order.peek()
 
     def next(self) -> Any:
         self._stalls.before_batch()
@@ -168,12 +187,16 @@ class InlinePool:
         source = self._source
         count = len(keys) if source.spec.batched and type(keys) is list else index_batch.rows
         task = Task(1, 0, index_batch.number, 0, keys, index_batch.position, count)
+        if self._own_draws is not None:
+            self._own_draws.__enter__()
         try:
             if (batch := source.fill(task)) is NotImplemented:
                 samples, rows = source.fetch(task)
                 source.fetched()
                 batch, count = source.collate(task, samples, rows)
         finally:
+            if self._own_draws is not None:
+                self._own_draws.__exit__()
             skips = source.finish(task)
         return batch, count, skips
 

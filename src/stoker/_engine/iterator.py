@@ -19,8 +19,10 @@ from stoker._engine.ranks.guards import RankGuards
 from stoker._engine.ranks.mailbox import RankMailbox, has_other_ranks
 from stoker._engine.settings import LoaderSettings
 from stoker._guards.dataset_changes import ChangeWatch
-from stoker._rng import generators
+from stoker._guards.independence import looks_independent
+from stoker._rng import generators, twisters
 from stoker._sampling import samplers
+from stoker._sampling.source_batches import chosen_sampler
 from stoker._transport.device import Stager, stager_for
 from stoker._util import events
 from stoker._util.errors import StokerError
@@ -57,7 +59,12 @@ class BatchIterator:
         """Begin the next epoch, on the same workers if they are persistent."""
         served, changes, started = None, None, time.perf_counter()
         self._returned = 0.0  # When `next()` last did.
+        count = self._choose_workers(settings)
+        if count > settings.spec.workers:
+            spec = dataclasses.replace(settings.spec, workers=count)
+            settings = dataclasses.replace(settings, spec=spec)
         self._loader_state.stats._begin_epoch()
+        self._loader_state.stats.workers = count
         self._leave_ranks()
         self._has_met_ranks = False
         if self._epoch is not None and self._engine is not None:
@@ -83,7 +90,7 @@ class BatchIterator:
                 epoch.changes = changes
             elif settings.persistent:
                 self._changes = ChangeWatch(settings.spec.roots())
-            self._start(epoch)
+            self._start(epoch, has_workers=count > 0)
             if self._loader_state.waiting_since is None:  # Or `next()` counts this time.
                 self._loader_state.stats._add_wait(*[time.perf_counter() - started] * 2)
             self._loader_state.notices.flush()
@@ -93,14 +100,30 @@ class BatchIterator:
                 self._loader_state.resume.position, self._loader_state.resume.loaded = None, loaded
             raise
 
-    def _start(self, epoch: Epoch) -> None:
+    def _choose_workers(self, settings: LoaderSettings) -> int:
+        """The count that was given, unless it is "auto" and no other could change a batch."""
+        loader_state, spec = self._loader_state, settings.spec
+        guards, auto = loader_state.guards, loader_state.auto_workers
+        if not settings.is_auto or self._lent or not _order_is_fixed(settings):
+            auto.forget()
+            return spec.workers
+        if not (guards.loading_is_pure and looks_independent(spec.roots())):
+            auto.forget()
+        # These three need a worker to recycle, to wait for or to survive.
+        is_guarded = settings.memory != "auto" or settings.timeout or spec.skips_errors
+        may_use_none = not (
+            is_guarded or guards.batches_share_memory or loader_state.stats.restarts
+        )
+        may_use_none &= twisters.can_set_aside()
+        return auto.choose(spec.workers, loader_state.stats.epoch, may_use_none)
+
+    def _start(self, epoch: Epoch, has_workers: bool) -> None:
         settings, self._epoch = epoch.settings, epoch
         if self._stager is None:
-            ahead = settings.spec.workers > 0
             self._stager = stager_for(
-                settings.pin_memory, settings.pin_memory_device, settings.device, ahead
+                settings.pin_memory, settings.pin_memory_device, settings.device, has_workers
             )
-        if not settings.spec.workers:
+        if not has_workers:
             self._inline = InlinePool(epoch, self._stager)
             return
         self._engine, number = self._lent or (
@@ -300,6 +323,14 @@ class BatchIterator:
     @property
     def _workers(self) -> list[Any]:
         return self._handles
+
+
+def _order_is_fixed(settings: LoaderSettings) -> bool:
+    """Whether the sampler gives the same order however far ahead of the loop it is read."""
+    if settings.persistent or events.observers or not settings.treats_processes_alike():
+        return False
+    has_generator = settings.generator or samplers.own_generators(settings.index_sampler)
+    return samplers.is_torchs_own(chosen_sampler(settings.index_sampler)) and not has_generator
 
 
 def _next_observed(iterator: BatchIterator) -> Any:

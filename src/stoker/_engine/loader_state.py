@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from stoker._checkpoint.checkpointer import Checkpointer, ResumeState
+from stoker._engine.auto_workers import AutoWorkers
 from stoker._engine.guards import Guards
 from stoker._engine.notices import Notices
 from stoker._engine.prefetch import PrefetchHistory
@@ -32,6 +33,8 @@ class LoaderState:
         self.resume = ResumeState()
         self.log: PassLog | None = None
         self.prefetch = PrefetchHistory()
+        self.auto_workers = AutoWorkers()
+        self.name = os.urandom(8).hex()  # By which its workers on other hosts find each other.
         self.skipped_before: set[Hashable] = set()
         self._caches: dict[CacheOptions, FileCache | None] = {}
         self.resources: dict[str, Any] = {}  # By back end: what makes the next epoch start fast.
@@ -62,7 +65,7 @@ class LoaderState:
     def scratch(self) -> "LoaderState":
         """A state for a further pass, with a position of its own and this one's cache."""
         scratch = LoaderState()
-        scratch._caches = self._caches
+        scratch._caches, scratch.name = self._caches, self.name
         return scratch
 
     def rewind(self) -> None:

@@ -83,8 +83,7 @@ def check_options(
     is_number = isinstance(skip_limit, numbers.Real) and not isinstance(skip_limit, bool)
     if not is_number or not 0 <= float(skip_limit) <= 1:
         raise ValueError(f"skip_limit must be a share from 0 to 1, such as 0.2, not {skip_limit!r}")
-    if read_options(cache, cache_path, None) and backend == "ray":
-        raise ValueError('a cache serves the workers of one host, so it needs backend="local"')
+    read_options(cache, cache_path, None)
 
 
 def _check_choice(name: str, value: Any, *choices: str | None) -> None:
@@ -138,6 +137,14 @@ class LoaderSettings:
     evens_only_training: bool  # A flag reaches loaders that only one rank may be reading, too.
     splits_ranks: bool  # False if a framework deals a stream's batches to the ranks itself.
     made_at: Any  # The line that made the loader, by which other ranks know it. None: keep apart.
+    is_auto: bool  # Whether the number of workers is stoker's to choose.
+
+    def treats_processes_alike(self) -> bool:
+        """Whether nothing that the loader does makes a sample depend on who loads it."""
+        spec = self.spec
+        is_seeded_alike = not (spec.draws_as_torch or spec.worker_init_fn or spec.threads > 1)
+        is_local = self.backend == "local" and self.in_order
+        return is_seeded_alike and is_local and spec.batched and not spec.is_stream
 
 
 def read_settings(loader: DataLoader[Any]) -> LoaderSettings:
@@ -196,6 +203,7 @@ def read_settings(loader: DataLoader[Any]) -> LoaderSettings:
         evens_only_training="even_ranks" not in getattr(loader, "_stoker_chosen", ()),
         splits_ranks=splits_ranks,
         made_at=made_at if splits_ranks and UNTOUCHED not in vars(loader) else None,
+        is_auto=workers == vars(loader).get("_stoker_auto_workers"),
     )
 
 

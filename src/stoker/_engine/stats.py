@@ -55,6 +55,7 @@ class Stats(Rates):
     cache: CacheStats = CacheStats()  # noqa: RUF009 (it is frozen)
     dropped: int = 0  # Samples that even_ranks="stop" left out.
     repeated: int = 0  # Samples that even_ranks="repeat" delivered again.
+    workers: int = 0  # Of the latest epoch, which is of interest with num_workers="auto".
     _before_epoch: Rates = field(default_factory=Rates, repr=False)
     _worker_seconds: tuple[float, float] = field(default=(0, 0), repr=False)  # Busy, and blocked.
 
@@ -72,7 +73,7 @@ class Stats(Rates):
             "slow_paths": self.slow_paths,
             **{f"sources/{name}": vars(source) for name, source in self.sources.items()},
         }
-        counts = "peak_bytes", "restarts", "dropped", "repeated"
+        counts = "peak_bytes", "restarts", "dropped", "repeated", "workers"
         return {
             **super().as_dict(),
             **{name: getattr(self, name) for name in counts},

@@ -9,6 +9,7 @@ from stoker._checkpoint.cursor import Cursor
 from stoker._guards.dataset_changes import Changes
 from stoker._sampling.reader import Reader
 from stoker._speedups.cache.file_cache import FileCache
+from stoker._speedups.cache.location import CacheOptions
 from stoker._speedups.session import Usage
 from stoker._transport.serialization import SerializedBatch
 
@@ -31,6 +32,7 @@ class WorkerSpec:
     speedups: bool
     draws_as_torch: bool = False  # Each worker is seeded once, and loads what torch's would.
     cache: FileCache | None = None  # Set as an epoch begins.
+    node_cache: tuple[CacheOptions, str] | None = None  # In its place on Ray, with a job's name.
 
     def roots(self) -> dict[str, Any]:
         """The user's objects, by the names that messages give them."""
@@ -48,6 +50,7 @@ class Begin(NamedTuple):
     changes: Changes | None = None  # To the trainer's dataset, since persistent workers started.
     is_midway: bool = False  # It replaces a worker, or resumes, so earlier draws are missing.
     reader: Reader | None = None  # For a stream.
+    examines: bool = False  # Whether to report if loading the first batch changes the dataset.
 
 
 class Mode(enum.IntEnum):
@@ -75,6 +78,7 @@ class Task(NamedTuple):
     excluded: tuple[int, ...] = ()  # Rows that kill workers, and are skipped.
     serial: bool = False  # No threads, so that a crash points at one sample.
     switched_off: tuple[tuple[str, str], ...] = ()  # Speedups that failed a check in any process.
+    is_offered: bool = False  # It may have gone to another worker; see `WorkerStatus.take`.
 
 
 class Allowance(NamedTuple):

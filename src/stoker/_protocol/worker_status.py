@@ -1,12 +1,14 @@
 """A few shared integers that tell the trainer what a worker is doing, even once it is dead."""
 
+from stoker._speedups import native
 from stoker._util.events import row_observers
 
 # Stand-ins for a row, where a worker is not inside one sample.
 WHOLE_BATCH, COLLATING, SENDING, STARTING = -1, -2, -3, -4
 TASK_IDS = 1 << 31  # Ids wrap around here.
 _ROW_BIAS = 8
-_STOP, _FIRST_THREAD = 0, 1
+_OFFERS = 64
+_STOP, _FIRST_OFFER, _FIRST_THREAD = 0, 1, 1 + _OFFERS
 
 
 class Stopped(BaseException):
@@ -14,7 +16,7 @@ class Stopped(BaseException):
 
 
 class WorkerStatus:
-    """One worker's cells: a stop flag, then one for each of its threads."""
+    """One worker's cells: a stop flag, the tasks on offer, then one for each of its threads."""
 
     def __init__(self, memory: memoryview) -> None:
         self._cells = memory.cast("q")
@@ -36,6 +38,18 @@ class WorkerStatus:
         self._cells[_FIRST_THREAD + thread] = 0
         for observer in row_observers:
             observer.on_thread_idle(thread)
+
+    def offer(self, task: int) -> bool:
+        """Before a task is sent: let either side `take` it. False if that cannot be done."""
+        cell = _FIRST_OFFER + task % _OFFERS
+        if self._cells[cell] or native.core() is None:
+            return False
+        self._cells[cell] = task
+        return True
+
+    def take(self, task: int) -> bool:
+        """True only for the first to ask: the worker to start it, or the trainer to move it."""
+        return native.clear_if_equal(self._cells, _FIRST_OFFER + task % _OFFERS, task)
 
     def stop(self) -> None:
         self._cells[_STOP] = 1

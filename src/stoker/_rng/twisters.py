@@ -115,3 +115,32 @@ def of_torch(initial_seed: int) -> Twister:
         generator.set_state(state)
 
     return Twister(_SeedingWords(seed))
+
+
+def can_set_aside() -> bool:
+    return type(of_numpy().words) is type(of_random().words) is memoryview
+
+
+class SetAside:
+    """A context after which the global generators are as before. It takes a few microseconds."""
+
+    def __init__(self) -> None:
+        legacy, self._python = GLOBAL_INSTANCES["numpy.random"], python_generator()
+        engine = legacy._bit_generator
+        self._memory = (
+            _words_at(engine.ctypes.state_address, WORDS + 1, engine).cast("B"),
+            _words_at(id(legacy) + _has_gauss_offset(), struct.calcsize("id") // 4, legacy).cast(
+                "B"
+            ),
+            _python_words(self._python).cast("B"),
+        )
+
+    def __enter__(self) -> None:
+        self._saved = list(map(bytes, self._memory))
+        self._others = torch.default_generator.get_state(), self._python.gauss_next
+
+    def __exit__(self, *exception: object) -> None:
+        for memory, saved in zip(self._memory, self._saved, strict=True):
+            memory[:] = saved
+        state, self._python.gauss_next = self._others
+        torch.default_generator.set_state(state)

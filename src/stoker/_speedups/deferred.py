@@ -35,6 +35,12 @@ def defer(image: Image.Image, plan: Plan) -> Image.Image:
     return image
 
 
+def replace_plan(image: Image.Image, plan: Plan) -> None:
+    """Give an image that is still deferred another plan for the same pixels."""
+    if plan_of(image) is not None:
+        vars(image)[_PLAN] = plan
+
+
 def derive(parent: Image.Image, plan: Plan) -> Image.Image:
     """A new image with this plan, and with what Pillow's operations carry over from `parent`."""
     return defer(parent._new(plan), plan)  # type: ignore[arg-type]  # It reads only mode and size.

@@ -15,13 +15,14 @@ from typing import Any, Protocol
 
 from stoker._speedups import paths, scope
 
-# A library's module -> ours, which hooks it. Ours is imported only after the library is.
+# A library's module -> ours, which hook it. Ours are imported only after the library is.
 _ADAPTERS = {
     "numpy": "numpy_files",
     "torch": "torch_files",
-    "PIL.Image": "pillow",
-    "torchvision.transforms": "torchvision_v1",
+    "PIL.Image": "pillow colour filters",
+    "torchvision.transforms": "torchvision_v1 jitter",
     "torchvision.transforms.v2": "torchvision_v2",
+    "transformers.image_processing_backends": "image_processors",
 }
 _STARS: dict[Any, str] = {
     inspect.Parameter.VAR_POSITIONAL: "*",
@@ -146,7 +147,8 @@ class Installed:
         for library in self._waiting.keys() & sys.modules.keys():
             if (adapter := self._waiting.pop(library, None)) is not None:
                 try:
-                    importlib.import_module(f"stoker._speedups.{adapter}")
+                    for name in adapter.split():
+                        importlib.import_module(f"stoker._speedups.{name}")
                 except Exception as error:  # An optional library may be of any version.
                     paths.switched_off[library] = (
                         f"The speedups for {library} do not fit the installed versions "

@@ -1,9 +1,9 @@
-"""The native core, as functions on numpy arrays of shape (height, width, channels)."""
+"""The native core, as functions. Pixels are numpy arrays of shape (height, width, channels)."""
 
 import ctypes
 import functools
 import os
-from ctypes import POINTER, c_char_p, c_double, c_int, c_size_t, c_ssize_t, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_float, c_int, c_size_t, c_ssize_t, c_void_p
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ _JPEG_FUNCTIONS = (
     *("start_decompress", "crop_scanline", "skip_scanlines", "read_scanlines"),
 )
 JPEG_DAMAGED, JPEG_UNUSUAL = -1, -2
+MOST_SIGMA, _MOST_BLUR_REACH = 30, 32  # See core/blur.c.
+_HEAD_BYTES, _read_address = object.__basicsize__, c_void_p.from_address
 _WIDEST_BLOCK = 32  # Pixels, of the blocks in which JPEG data is stored.
 
 
@@ -44,6 +46,15 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "jpeg_decode": (c_char_p, c_size_t, c_int, c_int, c_int, POINTER(_Pixels)),
     "resize": (POINTER(_Pixels), POINTER(_Pixels), c_int, c_int, POINTER(Axis)),
     "look_up": (POINTER(_Pixels), c_void_p, c_int, c_int, c_void_p),
+    "clear_if_equal": (c_void_p, ctypes.c_int64),
+    "pack": (POINTER(_Pixels), c_void_p),
+    "grey": (c_void_p, c_void_p, c_ssize_t),
+    "blend": (c_void_p, c_void_p, c_void_p, c_ssize_t, c_float),
+    "shift_hue": (c_void_p, c_void_p, c_ssize_t, c_int),
+    "histogram": (POINTER(_Pixels), c_void_p),
+    "blur": (POINTER(_Pixels), c_void_p, c_void_p, c_float),
+    "smooth": (POINTER(_Pixels), c_void_p),
+    "affine": (POINTER(_Pixels), POINTER(_Pixels), c_void_p, POINTER(c_double), c_int),
 }
 
 
@@ -57,11 +68,27 @@ def core() -> Any:
     except (OSError, AttributeError):
         return None
     library.stoker_dispatch(True)
-    return library
+    probe = np.empty(1)
+    return library if _address(probe) == probe.ctypes.data else None
 
 
-def _view(array: np.ndarray) -> _Pixels:
-    return _Pixels(array.ctypes.data, *array.shape, *array.strides)
+def _address(array: np.ndarray) -> int:
+    """The first field of numpy's C structure. `array.ctypes.data` costs ten times as much."""
+    return _read_address(id(array) + _HEAD_BYTES).value  # type: ignore[return-value]
+
+
+def _view(array: np.ndarray, channels: int | None = None) -> _Pixels:
+    """With more `channels` than the array has, its one channel serves for all."""
+    view = _Pixels(_address(array), *array.shape, *array.strides)
+    if channels is not None and view.channels != channels:
+        view.channels, view.channel_step = channels, 0
+    return view
+
+
+def clear_if_equal(cells: memoryview, index: int, value: int) -> bool:
+    """Set a 64-bit cell of shared memory to 0 if it holds `value`, as one atomic step."""
+    cell = ctypes.c_int64.from_buffer(cells, 8 * index)
+    return bool(core().stoker_clear_if_equal(ctypes.byref(cell), value))
 
 
 def bind_jpeg(extension: str) -> bool:
@@ -104,13 +131,7 @@ def look_up(
     source: np.ndarray, channels: int, tables: int, item_size: int, planar: bool, target: int
 ) -> None:
     """Fill the dense block at `target` from the tables at `tables`. One channel serves for all."""
-    view = _view(source)
-    if view.channels != channels:
-        view.channels, view.channel_step = channels, 0
-    core().stoker_look_up(view, tables, item_size, planar, target)
-
-
-_IDENTITY = np.tile(np.arange(256, dtype=np.uint8), 3)
+    core().stoker_look_up(_view(source, channels), tables, item_size, planar, target)
 
 
 def pack(source: np.ndarray, channels: int) -> np.ndarray:
@@ -118,5 +139,71 @@ def pack(source: np.ndarray, channels: int) -> np.ndarray:
     if source.shape[2] == source.strides[1] == channels:
         return np.ascontiguousarray(source)
     target = np.empty((*source.shape[:2], channels), np.uint8)
-    look_up(source, channels, _IDENTITY.ctypes.data, 1, False, target.ctypes.data)
+    core().stoker_pack(_view(source, channels), _address(target))
+    return target
+
+
+# The functions below take pixels in C order, and return new ones.
+
+
+def grey(rgb: np.ndarray) -> np.ndarray:
+    target = np.empty((*rgb.shape[:2], 1), np.uint8)
+    core().stoker_grey(_address(rgb), _address(target), target.size)
+    return target
+
+
+def blend(first: np.ndarray, second: np.ndarray, alpha: float) -> np.ndarray:
+    target = np.empty(first.shape, np.uint8)
+    addresses = _address(first), _address(second), _address(target)
+    core().stoker_blend(*addresses, target.size, alpha)
+    return target
+
+
+def shift_hue(rgb: np.ndarray, shift: int) -> np.ndarray:
+    target = np.empty(rgb.shape, np.uint8)
+    core().stoker_shift_hue(_address(rgb), _address(target), target.size // 3, shift)
+    return target
+
+
+def replace_values(source: np.ndarray, tables: bytes) -> np.ndarray:
+    """Each value's entry among its channel's 256 bytes of `tables`."""
+    target = np.empty(source.shape, np.uint8)
+    core().stoker_look_up(_view(source), tables, 1, False, _address(target))
+    return target
+
+
+def histogram(source: np.ndarray) -> list[int]:
+    counts = np.zeros(256 * source.shape[2], np.int64)
+    core().stoker_histogram(_view(source), _address(counts))
+    return counts.tolist()  # type: ignore[no-any-return]
+
+
+def blur(source: np.ndarray, sigma: float) -> np.ndarray:
+    """`sigma` is above 0, and at most MOST_SIGMA."""
+    target = np.empty(source.shape, np.uint8)
+    spare = np.empty(source.size + 3 * 2 * _MOST_BLUR_REACH, np.uint8)
+    core().stoker_blur(_view(source), _address(target), _address(spare), sigma)
+    return target
+
+
+def smooth(source: np.ndarray) -> np.ndarray:
+    target = source.copy()
+    core().stoker_smooth(_view(source), _address(target))
+    return target
+
+
+def affine(
+    source: np.ndarray,
+    size: tuple[int, int],
+    matrix: tuple[float, ...],
+    resample: int,
+    fill: tuple[int, ...],
+) -> np.ndarray:
+    height, width, channels = source.shape
+    target = np.empty((size[1], size[0], channels), np.uint8)
+    target[0] = fill
+    target[1:] = target[0]  # numpy copies rows much faster than it repeats a pixel.
+    spare = np.empty((height + 4, width + 4, 4), np.float32)
+    views = _view(source), _view(target)
+    core().stoker_affine(*views, _address(spare), (c_double * 6)(*matrix), resample)
     return target

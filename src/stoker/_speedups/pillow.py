@@ -8,6 +8,7 @@ import functools
 import numbers
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,9 @@ def _self_test() -> bool:
 
 
 DEFERRED = FastPath("deferred image", "Pillow", _self_test)
-_PATHS = (DEFERRED,)
+PATHS = (DEFERRED,)
+# From one mode to another, added by the modules that compute them. A function takes only one hook.
+CONVERSIONS: dict[tuple[str, str], Callable[[Image.Image], Any]] = {}
 
 
 def can_defer() -> bool:
@@ -65,18 +68,18 @@ def can_defer() -> bool:
     return DEFERRED.is_on()
 
 
-def _plan(image: Image.Image) -> Plan | None:
+def plan_for(image: Image.Image) -> Plan | None:
     """The plan of a deferred image. An opened JPEG file becomes one, in place of being loaded."""
     if (plan := deferred.plan_of(image)) is not None:
         return plan if plan.steps < _MOST_STEPS else None
-    if jpeg.is_unloaded(image) and can_defer() and (plan := jpeg.read(image, _PATHS)) is not None:
+    if jpeg.is_unloaded(image) and can_defer() and (plan := jpeg.read(image, PATHS)) is not None:
         deferred.defer(image, plan)
     return plan
 
 
 def plan_or_copy(image: Image.Image) -> Plan | None:
     """A plan for any image of a suitable mode; if need be, of a copy of its pixels."""
-    if (plan := _plan(image)) is not None:
+    if (plan := plan_for(image)) is not None:
         return plan
     mode, size = image.mode, image.size
     if mode not in CHANNELS:
@@ -85,7 +88,7 @@ def plan_or_copy(image: Image.Image) -> Plan | None:
         with scope.libraries_alone():
             image.load()
             if (image.mode, image.size) == (mode, size):  # A few formats settle them only now.
-                return Stored(array_of(image), _PATHS)
+                return Stored(array_of(image), PATHS)
     return None
 
 
@@ -106,6 +109,17 @@ def _are(values: Any, count: int, kind: type) -> bool:
     if type(values) not in (tuple, list) or len(values) != count:
         return False
     return all(type(value) is int or isinstance(value, kind) for value in values)
+
+
+def colour_of(mode: str, fill: Any) -> tuple[int, ...] | None:
+    """A fill colour as one byte for all channels, or one for each; None if it is anything else."""
+    # For RGB, Pillow reads a lone number as three packed bytes.
+    colour = (fill,) if type(fill) is int and (mode == "L" or not fill) else fill
+    if type(colour) is not tuple or not all(type(n) is int and 0 <= n <= 255 for n in colour):
+        return None
+    return (
+        colour if mode in CHANNELS and (colour is not fill or len(fill) == CHANNELS[mode]) else None
+    )
 
 
 def cropped(plan: Plan, box: Box) -> Plan:
@@ -136,18 +150,20 @@ def _load(self: Image.Image) -> Any:
         return NotImplemented
     if deferred.plan_of(self) is None and not jpeg.is_unloaded(self):
         return NotImplemented
-    is_deferred = _drops_result(caller.f_code, caller.f_lasti) and _plan(self) is not None
+    is_deferred = _drops_result(caller.f_code, caller.f_lasti) and plan_for(self) is not None
     return None if is_deferred else NotImplemented
 
 
 def _copy(self: Image.Image) -> Any:
-    plan = _plan(self)
+    plan = plan_for(self)
     return NotImplemented if plan is None else deferred.derive(self, plan)
 
 
 def _convert(self: Image.Image, mode: Any) -> Any:
+    if type(mode) is str and (conversion := CONVERSIONS.get((self.mode, mode))):
+        return conversion(self)
     is_plain = type(mode) is str and mode in ("RGB", self.mode) and "transparency" not in self.info
-    if not is_plain or (plan := _plan(self)) is None:
+    if not is_plain or (plan := plan_for(self)) is None:
         return NotImplemented
     if mode != plan.mode:
         plan = Step(plan, functools.partial(_CONVERT, mode=mode), mode, plan.size)
@@ -158,14 +174,18 @@ def _crop(self: Image.Image, box: Any) -> Any:
     if not _are(box, 4, numbers.Real) or not all(abs(edge) <= _MOST_SIDE for edge in box):
         return NotImplemented
     left, top, right, bottom = [int(round(edge)) for edge in box]  # noqa: RUF046 (numpy's are not)
-    if not is_usual((right - left, bottom - top)) or (plan := _plan(self)) is None:
+    if not is_usual((right - left, bottom - top)) or (plan := plan_for(self)) is None:
         return NotImplemented
     call = functools.partial(_CROP, box=tuple(box))
     return deferred.derive(self, Cropped(plan, call, (left, top, right, bottom)))
 
 
 def _transpose(self: Image.Image, method: Any) -> Any:
-    if not isinstance(method, int) or method not in TRANSPOSITIONS or (plan := _plan(self)) is None:
+    if (
+        not isinstance(method, int)
+        or method not in TRANSPOSITIONS
+        or (plan := plan_for(self)) is None
+    ):
         return NotImplemented
     return deferred.derive(self, transposed(plan, method))
 
@@ -201,7 +221,7 @@ def _area(box: Any, source: tuple[int, int], size: tuple[int, int]) -> Any:
 
 
 def _tobytes(self: Image.Image) -> Any:
-    plan = _plan(self)
+    plan = plan_for(self)
     return NotImplemented if plan is None else deferred.packed_pixels(plan).tobytes()
 
 
@@ -211,7 +231,7 @@ def _fromarray(obj: Any) -> Any:
         return NotImplemented
     if not is_usual(obj.shape[:2]) or not can_defer():
         return NotImplemented
-    return deferred.derive(Image.Image(), Stored(obj.copy(), _PATHS))
+    return deferred.derive(Image.Image(), Stored(obj.copy(), PATHS))
 
 
 def _expand(image: Any, border: Any, fill: Any) -> Any:
@@ -223,15 +243,11 @@ def _expand(image: Any, border: Any, fill: Any) -> Any:
         return NotImplemented
     left, top, right, bottom = (border * 2)[:4]
     box = -left, -top, image.width + right, image.height + bottom
-    # For RGB, Pillow reads a lone number as three packed bytes.
-    colour = (fill,) if type(fill) is int and (image.mode == "L" or not fill) else fill
-    if type(colour) is not tuple or not all(type(n) is int and 0 <= n <= 255 for n in colour):
-        return NotImplemented
-    if colour is fill and len(colour) != CHANNELS.get(image.mode):
+    if (colour := colour_of(image.mode, fill)) is None:
         return NotImplemented
     if min(border) < 0 or not is_usual((box[2] + left, box[3] + top)):
         return NotImplemented
-    if (plan := _plan(image)) is None:
+    if (plan := plan_for(image)) is None:
         return NotImplemented
     call = functools.partial(_EXPAND, border=border, fill=fill)
     return deferred.derive(Image.Image(), Cropped(plan, call, box, colour))

@@ -37,18 +37,18 @@ class Plan:
 
 
 class Stored(Plan):
-    """Pixels that are at hand, in an array that nobody else has."""
+    """Pixels that are at hand, in an array in C order that nobody writes to."""
 
     def __init__(self, array: np.ndarray, paths: tuple[FastPath, ...]) -> None:
         height, width, channels = array.shape
         self.mode, self.size, self.paths = "L" if channels == 1 else "RGB", (width, height), paths
-        self._array = array
+        self.array = array
 
     def pixels(self, box: Box) -> np.ndarray:
-        return self._array[box[1] : box[3], box[0] : box[2]]
+        return self.array[box[1] : box[3], box[0] : box[2]]
 
     def replay(self) -> Image.Image:
-        return Image.frombytes(self.mode, self.size, self._array.tobytes())
+        return Image.frombytes(self.mode, self.size, self.array.tobytes())
 
 
 class Step(Plan):

@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from stoker._guards import dataset_changes
+from stoker._guards.independence import Examination
 from stoker._inspect.unpicklable import find_unpicklable, refuses
 from stoker._protocol.messages import (
     Begin,
@@ -62,6 +63,8 @@ class LogicalWorker:
         self._epoch_failure: Failure | None = None
         self._reusable: ReusableBatch | None = None
         self._changes: dataset_changes.Changes | None = None
+        self._examines = False
+        self._examination: Examination | None = None
         self._tell = functools.partial(_tell, send, begin.spec, begin.worker)
         seed_as_stock_does(begin.base_seed, begin.worker)
         seeded = capture_globals()
@@ -87,6 +90,7 @@ class LogicalWorker:
 
     def begin(self, begin: Begin) -> None:
         self._seeder.begin(begin.round)
+        self._examines = begin.examines
         self._epoch_failure = self._setup_failure
         if begin.changes is not None and self._epoch_failure is None:
             self._take_changes(begin.changes, begin.round)
@@ -118,14 +122,20 @@ class LogicalWorker:
         if self.source.reseeds:
             self._seeder.report_initial_seed()
 
+    def _examine(self, task: Task) -> None:
+        if self._examines:
+            self._examines, self._examination = False, Examination(self.spec.roots(), task.keys)
+
     def probe(self, task: Task) -> Sized:
         assert isinstance(self.source, MapSource)
+        self._examine(task)
         return Sized(task.id) if self._epoch_failure else self.source.probe(task)
 
     def run(self, task: Task, space: Space, slot: Segment | None) -> Result:
         source, segment = self.source, None
         if self._epoch_failure is not None:
             return Done(task.id, None, failure=self._epoch_failure), None
+        self._examine(task)
         try:
             with source.speedups:
                 done, segment = self._produce(task, space, slot)
@@ -136,6 +146,9 @@ class LogicalWorker:
             note = "It was raised while the batch was put together."
             done = Done(task.id, None, failure=capture(error, self._place, note))
         skips = source.finish(task)
+        if (examination := self._examination) is not None:
+            self._examination = None
+            self._tell("examined", (examination.is_unchanged(), examination.shares_memory))
         self.guards.after_batch(task.keys)
         cursor, times = source.report(), source.take_source_times()
         if (usage := source.speedups.take_usage()) or skips or cursor or times:
@@ -263,6 +276,8 @@ class LogicalWorker:
         if batch is NotImplemented:
             return Done(task.id, None), None
         self._status.enter(task.id, SENDING)
+        if self._examination is not None and not self.source.stacks_rows:
+            self._examination.see(batch)
         try:
             serialized, segment = serialize(batch, space, begun, used)
         except OSError:

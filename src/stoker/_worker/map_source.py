@@ -47,7 +47,7 @@ class MapSource(BatchSource):
         self._timings: list[tuple[int, float]] = []
         self._getter: Callable[[Any], Any] = functools.partial(operator.getitem, spec.dataset)
         if isinstance(spec.dataset, Mix):
-            self._getter = functools.partial(_timed, self._getter, self._timings)
+            self._getter = _timed(spec.dataset, self._timings)
         self._load: Callable[[Callable[[Any], Any], int, Any], Any] = _unseeded
 
     def begin(self, begin: Begin) -> None:
@@ -279,11 +279,18 @@ def _unseeded(get: Callable[[Any], Any], position: int, key: Any) -> Any:
     return get(key)
 
 
-def _timed(get: Callable[[Any], Any], timings: list[tuple[int, float]], key: Any) -> Any:
-    started = time.perf_counter()
-    sample = get(key)
-    timings.append((key[0], time.perf_counter() - started))
-    return sample
+def _timed(mix: Mix, timings: list[tuple[int, float]]) -> Callable[[Any], Any]:
+    """`mix[key]`, with a note of its source and its time. On tiny samples every call shows."""
+    now, note, sources = time.perf_counter, timings.append, mix._sources
+    is_plain = type(mix) is Mix and not mix._with_source
+
+    def get(key: Any) -> Any:
+        started = now()
+        sample = sources[key[0]][key[1]] if is_plain else mix[key]
+        note((key[0], now() - started))
+        return sample
+
+    return get
 
 
 def _raise(error: Exception) -> None:

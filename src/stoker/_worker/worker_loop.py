@@ -21,8 +21,10 @@ from stoker._protocol.messages import (
 from stoker._protocol.worker_status import STARTING, WorkerStatus
 from stoker._sampling.reader import announce_for_process
 from stoker._speedups import session
+from stoker._system.memory import release_free_heap
 from stoker._transport.segment import Segment
 from stoker._transport.serialization import INLINE_BYTES, Private
+from stoker._transport.slots import is_worth_keeping
 from stoker._util import errors, events
 from stoker._util.torch_private import publish_worker_info
 from stoker._worker.logical_worker import LogicalWorker
@@ -75,7 +77,7 @@ class WorkerLoop:
         command, slot = self._queue.popleft()
         if isinstance(command, Begin):
             self._begin(command)
-        else:
+        elif not command.is_offered or self._status.take(command.id):
             self._run(command, slot)
         self._status.leave()
 
@@ -131,6 +133,8 @@ class WorkerLoop:
         self._connection.send(Done._make((*done[:4], seconds, *done[5:])), memory)
         for observer in events.observers:
             observer.on_task_end()
+        if not is_worth_keeping(done.nbytes, task.size, done.rows, seconds):
+            release_free_heap()
         if report := self._vitals.after_task(seconds, self._may_retire):
             self.retired = isinstance(report, Retiring)
             worker.guards.after_growth(task.keys, self._vitals.copied_bytes, self.retired)

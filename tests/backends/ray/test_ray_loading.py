@@ -213,3 +213,12 @@ def test_an_exception_from_a_signal_handler_arrives_as_itself(load, tmp_path):
     finally:
         sender.join()
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_each_node_caches_the_files_that_its_workers_read(load, tmp_path):
+    for number in range(16):
+        (tmp_path / str(number)).write_text(str(number))
+    loader = load(Calls(lambda index: int((tmp_path / str(index)).read_text()), 16), cache="1MB")
+    assert [flat(loader) for _ in range(NODES + 1)] == [list(range(16))] * (NODES + 1)
+    cache = loader.stats().cache
+    assert cache.hits + cache.misses == 16 * (NODES + 1) and cache.hits >= 16

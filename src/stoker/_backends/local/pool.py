@@ -201,6 +201,12 @@ class LocalPool:
         target.child.channel.post(data)
         self._unflushed.add(target)
 
+    def offer(self, process: int, task: int) -> bool:
+        return self._process(process).status.offer(task)
+
+    def withdraw(self, process: int, task: int) -> bool:
+        return self._processes[process].status.take(task)
+
     def flush(self) -> None:
         slots = self._resources.slots
         if slots.withdrawals != self._withdrawals:

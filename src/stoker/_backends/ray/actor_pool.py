@@ -184,6 +184,12 @@ class ActorPool:
             return "not yet started by Ray"
         return f"pid {monitor_client.identity.pid} on Ray {monitor_client.identity.place()}"
 
+    def offer(self, process: int, task: int) -> bool:
+        return False  # There is no shared memory in which to settle who has a task.
+
+    def withdraw(self, process: int, task: int) -> bool:
+        return False
+
     def is_stuck_from_fork(self, process: int) -> bool:
         return False
 

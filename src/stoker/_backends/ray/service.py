@@ -15,6 +15,7 @@ from stoker._backends.local import process_setup, wire
 from stoker._backends.ray import environment, paths, payload
 from stoker._protocol.messages import Allowance, CannotStart, Note, Reply, Retiring
 from stoker._protocol.worker_status import WorkerStatus
+from stoker._speedups.cache.location import open_on_node
 from stoker._system.memory import anonymous_bytes, free_heap_bytes
 from stoker._transport.segment import Segment
 from stoker._util import errors
@@ -77,6 +78,8 @@ class Service:
         if doubt is not None:
             self.send(Note(ANY_JOB, 0, "unseen folder", doubt))
         process_setup.use_one_core(process_setup.find_thread_pools())
+        for spec in contents.specs:
+            spec.cache = spec.node_cache and open_on_node(*spec.node_cache)
         self._status.leave()
         self._shared = contents.shared
         self._worker_loop = WorkerLoop(contents.specs, self._status, self)

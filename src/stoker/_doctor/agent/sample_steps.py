@@ -19,7 +19,7 @@ _READERS = re.compile(
 # A call into native code has no frame, so there the user's own line has to tell.
 _DECODING_LINE = re.compile(r"\b(imread|imdecode|\w*decode\w*)\(")
 _READING_LINE = re.compile(r"\b(open|read|pread|readinto|fromfile|stat)\(")
-_FAST_PATHS = re.compile(r"stoker\._speedups\.(resize|conversions|geometry|colour|filters)$")
+_FAST_PATHS = re.compile(r"stoker\._speedups\.(resize|conversions|geometry)$")
 _FAST_NAMES = {"conversions": "to tensor", "geometry": "crops and flips"}
 _CONTAINERS = re.compile(r"Compose|Sequential|Random(Apply|Choice|Order)|OneOf|StandardTransform")
 

@@ -62,22 +62,29 @@ def open_cache(options: CacheOptions) -> FileCache | None:
     return _open_once(options) if options.purpose is None else _open(options)
 
 
-def _open(options: CacheOptions) -> FileCache | None:
+@functools.lru_cache(maxsize=4)
+def open_on_node(options: CacheOptions, job: str) -> FileCache | None:
+    """In a worker on another host: the cache that it shares with that host's others of `job`."""
+    return _open(options, job)
+
+
+def _open(options: CacheOptions, job: str | None = None) -> FileCache | None:
     if sys.platform == "win32":
         warn("The DataLoader runs without its cache, which is not available on Windows.")
         return None
     size, folder, _ = options
     _made[options] += 1
-    name = f"{options} {_made[options]}"
+    name = f"{options} {job or _made[options]}"
+    in_memory = functools.partial(_in_memory, job or meeting.job())
     try:
         if folder is None:
-            entries, checked = _in_memory(f"{name} entries"), None
+            entries, checked = in_memory(f"{name} entries"), None
             free = host.available_memory()
         else:
-            entries, checked = _in_folder(folder), _in_memory(f"{name} checked")
+            entries, checked = _in_folder(folder), in_memory(f"{name} checked")
             free = shutil.disk_usage(folder).free
         limit = (entries.used() + free) // 2 if size == "auto" else int(size)
-        return FileCache(entries, limit, _in_memory(f"{name} written"), checked)
+        return FileCache(entries, limit, in_memory(f"{name} written"), checked)
     except OSError as error:
         warn(f"The DataLoader runs without its cache, since none could be made: {error}.")
         return None
@@ -86,9 +93,8 @@ def _open(options: CacheOptions) -> FileCache | None:
 _open_once = functools.cache(_open)
 
 
-def _in_memory(purpose: str) -> HashTable:
+def _in_memory(job: str | None, purpose: str) -> HashTable:
     """A store that vanishes with its last user, even by a kill."""
-    job = meeting.job()
     name = xxh3_128_digest(os.fsencode(f"{job} {purpose}"))
 
     def make() -> HashTable:
@@ -99,7 +105,7 @@ def _in_memory(purpose: str) -> HashTable:
         file = UnnamedFile.reopen(address)
         return None if HashTable.fault(file, name) else HashTable(file, on_disk=False)
 
-    if job is None:
+    if job is None or not os.path.isdir("/proc/self/fd"):
         return make()
     return meeting.meet(name.hex(), join, make, lambda store: (store.file, 0))
 

@@ -4,10 +4,8 @@
 #include "core.h"
 
 /* Inlined once for each item size, which turns each `memcpy` into one move. */
-static inline __attribute__((always_inline)) void look_up(const Pixels *source,
-                                                          const uint8_t *restrict tables,
-                                                          ptrdiff_t item, int planar,
-                                                          uint8_t *restrict target) {
+INLINE void look_up(const Pixels *source, const uint8_t *restrict tables, ptrdiff_t item,
+                    int planar, uint8_t *restrict target) {
     const Pixels view = *source;
     const ptrdiff_t pixel_step = planar ? item : item * view.channels;
     const ptrdiff_t channel_step = planar ? item * view.height * view.width : item;
@@ -36,3 +34,24 @@ void stoker_look_up(const Pixels *source, const void *tables, int item_size, int
     else if (item_size == 2) look_up(source, tables, 2, planar, target);
     else look_up(source, tables, 8, planar, target);
 }
+
+/* Copy a view to dense memory. The usual views have loops of their own, with constant steps. */
+INLINE void pack(const Pixels *source, uint8_t *restrict target) {
+    const Pixels view = *source;
+    for (ptrdiff_t y = 0; y < view.height; y++, target += view.width * view.channels) {
+        const uint8_t *restrict row = view.data + y * view.row_step;
+        if (view.channels == 3 && view.channel_step == 0 && view.pixel_step == 1)
+            for (ptrdiff_t x = 0; x < view.width; x++)
+                target[3 * x] = target[3 * x + 1] = target[3 * x + 2] = row[x];
+        else if (view.channels == 3 && view.channel_step == 1)
+#pragma GCC unroll 4
+            for (ptrdiff_t x = 0; x < view.width; x++)
+                memcpy(target + 3 * x, row + x * view.pixel_step, 3);
+        else
+            for (ptrdiff_t x = 0; x < view.width; x++)
+                for (ptrdiff_t channel = 0; channel < view.channels; channel++)
+                    *(target + x * view.channels + channel) =
+                        row[x * view.pixel_step + channel * view.channel_step];
+    }
+}
+DISPATCHED(pack, (const Pixels *source, uint8_t *target), (source, target))

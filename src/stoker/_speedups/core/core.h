@@ -22,6 +22,22 @@
 /* Whether the AVX2 kernels are in use. Each has a plain twin that gives the same bytes. */
 extern int use_avx2;
 
+#define INLINE static inline __attribute__((always_inline))
+
+/* Define stoker_NAME from the inline function NAME, which the compiler vectorises once for each
+   kind of processor. */
+#if HAS_AVX2_KERNELS
+#define DISPATCHED(name, parameters, arguments)                \
+    AVX2 static void name##_avx2 parameters { name arguments; } \
+    void stoker_##name parameters {                            \
+        if (use_avx2) name##_avx2 arguments;                   \
+        else name arguments;                                   \
+    }
+#else
+#define DISPATCHED(name, parameters, arguments) \
+    void stoker_##name parameters { name arguments; }
+#endif
+
 /* A view of 8-bit pixels. Steps are in bytes, and may be negative or zero. */
 typedef struct {
     uint8_t *data;
@@ -54,5 +70,17 @@ EXPORT int stoker_resize(const Pixels *source, const Pixels *target, int filter,
 /* copy.c */
 EXPORT void stoker_look_up(const Pixels *source, const void *tables, int item_size, int planar,
                            void *target);
+EXPORT void stoker_pack(const Pixels *source, uint8_t *target);
+
+/* colour.c, blur.c and affine.c take dense pixels. `count` is the number of outputs. */
+EXPORT void stoker_grey(const uint8_t *rgb, uint8_t *target, ptrdiff_t count);
+EXPORT void stoker_blend(const uint8_t *first, const uint8_t *second, uint8_t *target,
+                         ptrdiff_t count, float alpha);
+EXPORT void stoker_shift_hue(const uint8_t *rgb, uint8_t *target, ptrdiff_t count, int shift);
+EXPORT void stoker_histogram(const Pixels *source, int64_t *counts);
+EXPORT void stoker_blur(const Pixels *source, uint8_t *target, uint8_t *spare, float sigma);
+EXPORT void stoker_smooth(const Pixels *source, uint8_t *target);
+EXPORT void stoker_affine(const Pixels *source, const Pixels *target, float *spare,
+                          const double *matrix, int filter);
 
 #endif

@@ -1,0 +1,29 @@
+"""The hook on the image processors of transformers, which first make a tensor of each image."""
+
+import functools
+from typing import Any
+
+from PIL import Image
+from transformers import image_processing_backends
+
+from stoker._speedups import conversions, hooks
+
+
+def _process_image(
+    self: Any, image: Any, do_convert_rgb: Any, input_data_format: Any, kwargs: Any
+) -> Any:
+    """The library takes the processor's other settings as `kwargs`, and does not look at them."""
+    if not isinstance(image, Image.Image) or image.mode != "RGB" or "transparency" in image.info:
+        return NotImplemented
+    if (
+        not (do_convert_rgb is None or type(do_convert_rgb) is bool)
+        or input_data_format is not None
+    ):
+        return NotImplemented
+    step = functools.partial(_PROCESS_IMAGE, self, do_convert_rgb=do_convert_rgb, **kwargs)
+    return conversions.convert(image, [step], (type(self).__qualname__, do_convert_rgb), None)
+
+
+_PROCESS_IMAGE: Any = hooks.hook(
+    image_processing_backends, "TorchvisionBackend.process_image", _process_image
+)

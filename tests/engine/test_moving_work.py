@@ -1,0 +1,199 @@
+"""Work moves to an idle worker, or to another count of workers, only if no batch can change."""
+
+import os
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+from loader_kit import assert_same
+from torch.utils.data import Dataset, Subset, get_worker_info
+
+import stoker
+from stoker._engine.auto_workers import AutoWorkers
+from stoker._engine.stats import Rates
+from stoker._speedups import native
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+WHERE = os.getpid  # Under another name, so that a test can see what the loader must not.
+needs_core = pytest.mark.skipif(native.core() is None, reason="needs the native core")
+
+
+class Draws(Dataset):
+    def __init__(self, count=256):
+        self.count = count
+        self.table = np.arange(count * 4.0).reshape(count, 4)
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        draws = torch.randn(1), np.random.randn(), random.gauss(0, 1)
+        return self.table[index].copy(), draws
+
+
+class OneSlow(Draws):
+    """Every eighth batch of 2 is slow, and with 2 workers all of those belong to the first."""
+
+    def __init__(self, width=1):
+        super().__init__(64)
+        self.width = width
+
+    def __getitem__(self, index):
+        time.sleep(0.15 if index % 16 == 8 else 0.008)
+        return super().__getitem__(index), torch.full((self.width,), index), WHERE()
+
+
+class OneSlowWithGenerator(OneSlow):
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng(0)
+
+
+def epochs(loader, count):
+    """With the training process's own draws, which must not change either."""
+    torch.manual_seed(0)
+    np.random.seed(0)
+    random.seed(0)
+    return [
+        [(batch, torch.randn(1), np.random.randn(), random.gauss(0, 1)) for batch in loader]
+        for _ in range(count)
+    ]
+
+
+@needs_core
+@pytest.mark.parametrize("width", [1, 1_100_000], ids=["whole batches", "parts"])
+def test_an_idle_worker_takes_over_and_the_batches_stay(width):
+    (ours,) = epochs(stoker.DataLoader(OneSlow(width), 2, num_workers=2), 1)
+    (alone,) = epochs(stoker.DataLoader(OneSlow(width), 2, num_workers=1), 1)
+    assert_same([(b[:2], *rest) for b, *rest in ours], [(b[:2], *rest) for b, *rest in alone])
+    pids = torch.cat([batch[2] for batch, *_ in ours])
+    assert len(pids.unique()) == 2 and (pids[8::4] != pids[8]).any()
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (OneSlowWithGenerator, {}),
+        (OneSlow, {"worker_init_fn": int}),
+        (OneSlow, {"seeding": "worker"}),
+    ],
+)
+def test_work_stays_where_a_sample_might_depend_on_its_worker(dataset, options):
+    pids = [batch[2][0] for batch in stoker.DataLoader(dataset(), 2, num_workers=2, **options)]
+    assert pids == pids[:2] * 16
+
+
+def counts_of(loader, count=3):
+    return [(list(loader), loader.stats().workers)[1] for _ in range(count)]
+
+
+@pytest.mark.parametrize("collate_fn", [None, lambda samples: (samples, torch.rand(1))])
+def test_auto_tries_no_workers_on_tiny_samples_with_the_same_batches(collate_fn):
+    def make(workers):
+        return stoker.DataLoader(Draws(), 8, True, num_workers=workers, collate_fn=collate_fn)
+
+    assert_same(epochs(make("auto"), 6), epochs(make(1), 6))
+    first, second = counts_of(make("auto"), 2)
+    assert first > 0 and second == 0
+
+
+def test_auto_resumes_from_an_epoch_without_workers():
+    def make():
+        return stoker.DataLoader(Draws(), 8, True, num_workers="auto")
+
+    loader, resumed = make(), make()
+    list(loader)
+    batches = iter(loader)
+    next(batches)
+    resumed.load_state_dict(loader.state_dict())
+    assert loader.stats().workers == 0
+    assert_same(list(resumed), list(batches))
+
+
+class Waits(Draws):
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return super().__getitem__(index)
+
+
+def test_auto_adds_workers_that_wait_for_storage():
+    loader = stoker.DataLoader(Waits(), 4, True, num_workers="auto")
+    assert_same(epochs(loader, 2), epochs(stoker.DataLoader(Waits(), 4, True, num_workers=8), 2))
+    assert loader.stats().workers >= 8
+
+
+class Counts(Draws):
+    seen = 0
+
+    def __getitem__(self, index):
+        self.seen += 1
+        return self.seen
+
+
+class Scales(Draws):
+    def __getitem__(self, index):
+        row = self.table[index]
+        row *= 2
+        return row
+
+
+class AsksWhere(Draws):
+    def __getitem__(self, index):
+        return get_worker_info().id
+
+
+class Shares(Draws):
+    def __getitem__(self, index):
+        return torch.from_numpy(self.table)[index]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (Counts(), {}),
+        (Subset(Scales(100_000), range(500, 756)), {}),
+        (AsksWhere(), {}),
+        (Shares(), {"collate_fn": list}),
+        (Draws(), {"timeout": 60}),
+        (Draws(), {"on_error": "skip"}),
+        (Draws(), {"generator": torch.Generator()}),
+    ],
+)
+def test_auto_keeps_its_workers_where_none_could_differ(dataset, options):
+    first, second = counts_of(stoker.DataLoader(dataset, 8, num_workers="auto", **options), 2)
+    assert first == second > 0
+
+
+@pytest.mark.parametrize(
+    ("seconds", "blocked", "best"),
+    [
+        ({2: 2, 0: 1}, 0, 0),
+        ({2: 1, 0: 2}, 0, 2),
+        ({2: 9, 32: 1}, 0.95, 32),
+        ({2: 1, 32: 2}, 0.95, 2),
+    ],
+)
+def test_the_choice_settles_on_the_fastest_count(seconds, blocked, best):
+    auto, last, counts = AutoWorkers(), Rates(), []
+    for _ in range(15):
+        counts.append(count := auto.choose(2, last, may_use_none=True))
+        last = Rates(100, 800, seconds[count], seconds[count])
+        auto.loading_seconds, auto.blocked_seconds = 1.0, blocked
+    assert set(counts) == set(seconds) and counts[5:] == [best] * 10
+
+
+class Volumes(Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        time.sleep(0.1)
+        return torch.full((1 << 20,), float(index))
+
+
+def test_large_slow_samples_leave_no_memory_for_reuse():
+    loader = stoker.DataLoader(Volumes(), num_workers=2)
+    assert [batch.mean().item() for batch in loader] == list(range(8))
+    assert [one.slots.idle_bytes() for one in loader._loader_state.resources.values()] == [0]
