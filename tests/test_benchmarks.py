@@ -29,6 +29,7 @@ def command(monkeypatch):
     return command
 
 
+@pytest.mark.slow
 def test_the_loader_races_another_checkout(tmp_path):
     other = shutil.copytree(Path(stoker.__file__).parent, tmp_path / "src" / "stoker")
     with (other / "__init__.py").open("a") as file:

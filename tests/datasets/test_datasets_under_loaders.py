@@ -112,6 +112,7 @@ assert os.path.getsize("log") == 40, os.path.getsize("log")
 """
 
 
+@pytest.mark.slow
 def test_spawned_workers_share_all_four_with_a_notebook(tmp_path):
     subprocess.run(
         [sys.executable, "-W", "error::UserWarning", "-c", NOTEBOOK], cwd=tmp_path, check=True

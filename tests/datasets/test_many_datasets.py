@@ -43,6 +43,7 @@ def limit_open_files():
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
 
 
+@pytest.mark.slow
 def test_ten_thousand_records_and_windows(monkeypatch):
     monkeypatch.setattr(shared, "_SHARE_FROM", 1)  # Or they would need 2.6 GB to be shared.
 
@@ -58,6 +59,7 @@ def test_ten_thousand_records_and_windows(monkeypatch):
     assert in_child(run) == 0
 
 
+@pytest.mark.slow
 def test_many_caches_keep_their_own_samples(tmp_path, monkeypatch):
     monkeypatch.setenv("STOKER_CACHE_DIR", str(tmp_path))
     log, expected = Logged(tmp_path / "log", width=1), list(range(1200))

@@ -41,6 +41,7 @@ def doctor(tmp_path):
         process.kill()
 
 
+@pytest.mark.slow
 def test_torchrun_has_every_rank_followed(doctor):
     source = """
 import torch.distributed as dist
@@ -61,6 +62,7 @@ dist.destroy_process_group()
     assert [rank["rank"] for rank in result.verdict["ranks"]] == [0, 1]
 
 
+@pytest.mark.slow
 def test_workers_are_followed_under_every_start_method(doctor):
     source = """
 import stoker
@@ -83,6 +85,7 @@ if __name__ == "__main__":
     assert heaviest["path"] == "dataset.names"
 
 
+@pytest.mark.slow
 def test_a_class_from_a_notebook_cannot_reach_a_spawned_worker(doctor):
     source = DATA + 'list(DataLoader(Slow(), num_workers=1, multiprocessing_context="spawn"))'
     result = doctor.run("--", sys.executable, "-c", source)
@@ -90,6 +93,7 @@ def test_a_class_from_a_notebook_cannot_reach_a_spawned_worker(doctor):
     assert "Can't get attribute 'Slow'" in result.found["cannot-reach-worker"]["message"]
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_cannot_reach_a_spawned_worker(doctor):
     source = DATA + 'list(DataLoader(Slow(), num_workers=1, multiprocessing_context="spawn"))'
     result = doctor.run(doctor.write("train.py", source))
@@ -97,6 +101,7 @@ def test_a_script_with_no_main_guard_cannot_reach_a_spawned_worker(doctor):
     assert '__name__ == "__main__"' in result.found["cannot-reach-worker"]["fix"]
 
 
+@pytest.mark.slow
 def test_a_stall_just_before_the_time_limit_is_reported_with_every_stack(doctor):
     source = "list(DataLoader(Slow(hangs_at=7), batch_size=2, num_workers=2))"
     result = doctor.run("--seconds", "3", doctor.write("tränen.py", DATA + source))

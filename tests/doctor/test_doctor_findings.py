@@ -75,6 +75,7 @@ def test_a_fault_gives_its_one_finding(on_both_loaders, name):
 
 
 @pytest.mark.parametrize("name", EVIDENCE)
+@pytest.mark.slow
 def test_a_healthy_twin_gives_none(on_both_loaders, name):
     for report in on_both_loaders(name, faulty=False):
         assert report.loaders[0]["batches"]

@@ -48,6 +48,7 @@ def remember_globally(index):
 
 
 @under("fork", "spawn", "nofork")
+@pytest.mark.slow
 def test_a_leak_is_named_once_by_its_path(load, reports):
     dataset = ConcatDataset([range(4), Pages(500)])
     assert len(flat(load(dataset))) == 504
@@ -114,6 +115,7 @@ def test_the_trainers_own_growth_is_not_blamed_on_the_dataset(load, reports):
 
 
 @under("fork", "spawn", "portable")
+@pytest.mark.slow
 def test_a_worker_that_outgrows_the_budget_is_recycled_with_nothing_lost(load, reports, tally):
     class Measured(Pages):
         def __getitem__(self, index):

@@ -21,6 +21,7 @@ def last_loss(output):
     return float(re.findall(r"loss ([\d.]+)", output)[-1])
 
 
+@pytest.mark.slow
 def test_documents_in_lightning(tmp_path):
     if find_spec("lightning") is None:
         pytest.skip("needs lightning")
@@ -29,21 +30,25 @@ def test_documents_in_lightning(tmp_path):
     assert last_loss(output) < 0.2
 
 
+@pytest.mark.slow
 def test_two_loaders(tmp_path):
     output = run("two_loaders.py", tmp_path)
     assert "epoch 1: 4 steps" in output
     assert last_loss(output) < 0.1
 
 
+@pytest.mark.slow
 def test_question_answering(tmp_path):
     right = re.search(r"epoch 2: (\d+) of 512 right", run("question_answering.py", tmp_path))
     assert int(right[1]) > 480
 
 
+@pytest.mark.slow
 def test_video_validation(tmp_path):
     assert run("video_validation.py", tmp_path).count("37 of 37 clips right") == 2
 
 
+@pytest.mark.slow
 def test_price_windows_and_install_in_a_real_kernel(tmp_path, monkeypatch):
     pytest.importorskip("ipykernel")
     from jupyter_client import KernelManager

@@ -17,6 +17,7 @@ def _loopback(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
 
 
+@pytest.mark.slow
 def test_three_ranks_under_spawn(tmp_path, capfd):
     torch.multiprocessing.spawn(ranks_job.run, (3, tmp_path / "store"), nprocs=3)
     assert capfd.readouterr().out.count("all checks passed") == 3

@@ -45,6 +45,7 @@ def python(*arguments, cwd=None, **variables):
     return done
 
 
+@pytest.mark.slow
 def test_no_input_makes_the_core_touch_other_memory(tmp_path, monkeypatch):
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     if not os.path.isabs(runtime):

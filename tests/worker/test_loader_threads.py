@@ -52,6 +52,7 @@ def test_threads_work_without_workers(load):
 
 
 @pytest.mark.parametrize("batch_size", [None, 2])
+@pytest.mark.slow
 def test_threads_are_used_when_batches_are_smaller(load, batch_size):
     batches = list(load(Meeting(8, 64), batch_size=batch_size, threads=8, num_workers=1))
     assert int(torch.as_tensor(batches[-1][1]).max()) == 8

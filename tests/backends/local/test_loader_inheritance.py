@@ -79,6 +79,7 @@ def test_a_worker_that_inherited_a_held_lock_is_replaced(load, reports):
     assert flat(batches) == list(range(32))
 
 
+@pytest.mark.slow
 def test_workers_start_without_forking_when_every_fork_sticks(load, reports):
     loader = load(Calls(locked))
     with lock_held_by_a_thread():
@@ -89,6 +90,7 @@ def test_workers_start_without_forking_when_every_fork_sticks(load, reports):
     reports.one_warning("without fork|spawn")
 
 
+@pytest.mark.slow
 def test_every_fork_sticks_and_the_dataset_cannot_be_sent(load, reports):
     dataset = Calls(locked)
     dataset.guard = threading.Lock()
@@ -101,6 +103,7 @@ def test_every_fork_sticks_and_the_dataset_cannot_be_sent(load, reports):
 
 
 @pytest.mark.parametrize("wait", ["sleep", "own thread", "timed lock"])
+@pytest.mark.slow
 def test_a_slow_first_sample_is_no_inherited_lock(load, reports, wait):
     def slow(index):
         done = threading.Event()
@@ -116,6 +119,7 @@ def test_a_slow_first_sample_is_no_inherited_lock(load, reports, wait):
     assert loader.stats().restarts == 0
 
 
+@pytest.mark.slow
 def test_polars_used_before_the_fork():
     pytest.importorskip("polars")
     program = """

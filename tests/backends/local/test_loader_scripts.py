@@ -78,6 +78,7 @@ if __name__ == "__main__":
     assert result.stderr == ""
 
 
+@pytest.mark.slow
 def test_an_unguarded_script_runs_once_and_may_exit_in_mid_epoch(tmp_path):
     result, runs = run_script(
         tmp_path,
@@ -104,6 +105,7 @@ print(*(child.pid for child in psutil.Process().children(recursive=True)))
     assert all_end([int(child) for child in result.stdout.split()])
 
 
+@pytest.mark.slow
 def test_a_module_of_a_package_run_with_dash_m(tmp_path):
     (tmp_path / "project").mkdir()
     (tmp_path / "project/config.py").write_text("SCALE = 4")
@@ -112,6 +114,7 @@ def test_a_module_of_a_package_run_with_dash_m(tmp_path):
     assert python("-m", "project.train", cwd=tmp_path).stderr == ""
 
 
+@pytest.mark.slow
 def test_output_buffered_before_a_fork_is_printed_once_and_a_workers_is_not_lost():
     program = """
 print("before", end=" ")
@@ -148,6 +151,7 @@ def run_cell(tmp_path_factory):
 @pytest.mark.parametrize(
     ("platform", "context"), [("", "fork"), ("", "spawn"), ("portable-nofork", None)]
 )
+@pytest.mark.slow
 def test_a_notebooks_classes_and_their_later_edits_reach_the_workers(run_cell, platform, context):
     run_cell(f"import os; os.environ['STOKER_PLATFORM'] = {platform!r}")
     run_cell(DEFINITIONS)

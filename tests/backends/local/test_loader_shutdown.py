@@ -44,6 +44,7 @@ class Stalls(Numbers):
 
 @each_kind_of_start
 @pytest.mark.parametrize("ending", ["ctrl-c", "killed"])
+@pytest.mark.slow
 def test_a_signalled_trainer_leaves_nothing(load, tally, tmp_path, monkeypatch, capfd, ending):
     scratch = tmp_path / "tmp"
     scratch.mkdir()
@@ -86,6 +87,7 @@ def test_an_unhandled_sigterm_ends_everything(load, tally, send):
 
 
 @each_kind_of_start
+@pytest.mark.slow
 def test_a_loader_keeps_working_when_the_trainer_handles_a_signal_to_its_group(load, tally):
     numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP]
 

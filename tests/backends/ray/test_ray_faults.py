@@ -36,6 +36,7 @@ def free_cpus():
     return ray.available_resources().get("CPU", 0)
 
 
+@pytest.mark.slow
 def test_a_sample_that_crashes_its_actor_is_named_with_its_line(load, reports, tally):
     def corrupt_decoder(index):
         if tally.add(index) == 7_654_322:
@@ -54,6 +55,7 @@ def test_a_sample_that_crashes_its_actor_is_named_with_its_line(load, reports, t
     assert flat([first, last]) == [*range(7_654_316, 7_654_320), *range(7_654_324, 7_654_328)]
 
 
+@pytest.mark.slow
 def test_what_an_epoch_leaves_in_globals_does_not_pile_up(load, reports):
     def leak(_):
         vars(sys).setdefault("hoard", []).append(torch.ones(600 << 20, dtype=torch.uint8))
@@ -123,6 +125,7 @@ def test_a_module_that_a_node_lacks(load, monkeypatch):
         list(load(Calls(module.sample)))
 
 
+@pytest.mark.slow
 def test_a_pack_on_s3_is_read_from_every_node(load, monkeypatch, tmp_path):
     pytest.importorskip("s3fs")
     for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
@@ -175,6 +178,7 @@ def test_validation_in_mid_epoch_shares_the_cpus_of_the_training_loader(load):
     assert rows([first, *training]) == list(range(64))
 
 
+@pytest.mark.slow
 def test_a_lost_node_costs_no_sample(cluster, load, reports):
     """The cluster is full, so the actors that it loses have to share the CPUs that are left."""
 

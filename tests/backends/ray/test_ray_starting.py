@@ -24,6 +24,7 @@ def script(folder, text):
     return folder / "train.py"
 
 
+@pytest.mark.slow
 def test_inside_ray_train_workers(idle_cluster, tmp_path):
     train = pytest.importorskip("ray.train.torch")
 
@@ -44,6 +45,7 @@ def test_inside_ray_train_workers(idle_cluster, tmp_path):
         assert seen == list(range(rank, 24, 2)) and gathered == list(range(24))
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_stream_sees_its_rank(idle_cluster, tmp_path, monkeypatch):
     path = script(
         tmp_path,
@@ -82,6 +84,7 @@ def test_under_torchrun_a_stream_sees_its_rank(idle_cluster, tmp_path, monkeypat
         assert json.loads((tmp_path / str(rank)).read_text()) == [list(range(rank, 24, 2))] * 2
 
 
+@pytest.mark.slow
 def test_with_no_ray_running_a_private_one_is_started(no_cluster, tmp_path, monkeypatch):
     path = script(
         tmp_path,

@@ -69,6 +69,7 @@ def cached_bytes(folder):
     return sum(file.stat().st_size for file in folder.glob("stoker-shards-*/*.*"))
 
 
+@pytest.mark.slow
 def test_each_shard_is_downloaded_once_for_all_workers_and_runs(relay):
     packed = stoker.Packed(URL)
     assert not relay.downloads
@@ -86,6 +87,7 @@ def test_the_next_shards_are_fetched_ahead(relay):
 
 
 @pytest.mark.parametrize("order", ["in order", "by shard"])
+@pytest.mark.slow
 def test_a_pack_larger_than_the_cache_streams_through_it(relay, tmp_path, monkeypatch, order):
     monkeypatch.setenv("STOKER_CACHE_LIMIT", "550kB")
     packed, seen = stoker.Packed(URL), []

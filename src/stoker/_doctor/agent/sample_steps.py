@@ -51,7 +51,7 @@ def step_of(top: FrameType | None, base: CodeType | None) -> tuple[str, int]:
         elif (module, code.co_name) == ("PIL.Image", "open") and not step:
             step = READING
         frame = frame.f_back
-    return step or transform or function or "other", pixels
+    return step or transform or function or (top.f_code.co_name if top else "other"), pixels
 
 
 def key_in(top: FrameType | None, base: CodeType | None) -> list[Any]:

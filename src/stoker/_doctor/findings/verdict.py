@@ -84,7 +84,7 @@ def _gain(speedup: float | None, is_bound: bool) -> str:
     if speedup is None:
         return "The loop itself may wait less."
     if speedup > 50:
-        return "It does little else, so at most a perfect loader would make it over 50x faster."
+        return "It does little else, so loading alone sets its speed."
     bound = "at most " * is_bound
     return f"A perfect loader would make it {bound}{speedup:.{2 if speedup < 2 else 1}f}x as fast."
 
