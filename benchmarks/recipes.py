@@ -30,12 +30,12 @@ def imagenet_transform(train: bool) -> Any:
     return T.Compose([*steps, T.ToTensor(), T.Normalize(MEAN, STD)])
 
 
-def timm_transform(auto_augment: str | None = None) -> Any:
+def timm_transform(auto_augment: str | None = None, size: int = 224) -> Any:
     """What timm's training script builds by default: colour jitter, unless there is a policy."""
     from timm.data import create_transform
 
     return create_transform(
-        224, is_training=True, auto_augment=auto_augment, interpolation="random"
+        size, is_training=True, auto_augment=auto_augment, interpolation="random"
     )
 
 

@@ -55,3 +55,16 @@ def clips(root: Path) -> Path:
         for frame in range(8):
             _picture(rng, clip % 3, root / str(clip % 3) / f"clip{clip}" / f"{frame}.jpg")
     return root
+
+
+def texts(root: Path) -> Path:
+    """Four shards each of made-up prose and code: 2,400 blocks of 32 bytes, and 800."""
+    rng = np.random.default_rng(0)
+    lines = {"prose": "the {} is near the {}.\n", "code": "{} = {}()\n"}
+    for (name, line), blocks in zip(lines.items(), (600, 200), strict=True):
+        (root / name).mkdir()
+        for shard in range(4):
+            pairs = rng.choice(["river", "house", "garden", "tree"], (4 * blocks, 2))
+            text = "".join(line.format(*pair) for pair in pairs)
+            (root / name / f"{shard}.txt").write_bytes(text.encode()[: 32 * blocks + 1])
+    return root

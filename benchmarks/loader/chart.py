@@ -10,16 +10,19 @@ from pathlib import Path
 
 from benchmarks.harness import Bench, Runs, median
 
-JOBS = ["imagenet", "imagenet-val", "cifar", "photos", "features", "tensors", "clips"]
+JOBS = ["imagenet", "imagenet-val", "timm", "timm-randaugment", "dino", "hugging-face"]
+JOBS += ["webdataset", "cifar", "photos", "features", "tensors", "clips", "windows", "text"]
 # kind of contender -> its label and colour
 BARS = {
     "stoker": ("stoker", "#d9480f"),
     "stock": ("torch", "#495057"),
+    "torchdata": ("torchdata", "#868e96"),
+    "spdl": ("SPDL", "#868e96"),
     "ffcv": ("FFCV", "#adb5bd"),
     "dali": ("DALI", "#adb5bd"),
     "opencv": ("OpenCV", "#adb5bd"),
 }
-TOP, LEFT, WIDTH, BAR, GAP = 52, 160, 400, 15, 12
+TOP, LEFT, WIDTH, BAR, GAP = 52, 200, 380, 15, 12
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,12 +61,12 @@ def run(bench: Bench) -> None:
             y += BAR
         y += GAP
     print(
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="660" height="{y}"',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="690" height="{y}"',
         'font-family="sans-serif" font-size="12"><rect width="100%" height="100%" fill="#fff"/>',
         '<text x="10" y="18">Samples a second, each job on its own scale.',
         "torch is at its best number of workers.</text>",
-        '<text x="10" y="35" fill="#495057">stoker and torch read the same unmodified dataset.',
-        "The others need it rewritten, and give other pixels.</text>",
+        '<text x="10" y="35" fill="#495057">FFCV, DALI and OpenCV need the dataset rewritten,',
+        "and give other pixels. The others read it unmodified.</text>",
         *shapes,
         "</svg>",
         sep="\n",

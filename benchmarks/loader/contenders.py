@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset, random_split
+from torch.utils.data import Dataset, IterableDataset, random_split
 
 from benchmarks import workloads
 from benchmarks.harness import (
@@ -29,16 +29,26 @@ KINDS = {
     "stock": ("torch.utils.data", "DataLoader"),
     "stoker": ("stoker", "DataLoader"),
     "plain": ("stoker", "DataLoader"),
+    "cached": ("stoker", "DataLoader"),
+    "auto": ("stoker", "DataLoader"),
     "baseline": ("stoker", "DataLoader"),
     "dali": ("benchmarks.loader.peers.dali", "make_loader"),
     "ffcv": ("benchmarks.loader.peers.ffcv", "make_loader"),
+    "ffcvraw": ("benchmarks.loader.peers.ffcv", "make_raw_loader"),
     "opencv": ("benchmarks.loader.peers.opencv", "make_loader"),
     "torchdata": ("torchdata.stateful_dataloader", "StatefulDataLoader"),
     "spdl": ("spdl.dataloader", "get_pytorch_dataloader"),
 }
-STOKERS = ("stoker", "plain", "baseline")
-REWRITTEN = ("dali", "ffcv", "opencv")  # They need another dataset, and give other pixels.
+STOKERS = ("stoker", "plain", "cached", "auto", "baseline")
+REWRITTEN = (
+    "dali",
+    "ffcv",
+    "ffcvraw",
+    "opencv",
+)  # They need another dataset, and give other pixels.
 STOKER_OPTIONS = {"features-slow": {"threads": 32}}
+KIND_OPTIONS = {"plain": {"speedups": False}, "cached": {"cache": "auto"}}
+LEARN_FROM_AN_EPOCH = ("cached", "auto")  # So their first one is never cut short.
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,7 @@ class Setup:
     first_epoch_seconds: float
     second_epoch_seconds: float
     baseline: Path | None  # The `src` of another checkout.
+    step_seconds: float  # Slept after each batch.
 
 
 class Repeated(Dataset):
@@ -98,11 +109,11 @@ def _loader(name: str, job: str, dataset: Any) -> Iterator[Iterable[Any]]:
     loader = factory(kind)(
         dataset,
         batch_size=workloads.JOBS[job][1],
-        shuffle=True,
-        num_workers=int(workers),
+        shuffle=not isinstance(dataset, IterableDataset),
+        num_workers="auto" if kind == "auto" else int(workers),
         collate_fn=workloads.COLLATE.get(job),
-        **(STOKER_OPTIONS.get(job, {}) if kind in STOKERS else {}),
-        **({"speedups": False} if kind == "plain" else {}),
+        **(STOKER_OPTIONS.get(job, {}) if kind in ("stoker", "baseline") else {}),
+        **KIND_OPTIONS.get(kind, {}),
     )
     try:
         yield loader
@@ -111,20 +122,25 @@ def _loader(name: str, job: str, dataset: Any) -> Iterator[Iterable[Any]]:
             loader._shmem.unlink()
 
 
-def _first_epoch(loader: Iterable[Any], seconds: float, meter: Meter) -> tuple[float, Any]:
-    """The wait for the first batch, and the last batch."""
-    start = time.perf_counter()
-    batches = iter(loader)
-    batch = next(batches)
-    touch(batch)
-    first = time.perf_counter()
-    with meter.untimed():
-        for batch in batches:
-            touch(batch)
-            if time.perf_counter() - first > seconds:
-                break
-        del batches
-    return first - start, batch
+def _epoch(
+    loader: Iterable[Any], held: list[Any], workers: int, seconds: float, step_seconds: float
+) -> tuple[int, float, float]:
+    """The count of batches, and the seconds to the first and to the last, which stays `held`.
+
+    Workers finish their batches together, so an epoch is cut short only after one from each.
+    """
+    start, count, first = time.perf_counter(), 0, 0.0
+    for batch in loader:
+        held[:] = [batch]
+        touch(batch)
+        count += 1
+        elapsed = time.perf_counter() - start
+        first = first or elapsed
+        if elapsed > seconds and not count % max(1, workers):
+            return count, first, elapsed
+        if step_seconds:
+            time.sleep(step_seconds)
+    return count, first, time.perf_counter() - start
 
 
 def measure_loader(name: str, setup: Setup, meter: Meter) -> Figures:
@@ -133,29 +149,24 @@ def measure_loader(name: str, setup: Setup, meter: Meter) -> Figures:
         _import_stoker(setup.baseline if name.startswith("baseline") else None)
     torch.manual_seed(0)
     dataset, batch_size = _dataset(setup), workloads.JOBS[setup.job][1]
+    workers, total = int(name.split("-")[1]), math.ceil(len(dataset) / batch_size)
+    limit = math.inf if name.startswith(LEARN_FROM_AN_EPOCH) else setup.first_epoch_seconds
     meter.start()
     with _loader(name, setup.job, dataset) as loader:
         # As in any training loop, the last batch is still held when the next epoch starts.
-        first_batch_1, batch = _first_epoch(loader, setup.first_epoch_seconds, meter)
+        held: list[Any] = []
+        count_1, first_1, seconds_1 = _epoch(loader, held, workers, limit, setup.step_seconds)
         _evict_job(setup)
-        count, first_batch_2, total = 0, 0.0, math.ceil(len(dataset) / batch_size)
-        start = time.perf_counter()
-        for batch in loader:
-            touch(batch)
-            count += 1
-            seconds = time.perf_counter() - start
-            first_batch_2 = first_batch_2 or seconds
-            if seconds > setup.second_epoch_seconds and count < total:
-                break
-        else:
-            seconds = time.perf_counter() - start
-            if count != total:
-                raise RuntimeError(f"{name} gave {count} batches of {total}")
+        limit = setup.second_epoch_seconds
+        count, first_2, seconds = _epoch(loader, held, workers, limit, setup.step_seconds)
+    if count != total and seconds <= limit:
+        raise RuntimeError(f"{name} gave {count} batches of {total}")
     return {
         "rate": min(count * batch_size, len(dataset)) / seconds,
+        "first_rate": len(dataset) / seconds_1 if count_1 == total else None,
         "seconds": seconds,
-        "first_batch_1": first_batch_1,
-        "first_batch_2": first_batch_2,
+        "first_batch_1": first_1,
+        "first_batch_2": first_2,
     } | ({"note": "part of an epoch"} if count < total else {})
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import itertools
 import time
 import warnings
@@ -18,6 +19,7 @@ from benchmarks.harness import (
     Bench,
     Figures,
     Meter,
+    add_jobs,
     isolated,
 )
 from benchmarks.loader.contenders import factory
@@ -37,11 +39,11 @@ class Shape(NamedTuple):
 
 SHAPES = {
     "images": Shape(8, 128, 24, 0.6, 0.012),
-    "volumes, 1 a batch": Shape(8, 1, 64, 32, 0.5),
-    "volumes, 2 a batch": Shape(8, 2, 48, 16, 0.3),
-    "clips, 5 a batch": Shape(4, 5, 32, 8, 0.1),
-    "uneven images": Shape(8, 128, 64, 0.6, 0.003, 0.03, epochs=2),
-    "uneven images, 32 workers": Shape(32, 64, 128, 0.6, 0.012, 0.03, epochs=2),
+    "volumes-1": Shape(8, 1, 64, 32, 0.5),
+    "volumes-2": Shape(8, 2, 48, 16, 0.3),
+    "clips": Shape(4, 5, 32, 8, 0.1),
+    "uneven-8": Shape(8, 128, 64, 0.6, 0.003, 0.03, epochs=2),
+    "uneven-32": Shape(32, 64, 128, 0.6, 0.012, 0.03, epochs=2),
 }
 
 
@@ -82,9 +84,14 @@ def _next_round(kind: str, shape: Shape, seeds: Iterator[int]) -> Figures:
     return isolated(partial(_measure, kind, shape, next(seeds)))
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_jobs(parser, SHAPES)
+
+
 def run(bench: Bench) -> None:
     factory("stoker")  # Imported once, before the forks.
     columns = {"busy_1": "busy in epoch 1", "busy_2": "in epoch 2", "extra_mb": "extra MB"}
-    for name, shape in SHAPES.items():
+    for name in bench.options.jobs:
+        shape = SHAPES[name]
         rounds = {k: partial(_next_round, k, shape, itertools.count()) for k in ("stock", "stoker")}
         bench.report(name, bench.interleave(rounds), columns, against="stock")

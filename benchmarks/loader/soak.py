@@ -30,6 +30,7 @@ import torch
 from torch.utils.data import Dataset
 
 import stoker
+from benchmarks import recipes, workloads
 from benchmarks.harness import (
     MB,
     Bench,
@@ -54,6 +55,12 @@ class Noisy(Dataset):
         time.sleep(0.002)
         image = torch.rand(256).repeat(self.width // 256)
         return image, index, np.random.random(), random.random()
+
+
+def _pictures() -> Dataset:
+    """Random crops and colours, so that the speedups and the cache are at work."""
+    workloads.build("imagenet")
+    return recipes.image_folder(workloads.ROOT / "imagenet", recipes.timm_transform(size=64), 96)
 
 
 def _record_process(folder: Path, _worker: int) -> None:
@@ -92,9 +99,10 @@ def _usage() -> dict[str, float]:
     return dict(zip(ALLOWANCE, figures, strict=True))
 
 
-def _loader(options: argparse.Namespace, folder: Path) -> Any:
+def _loader(options: argparse.Namespace, folder: Path, is_plain: bool = False) -> Any:
+    noisy = Noisy(96, 640 * 1024) if options.big else Noisy(256, 32 * 1024)
     return stoker.DataLoader(
-        Noisy(96, 640 * 1024) if options.big else Noisy(256, 32 * 1024),
+        _pictures() if options.pictures else noisy,
         BATCH_SIZE,
         shuffle=True,
         num_workers=options.workers,
@@ -102,6 +110,7 @@ def _loader(options: argparse.Namespace, folder: Path) -> Any:
         multiprocessing_context=options.context,
         worker_init_fn=partial(_record_process, folder),
         generator=torch.Generator().manual_seed(0),
+        cache="auto" if options.pictures and not is_plain else None,
     )
 
 
@@ -117,6 +126,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=int, default=2, help="default: 2")
     add("--context", choices=multiprocessing.get_all_start_methods(), default="fork")
     add("--persistent", action="store_true", help="use persistent workers")
+    add("--pictures", action="store_true", help="load JPEG files, with the speedups and a cache")
     add("--big", action="store_true", help="use batches that are split across workers")
 
 
@@ -128,7 +138,10 @@ def run(bench: Bench) -> int:
     logging.getLogger("stoker").setLevel(logging.ERROR)
     fork = multiprocessing.get_context("fork")
     kills, usage, wrong = fork.RawValue("i", 0), [], 0
-    with tempfile.TemporaryDirectory() as calm, _loader(options, Path(calm)) as loader:
+    with (
+        tempfile.TemporaryDirectory() as calm,
+        _loader(options, Path(calm), is_plain=True) as loader,
+    ):
         expected = list(_checksums(loader, options.epochs))
     with tempfile.TemporaryDirectory() as name, _loader(options, Path(name)) as loader:
         killer = fork.Process(target=_kill_workers, args=(Path(name), options.interval, kills))

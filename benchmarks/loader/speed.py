@@ -2,7 +2,8 @@
 
 Every measurement is a fresh process that runs two epochs and touches every page of each batch.
 Samples/s covers the whole second epoch with its start-up. A contender is KIND-WORKERS, or `limit`,
-which is bare `dataset[i]` on every core. `plain` is stoker with speedups=False.
+which is bare `dataset[i]` on every core. `plain` is stoker with speedups=False, `cached` has
+cache="auto", and `auto-0` has num_workers="auto".
 """
 
 from __future__ import annotations
@@ -32,10 +33,12 @@ CONTENDERS = {
     "imagenet-val": ON_IMAGES,
     "features-slow": ["stoker-2", "stock-32"],
     "windows": ["stoker-0", *USUAL],
+    "webdataset": ["stoker-2", "stock-2", "stock-4", "torchdata-2"],
     "documents": ["stoker-2", "stock-2"],
 }
 COLUMNS = {
     "rate": "samples/s",
+    "first_rate": "in epoch 1",
     "first_batch_1": "first batch 1, s",
     "first_batch_2": "first batch 2, s",
     "extra_mb": "extra MB",
@@ -65,8 +68,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also race another checkout's src, after `python hatch_build.py` in that checkout",
     )
     seconds = partial(add, type=float, metavar="SECONDS")
-    seconds("--first-epoch", default=10, help="end it this long after its first batch; default: 10")
+    seconds("--first-epoch", default=10, help="end it here; default: 10")
     seconds("--second-epoch", default=60, help="end it here, and rate what came; default: 60")
+    seconds("--step", default=0, help="sleep this long after each batch, as for a GPU's step")
     add("--split", action="store_true", help="load 90%% of each job through random_split")
     add("--cold", action="store_true", help="start the second epoch from a cold page cache")
     add("--times", type=int, default=1, help="visit each sample this often in an epoch")
@@ -76,6 +80,8 @@ def _can_run(name: str, job: str) -> bool:
     """Import a peer here, once, instead of in every measurement."""
     kind = name.split("-")[0]
     if kind in REWRITTEN and not job.startswith("imagenet"):
+        return False
+    if job == "webdataset" and kind in ("limit", "spdl"):  # They need an index.
         return False
     try:
         return kind in ("limit", *STOKERS) or bool(factory(kind))
@@ -101,6 +107,7 @@ def run(bench: Bench) -> None:
             options.first_epoch,
             options.second_epoch,
             options.baseline,
+            options.step,
         )
         measures = {
             name: partial(

@@ -6,6 +6,7 @@ left out at 1,000 sources, where that would be 1,000 processes.
 
 from __future__ import annotations
 
+import argparse
 import itertools
 import time
 from functools import partial
@@ -24,6 +25,7 @@ from benchmarks.harness import (
     Figures,
     Meter,
     Runs,
+    add_jobs,
     touch,
 )
 from stoker import Mix
@@ -82,11 +84,16 @@ def _race(bench: Bench, measure: Any, job: str) -> Runs:
     return bench.race({f"{n}, {name}": partial(measure, job, n, name) for n, name in cases})
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_jobs(parser, JOBS)
+
+
 def run(bench: Bench) -> None:
-    workloads.build("tensors")
+    if "tensors" in bench.options.jobs:
+        workloads.build("tensors")
     columns = {"rate": "samples/s", "workers": "workers", "step_mb": "MB a step"}
-    for job in JOBS:
+    for job in bench.options.jobs:
         bench.report(f"{job}: sources, loader", _race(bench, measure_speed, job), columns)
-    bench.report(
-        "tensors: memory", _race(bench, measure_memory, "tensors"), {"extra_mb": "extra MB"}
-    )
+    if "tensors" in bench.options.jobs:
+        runs = _race(bench, measure_memory, "tensors")
+        bench.report("tensors: memory", runs, {"extra_mb": "extra MB"})

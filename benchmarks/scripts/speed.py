@@ -1,4 +1,4 @@
-"""Five unchanged scripts, each before and after `stoker run`.
+"""Unchanged scripts, each before and after `stoker run`.
 
 The time is the whole command's, imports included. Memory is the peak of its process tree.
 """
@@ -29,6 +29,7 @@ SCRIPTS: dict[str, tuple[str | None, int, list[list[str]]]] = {
     "small_files": ("features", 90, [[], ["--threads", "8"]]),
     "ddp_video": ("clips", 90, [[]]),
     "notebook_hang": (None, 20, [[]]),
+    "train_classifier": ("imagenet", 90, [["--seeding", "worker", "--cache", "auto"]]),
 }
 
 

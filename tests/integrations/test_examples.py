@@ -30,6 +30,13 @@ def test_documents_in_lightning(tmp_path):
     assert last_loss(output) < 0.2
 
 
+def test_language_model(tmp_path):
+    output = run("language_model.py", tmp_path)
+    before, after = map(int, re.findall(r"(\d+) blocks", output))
+    assert before == 1280 and 3190 <= before + after <= 3200
+    assert last_loss(output) < 1
+
+
 @pytest.mark.slow
 def test_two_loaders(tmp_path):
     output = run("two_loaders.py", tmp_path)

@@ -17,21 +17,28 @@ from benchmarks.workloads import MEAN, ROOT, STD, is_for_training
 version("ffcv")  # An ImportError if it is not installed.
 
 
-def _converted(folder: str) -> str:
+def _converted(folder: str, mode: str) -> str:
     """FFCV encodes each picture again, always with subsampled colour, which decodes faster."""
     from ffcv.fields import IntField, RGBImageField
     from ffcv.writer import DatasetWriter
 
-    path = ROOT / "imagenet.beton"
+    path = ROOT / f"imagenet-{mode}.beton"
     if not path.exists():
         draft = path.with_suffix(".draft")
-        fields = {"image": RGBImageField("jpg", jpeg_quality=92), "label": IntField()}
+        fields = {"image": RGBImageField(mode, jpeg_quality=92), "label": IntField()}
         DatasetWriter(str(draft), fields, num_workers=2).from_indexed_dataset(ImageFolder(folder))
         draft.rename(path)
     return str(path)
 
 
-def make_loader(dataset: Any, batch_size: int, shuffle: bool, num_workers: int, **_: Any) -> Any:
+def make_raw_loader(dataset: Any, **options: Any) -> Any:
+    """From a file of decoded pixels."""
+    return make_loader(dataset, mode="raw", **options)
+
+
+def make_loader(
+    dataset: Any, batch_size: int, shuffle: bool, num_workers: int, mode: str = "jpg", **_: Any
+) -> Any:
     from ffcv.fields.decoders import (
         CenterCropRGBImageDecoder,
         IntDecoder,
@@ -46,7 +53,7 @@ def make_loader(dataset: Any, batch_size: int, shuffle: bool, num_workers: int, 
         steps = [CenterCropRGBImageDecoder((224, 224), 224 / 256)]
     normalise = NormalizeImage(255 * np.array(MEAN), 255 * np.array(STD), np.float32)
     return Loader(
-        _converted(dataset.root),
+        _converted(dataset.root, mode),
         batch_size,
         num_workers,
         order=OrderOption.RANDOM if shuffle else OrderOption.SEQUENTIAL,

@@ -1,0 +1,1 @@
+"""Benchmarks of streams, batches by tokens, and even ranks."""
