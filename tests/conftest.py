@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+from collections import Counter
 
 import pytest
 
@@ -24,3 +25,15 @@ multiprocessing.set_forkserver_preload(["torch"])
 def _lean_heap():
     """What earlier tests freed would absorb this one's leak, and slow its forks down."""
     release_free_heap()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if item.get_closest_marker("many_cases"):
+            # Along a diagonal, so that no value of a parameter with three is always left out.
+            row, column = divmod(seen[item.function], 3)
+            seen[item.function] += 1
+            if column != row % 3:
+                item.add_marker("slow")

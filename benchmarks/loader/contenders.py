@@ -36,6 +36,7 @@ KINDS = {
     "ffcv": ("benchmarks.loader.peers.ffcv", "make_loader"),
     "ffcvraw": ("benchmarks.loader.peers.ffcv", "make_raw_loader"),
     "opencv": ("benchmarks.loader.peers.opencv", "make_loader"),
+    "simd": ("benchmarks.loader.peers.pillow_simd", "measure"),
     "torchdata": ("torchdata.stateful_dataloader", "StatefulDataLoader"),
     "spdl": ("spdl.dataloader", "get_pytorch_dataloader"),
 }

@@ -11,11 +11,12 @@ from __future__ import annotations
 import argparse
 import re
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from benchmarks import workloads
-from benchmarks.harness import Bench, add_jobs
+from benchmarks.harness import Bench, Figures, add_jobs
 from benchmarks.loader.contenders import (
     KINDS,
     REWRITTEN,
@@ -27,7 +28,7 @@ from benchmarks.loader.contenders import (
 )
 
 USUAL = ["stoker-2", "stock-0", "stock-2", "stock-4", "torchdata-2", "spdl-2", "limit"]
-ON_IMAGES = [*USUAL, "plain-2", *(f"{kind}-2" for kind in REWRITTEN)]
+ON_IMAGES = [*USUAL, "plain-2", "simd-2", *(f"{kind}-2" for kind in REWRITTEN)]
 CONTENDERS = {
     "imagenet": ON_IMAGES,
     "imagenet-val": ON_IMAGES,
@@ -90,6 +91,12 @@ def _can_run(name: str, job: str) -> bool:
         return False
 
 
+def _measurer(name: str) -> Callable[..., Figures]:
+    if name == "limit":
+        return measure_limit
+    return partial(factory("simd") if name.startswith("simd") else measure_loader, name)
+
+
 def run(bench: Bench) -> None:
     options = bench.options
     if not options.baseline and any(name.startswith("baseline") for name in options.only or ()):
@@ -109,10 +116,5 @@ def run(bench: Bench) -> None:
             options.baseline,
             options.step,
         )
-        measures = {
-            name: partial(
-                measure_limit if name == "limit" else partial(measure_loader, name), setup
-            )
-            for name in names
-        }
+        measures = {name: partial(_measurer(name), setup) for name in names}
         bench.report(job, bench.race(measures), COLUMNS, against="stock")

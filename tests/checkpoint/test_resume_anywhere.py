@@ -63,6 +63,7 @@ def check(make, make_again, count, seed):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.many_cases
 def test_without_workers(kind):
     steps = check(KINDS[kind], KINDS[kind], 12 * EFFORT, kind)
     kit.seed_all(0)
@@ -70,6 +71,7 @@ def test_without_workers(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.many_cases
 def test_with_workers(kind):
     make = KINDS[kind]
     again = random.Random(kind).choice([1, 1, 3]) if kind in FLEXIBLE else 2

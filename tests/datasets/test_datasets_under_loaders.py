@@ -47,6 +47,7 @@ def epochs(loader_class, dataset, **options):
 
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.many_cases
 def test_batches_equal_those_of_the_stock_loader(kind, setting, tmp_path):
     dataset = make(kind, tmp_path)
     part, _ = random_split(dataset, [0.8, 0.2], torch.Generator().manual_seed(0))

@@ -108,6 +108,7 @@ def test_loaders_that_make_torchs_iterator_themselves_are_seen():
     def as_fastai_does():
         stand_in = SimpleNamespace(**vars(DataLoader(Waits(160), 8)))
         stand_in._auto_collation, stand_in._index_sampler = True, stand_in.batch_sampler
+        stand_in.multiprocessing_context = None
         vars(loader := type("StandIn", (), {})()).update(vars(stand_in))
         list(torch.utils.data.dataloader._SingleProcessDataLoaderIter(loader))
 

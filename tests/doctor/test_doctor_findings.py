@@ -61,6 +61,7 @@ def on_both_loaders(monkeypatch):
 
 
 @pytest.mark.parametrize("name", EVIDENCE)
+@pytest.mark.many_cases
 def test_a_fault_gives_its_one_finding(on_both_loaders, name):
     reports = on_both_loaders(name, faulty=True)
     if name in CURED_BY_STOKER:

@@ -186,7 +186,9 @@ def test_hours_of_trace_take_no_more_room_than_minutes(tmp_path):
         loading |= {"cores": 2, "memo": None}
         trace.send(folder, "fetch", common | loading)
         rounds = [[[step, step + 1], 1, 1]]
-        trace.send(folder, "loop", common | {"totals": {}, "loaders": {}, "rounds": rounds})
+        trace.send(
+            folder, "loop", common | {"totals": {}, "loaders": {}, "paths": {}, "rounds": rounds}
+        )
         for message in trace.receive(folder):
             run.fold(message)
         if step % 20 == 0:

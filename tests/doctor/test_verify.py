@@ -96,6 +96,7 @@ for batch in train:
 
 
 @pytest.mark.parametrize(("arguments", "status"), [((), 0), (("unseeded",), 1)])
+@pytest.mark.many_cases
 def test_the_command_covers_each_loader_and_stops_the_script(tmp_path, arguments, status):
     (tmp_path / "train.py").write_text(SCRIPT)
     done = python("-m", "stoker", "verify", "train.py", *arguments, cwd=tmp_path)

@@ -84,6 +84,7 @@ def test_ways_to_write_a_budget(load, memory):
     assert rows(load(Numbers(), memory=memory)) == list(range(32))
 
 
+@pytest.mark.slow
 def test_shared_memory_is_reused_across_epochs_and_freed_by_close(load):
     def shared():
         return proportional_bytes("Pss_Shmem", [os.getpid(), *descendants()])

@@ -81,6 +81,7 @@ def epochs(loader, count=1):
 
 @also_without_any_fork
 @pytest.mark.parametrize("width", [4, 5 * MB // 8], ids=["whole", "split"])
+@pytest.mark.many_cases
 def test_a_death_changes_nothing_but_the_log(load, reports, tmp_path, width):
     loader = load(Mortal(tmp_path, [9], 16, width), shuffle=True)
     assert_same(epochs(loader), epochs(load(Mortal(tmp_path, [], 16, width), shuffle=True)))
@@ -97,6 +98,7 @@ def test_every_kind_of_death(load, tmp_path, how):
 
 @both_platforms
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.many_cases
 def test_random_deaths_in_random_jobs(load, tmp_path, seed):
     rng = random.Random(seed)
     length = rng.choice([10, 60, 600])

@@ -90,6 +90,7 @@ def test_a_timeout_does_not_count_the_trainers_pauses(load):
 
 
 @also_without_any_fork
+@pytest.mark.many_cases
 def test_a_stall_is_reported_once_and_the_sample_is_not_killed(
     load, reports, monkeypatch, tmp_path
 ):

@@ -87,6 +87,7 @@ def warnings_from(data, in_worker=True, step=lambda: None):
         (store_page, 200_000, 'dataset.rows[*]["page"].'),
     ],
 )
+@pytest.mark.many_cases
 def test_a_leak_is_named_once(keep, rows, named, in_worker):
     (text,) = warnings_from(Keeping(keep, rows), in_worker)
     assert named in text

@@ -1,6 +1,7 @@
 """What the loader says of a leak that it recycles, of copied pages, and of a debugger."""
 
 import bdb
+import re
 import sys
 import time
 
@@ -31,7 +32,7 @@ class Leaks:
 def test_a_leak_is_named_even_if_workers_are_recycled_early(reports):
     loader = stoker.DataLoader(Leaks(160), 4, num_workers=4, memory="400MB")
     assert torch.cat(list(loader)).tolist() == list(range(160))
-    assert reports.said("is recycled") and reports.said('dataset.rows[*]["image"]')
+    assert reports.said("is recycled") and reports.said(re.escape('dataset.rows[*]["image"]'))
 
 
 def test_with_no_workers_the_budget_cannot_hold():

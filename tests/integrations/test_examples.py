@@ -30,6 +30,7 @@ def test_documents_in_lightning(tmp_path):
     assert last_loss(output) < 0.2
 
 
+@pytest.mark.slow
 def test_language_model(tmp_path):
     output = run("language_model.py", tmp_path)
     before, after = map(int, re.findall(r"(\d+) blocks", output))

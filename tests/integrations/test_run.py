@@ -47,6 +47,7 @@ def test_flags_reach_every_rank_and_all_else_passes_through(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_command_that_starts_ranks(tmp_path):
     (tmp_path / "train.py").write_text(ENGINE)
     ranks = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

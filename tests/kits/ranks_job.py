@@ -23,7 +23,8 @@ def sharded(dataset, batch_size=4, shuffle=False, **options):
 
 
 def gathered(loader):
-    return loader.gather(kit.flat(loader))
+    with torch.no_grad():  # An evaluation, in which ranks may have unequal numbers of batches.
+        return loader.gather(kit.flat(loader))
 
 
 def from_all(value):

@@ -77,6 +77,7 @@ def train(loader_class, seed):
 
 
 @pytest.mark.parametrize("seed", range(49))
+@pytest.mark.many_cases
 def test_batches_and_the_trainers_draws_equal_stocks(seed):
     assert_same(train(stoker.DataLoader, seed), train(Stock, seed))
 

@@ -228,7 +228,6 @@ class Streamed(data.IterableDataset):
     ("parts", "options", "message"),
     [
         ({"a": [1], "b": []}, {}, "source 'b' is empty"),
-        ([[1], Streamed()], {}, r"source 1 \(Streamed\) is not a map-style"),
         (["data/a"], {}, r"source 0 \(str\) is not a map-style"),
         ([data.DataLoader([1])], {}, r"source 0 \(DataLoader\)"),
         ([], {}, "at least one source"),

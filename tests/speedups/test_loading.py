@@ -124,6 +124,7 @@ def test_the_variable_turns_them_off(load, folder, monkeypatch):
     assert assert_as_stock(load(image_folder(folder))) == {}
 
 
+@pytest.mark.slow
 def test_stoker_run_has_them_unless_told_otherwise(tmp_path):
     np.save(tmp_path / "array.npy", np.arange(3))
     (tmp_path / "train.py").write_text(

@@ -87,6 +87,7 @@ def install_and_load(sources, folder, **variables):
         return wheel.name, archive.namelist(), done
 
 
+@pytest.mark.slow
 def test_a_wheel_from_the_sdist_has_the_core(sources, tmp_path):
     name, files, done = install_and_load(sources, tmp_path, CC="a-compiler-that-is-gone")
     assert "-py3-none-linux_" in name and files.count(CORE) == 1

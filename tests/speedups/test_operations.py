@@ -91,6 +91,7 @@ def test_chains_of_operations(kernels):
 
 
 @pytest.mark.parametrize("red", range(0, 256, 64))
+@pytest.mark.many_cases
 def test_the_hue_of_every_colour(red, kernels):
     colours = np.arange(red << 16, red + 64 << 16, dtype="<u4").view(np.uint8)
     colours = colours.reshape(2048, 2048, 4)[:, :, 2::-1].copy()

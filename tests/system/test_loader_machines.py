@@ -86,6 +86,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch, but no GPU")
+@pytest.mark.slow
 def test_spawned_workers_can_use_cuda_after_the_script_asked_for_it(tmp_path):
     (tmp_path / "train.py").write_text(ASKS_FOR_CUDA)
     python(tmp_path / "train.py")

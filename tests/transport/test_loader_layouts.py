@@ -41,6 +41,7 @@ def random_maker(rng, odd_indices, size, depth=2):
 
 
 @pytest.mark.parametrize(("size", "seeds"), [(6, 50), (20_000, 15), (MB // 2, 6)])
+@pytest.mark.many_cases
 def test_random_layouts_collate_as_stock_does(load, size, seeds):
     for seed in range(seeds):
         rng = random.Random(f"{size} {seed}")

@@ -32,6 +32,7 @@ def run(loader, steps=(None, 2, 0, None)):
 @pytest.mark.parametrize(
     "options", [{}, {"persistent_workers": True}, {"collate_fn": noisy_collate, "num_workers": 3}]
 )
+@pytest.mark.many_cases
 def test_whole_and_broken_off_epochs(load, options):
     options = {"num_workers": 2, "batch_size": 4, "shuffle": True} | options
     stock = torch.utils.data.DataLoader(Calls(draws, 99), multiprocessing_context="fork", **options)

@@ -49,7 +49,7 @@ def doctor(loader: DataLoader[Any] | Zip) -> Report:
     run = Run("stoker.doctor(loader)", has_step=False)
     with tempfile.TemporaryDirectory(prefix="stoker-doctor-", ignore_cleanup_errors=True) as folder:
         trace.prepare(folder)
-        watcher = _Watcher(run, folder)
+        watcher = _WatchThread(run, folder)
         parts = loader._loaders if isinstance(loader, Zip) else [loader]
         with _same_draws_afterwards(parts), watcher.watching(), patches.activated(folder, *parts):
             try:
@@ -81,7 +81,7 @@ def _twin(original: Any, folder: str, in_zip: bool = False) -> Any:
     return loader
 
 
-def _read(original: Any, watcher: "_Watcher") -> None:
+def _read(original: Any, watcher: "_WatchThread") -> None:
     loader = _twin(original, watcher.folder)
     deadline, batches = time.monotonic() + SECONDS, 0
     try:
@@ -104,7 +104,7 @@ def _read(original: Any, watcher: "_Watcher") -> None:
             torch_private.take_persistent_iterator(loader)
 
 
-class _Watcher:
+class _WatchThread:
     """Watches from a second thread, since the first may hang."""
 
     def __init__(self, run: Run, folder: str) -> None:

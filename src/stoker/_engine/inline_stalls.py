@@ -24,7 +24,7 @@ _DEBUGGERS = "bdb", "pdb", "pydevd", "_pydevd_bundle"
 _LOADING = {
     one.__code__ for one in (MapSource._extend, MapSource.samples, MapSource._get_in_thread)
 }
-_READING = {one.__code__ for one in (StreamSource.fetch, StreamSource._read)}
+_READING = {one.__code__ for one in (StreamSource._take, StreamSource._read)}
 
 
 class InlineStalls:

@@ -143,7 +143,7 @@ class ZipIterator:
             self.begin(progress)
             return next(self)
         items = [self._step[number] for number in range(len(self._loaders))]
-        failed = next((item for item in items if isinstance(item, _Failed)), None)
+        failed = next((item for item in items if isinstance(item, _FailedBatch)), None)
         step = dict(zip(self._names, items, strict=True)) if self._keyed else items
         # Nothing is called from here on, so Ctrl-C cannot come between counting and returning.
         self._step, self._may_be_over = {}, False
@@ -196,7 +196,7 @@ class ZipIterator:
             if position is None or position.delivered == delivered:
                 raise
             # Its batch is used up, so the others' are too, and the loaders stay in step.
-            self._step[number] = _Failed([error])
+            self._step[number] = _FailedBatch([error])
         return self._step[number]
 
     def _release(self) -> None:
@@ -217,7 +217,7 @@ class ZipIterator:
 
 
 @dataclasses.dataclass
-class _Failed:
+class _FailedBatch:
     """A stand-in for a batch that raised."""
 
     errors: list[Exception]  # Popped to be raised, so that no frame keeps the exception alive.

@@ -57,7 +57,7 @@ def _arrive(*settings: Any) -> _Collate:
     return _Collate(*settings)
 
 
-class _Account:
+class _IteratorCounts:
     """The counts of one of torch's iterators."""
 
     def __init__(self, loader_state: LoaderState) -> None:
@@ -115,7 +115,7 @@ def attach(iterator: Any, loader: Any) -> None:
     session.prepare(speedups, cache)
     loader_state.stats._begin_epoch()
     summary.follow(loader, loader.num_workers, chosen)
-    account = iterator._stoker_account = _Account(loader_state)
+    account = iterator._stoker_account = _IteratorCounts(loader_state)
     torch_private.swap_collate_fn(
         iterator, lambda function: _Collate(function, speedups, cache, account.outbox)
     )

@@ -56,6 +56,7 @@ def run_script(tmp_path, text):
     return result, (tmp_path / "train.py.runs").stat().st_size
 
 
+@pytest.mark.slow
 def test_a_guarded_script_is_imported_once_and_its_settings_hold(tmp_path):
     result, runs = run_script(
         tmp_path,

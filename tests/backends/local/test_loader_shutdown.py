@@ -156,6 +156,7 @@ def test_an_interrupted_wait_can_be_taken_up_again(load, tmp_path):
 
 
 @everywhere
+@pytest.mark.many_cases
 def test_abandoned_iterators_leave_nothing(load):
     def usage():
         return len(descendants()), threading.active_count(), psutil.Process().num_fds()
@@ -209,6 +210,7 @@ def test_a_loader_used_in_the_parent_works_in_a_forked_child_at_the_same_time(lo
 
 
 @each_kind_of_start
+@pytest.mark.many_cases
 def test_a_loader_works_inside_a_daemon_process(load):
     def sweep_trial():
         assert rows(load(Numbers())) == list(range(32))

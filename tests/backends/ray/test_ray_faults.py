@@ -79,6 +79,7 @@ def hidden_folder(tmp_path):
 
 
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.slow
 def test_a_path_that_a_node_cannot_see(load, reports, hidden_folder, on_error):
     loader = load(Files(hidden_folder), on_error=on_error)
     with pytest.raises(stoker.StokerError, match=rf"Ray node \w+ .* cannot see {hidden_folder}/0"):

@@ -42,6 +42,7 @@ def run(loader, epochs=2):
 
 @pytest.mark.parametrize("width", [4, 50_000], ids=["small", "large"])
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.many_cases
 def test_batches_order_and_draws_equal_the_local_ones(load, width, persistent):
     options = {"shuffle": True, "persistent_workers": persistent}
     ours, local = (load(Draws(30, width), backend=b, **options) for b in ("ray", "local"))

@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.slow]
 
 
 TWO = {"workers": [2]}

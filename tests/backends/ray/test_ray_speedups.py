@@ -9,6 +9,7 @@ from speedups_data import IMAGE_PATHS, Stream, assert_as_stock, image_folder  # 
 from speedups_kit import write_folder  # noqa: E402
 
 
+@pytest.mark.slow
 def test_pictures_have_stocks_bits_and_draws(load, tmp_path):
     write_folder(tmp_path, 16)
     taken = assert_as_stock(load(image_folder(tmp_path)))

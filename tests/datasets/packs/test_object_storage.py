@@ -80,6 +80,7 @@ def test_each_shard_is_downloaded_once_for_all_workers_and_runs(relay):
     assert list(relay.downloads.values()) == [1] * SHARDS
 
 
+@pytest.mark.slow
 def test_the_next_shards_are_fetched_ahead(relay):
     stoker.Packed(URL)[0]
     settle()
@@ -115,6 +116,7 @@ def test_failed_downloads_are_tried_again(relay, monkeypatch):
     assert not relay.faults
 
 
+@pytest.mark.slow
 def test_a_shard_that_stays_corrupt_is_named_and_not_kept(relay, tmp_path):
     relay.faults += ["flip"] * 20
     with pytest.raises(stoker.StokerError, match=f"{URL}/shard-00011.arrow is corrupt"):

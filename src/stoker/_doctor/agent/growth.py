@@ -85,7 +85,7 @@ class GrowthMeter:
         path = self._suspect["path"]
         self._traced = path and general(path)
         if self._places.get(self._traced) is None and len(self._places) < 8:
-            self.tracer = StoreTracer(self._roots, path)
+            self.tracer = StoreTracer(self._roots, path, 0 if path else rate / 2)
             self.tracer.start()
 
     def _is_loading_to_blame(self, rate: float) -> bool:

@@ -137,8 +137,9 @@ class StoreTracer:
 
     _SECONDS = 0.15
 
-    def __init__(self, roots: Mapping[str, Any], path: Path | None) -> None:
-        self._path = path
+    def __init__(self, roots: Mapping[str, Any], path: Path | None, least_gain: float = 0) -> None:
+        """A line must add more than `least_gain` to count, in bytes where there is no `path`."""
+        self._path, self._least_gain = path, least_gain
         nodes = walk(roots, budget=30_000, share=256, others=user_globals()) if path else ()
         wanted = general(path or ())
         found = [node for node in nodes if general(node.path) in (wanted, wanted[:-1])]
@@ -165,7 +166,7 @@ class StoreTracer:
     def finish(self, roots: Mapping[str, Any]) -> Place | None:
         if self._end:
             sys.settrace(None)
-        grew = [place for place, gain in self._gains.most_common(1) if gain > 0]
+        grew = [place for place, gain in self._gains.most_common(1) if gain > self._least_gain]
         if self._cached or grew or not self._path:
             return self._cached or next(iter(grew), None)
         codes = [*self._codes, *_own_code(node.value for node in walk(roots, budget=1000, share=3))]

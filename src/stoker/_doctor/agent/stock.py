@@ -48,7 +48,7 @@ class _Dataset:
         return self._dataset[key]
 
 
-class _Stream:
+class _MeteredStream:
     """A stand-in for a stream's iterator, which shows each item to a meter."""
 
     def __init__(self, items: Iterator[Any], meter: Meter) -> None:
@@ -119,7 +119,7 @@ def _fetch_in_detail(original: Any, fetcher: Any, keys: Any, meter: Meter) -> An
     name = "dataset_iter" if meter.is_stream else "dataset"
     source, collate_fn = fields[name], fields["collate_fn"]
     batch = (keys if type(keys) in (list, tuple) else ()) if fetcher.auto_collation else (keys,)
-    fields[name] = _Stream(source, meter) if meter.is_stream else _Dataset(source, meter)
+    fields[name] = _MeteredStream(source, meter) if meter.is_stream else _Dataset(source, meter)
     fields["collate_fn"] = collate
     meter.begin(() if meter.is_stream else batch, original.__code__)
     try:
