@@ -216,14 +216,6 @@ def test_a_share_that_rounds_to_nothing_is_said():
         Mix({"common": range(9), "rare": [1]}, [1000, 1])
 
 
-class Streamed(data.IterableDataset):
-    def __iter__(self):
-        yield 1
-
-    def __len__(self):
-        return 1
-
-
 @pytest.mark.parametrize(
     ("parts", "options", "message"),
     [

@@ -132,7 +132,7 @@ class Supervisor:
             notices.once(way, f"{text}, and so was its replacement. Workers now start {way}. {fix}")
 
     def check_stalls(self, processes: Iterable[int], waited: float, notices: Notices) -> bool:
-        """Count `waited` seconds against workers that have not moved; true if a sample is reported."""
+        """Count `waited` seconds against workers that have not moved; true if a sample stalls."""
         for process in processes:
             activity = self._pool.activity(process)
             before, seconds = self._unchanged.get(process, (None, 0.0))

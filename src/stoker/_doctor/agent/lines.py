@@ -14,7 +14,7 @@ from stoker._doctor.agent.places import Place, caller, definition, is_own, own_f
 from stoker._inspect.footprint import user_globals
 from stoker._inspect.objects import attributes
 from stoker._inspect.walk import ANY, Path, walk
-from stoker._system.memory import anonymous_bytes
+from stoker._system.memory import anonymous_bytes, release_free_heap
 
 _STORING_METHODS = {"append", "appendleft", "extend", "add", "insert", "setdefault", "update"}
 _LOADING = "__getitem__", "__getitems__", "__iter__", "__next__"
@@ -160,6 +160,8 @@ class StoreTracer:
 
     def start(self) -> None:
         if sys.gettrace() is None:  # A debugger or a coverage tool comes first.
+            if self._path is None:
+                release_free_heap()  # Or the leak would fill what the last look has left free.
             self._end, self._size = time.thread_time() + self._SECONDS, self._measure()
             sys.settrace(self._on_call)
 
