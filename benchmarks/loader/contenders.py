@@ -156,7 +156,10 @@ def measure_loader(name: str, setup: Setup, meter: Meter) -> Figures:
     with _loader(name, setup.job, dataset) as loader:
         # As in any training loop, the last batch is still held when the next epoch starts.
         held: list[Any] = []
-        count_1, first_1, seconds_1 = _epoch(loader, held, workers, limit, setup.step_seconds)
+        with meter.untimed() if limit < math.inf else contextlib.nullcontext():
+            _, first_1, seconds_1 = _epoch(loader, held, workers, limit, setup.step_seconds)
+        if name.startswith("torchdata"):  # Or the second epoch would pay for stopping the first.
+            loader._iterator = None
         _evict_job(setup)
         limit = setup.second_epoch_seconds
         count, first_2, seconds = _epoch(loader, held, workers, limit, setup.step_seconds)
@@ -164,7 +167,7 @@ def measure_loader(name: str, setup: Setup, meter: Meter) -> Figures:
         raise RuntimeError(f"{name} gave {count} batches of {total}")
     return {
         "rate": min(count * batch_size, len(dataset)) / seconds,
-        "first_rate": len(dataset) / seconds_1 if count_1 == total else None,
+        "first_rate": len(dataset) / seconds_1 if limit == math.inf else None,
         "seconds": seconds,
         "first_batch_1": first_1,
         "first_batch_2": first_2,

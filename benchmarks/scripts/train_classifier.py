@@ -13,12 +13,12 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     dataset = recipes.image_folder(workloads.ROOT / "imagenet", recipes.imagenet_transform(True))
-    dataset.samples = dataset.samples[::3]
+    dataset.samples = dataset.samples[::6]
     layers = nn.Conv2d(3, 16, 8, 8), nn.ReLU(), nn.Conv2d(16, 32, 3, 2), nn.ReLU()
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 16))
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
     loader = DataLoader(dataset, batch_size=64, shuffle=True, num_workers=2)
-    for _ in range(4):
+    for _ in range(3):
         for images, labels in loader:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images), labels).backward()
