@@ -8,7 +8,9 @@ import math
 from stoker._engine.stats import Rates
 
 _LEAST_BATCHES = 8  # A shorter pass says little.
-_WORTH_A_TRIAL = 1.5  # Of none: workers' times include sending, and sharing the cores.
+# No workers are tried if their time was at most so many times the loop's wait. That time includes
+# sending batches and copying the parent's pages, which is much of it where batches are quick.
+_WORTH_A_TRIAL, _WORTH_A_TRIAL_IF_QUICK, _QUICK_SECONDS = 1.5, 3.0, 0.008
 _NOTABLE_WAIT, _NOTABLY_BLOCKED = 0.1, 0.3
 _MOST_WORKERS = 32
 _REPEATED_AT = (4, 16, 64, 256)  # Epochs that measure the usual count again. The first was cold.
@@ -53,4 +55,6 @@ def _trial(usual: int, last: Rates, loading_seconds: float, blocked_share: float
     if last.wait_share > _NOTABLE_WAIT and blocked_share > _NOTABLY_BLOCKED:
         fills_the_cores = usual / max(1e-3, 1 - blocked_share)
         return max(usual, min(_MOST_WORKERS, 1 << math.ceil(math.log2(fills_the_cores))))
-    return 0 if loading_seconds < _WORTH_A_TRIAL * last.wait_seconds else None
+    is_quick = loading_seconds < _QUICK_SECONDS * last.batches
+    limit = _WORTH_A_TRIAL_IF_QUICK if is_quick else _WORTH_A_TRIAL
+    return 0 if loading_seconds < limit * last.wait_seconds else None

@@ -143,7 +143,7 @@ class MapSource(BatchSource):
         except Exception:  # Collating it says what is wrong.
             return Sized(task.id)
         stopped = nbytes >= task.large
-        if stopped and task.batch and self.stacks_rows:
+        if stopped and task.batch and self.stacks_rows and task.size > 1:
             sample = snapshot(sample)  # Rows of earlier batches are loaded here before its own.
         return Sized(task.id, max(nbytes, 1), layout.divisible, stopped, computes)
 

@@ -113,6 +113,8 @@ class WorkerLoop:
             sized = worker.probe(task)
             self._connection.send(sized)
             if sized.stopped:
+                if not is_worth_keeping(sized.nbytes, task.size, 1, time.perf_counter() - started):
+                    release_free_heap()
                 for observer in events.observers:
                     observer.on_task_end()
                 return
