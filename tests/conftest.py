@@ -27,10 +27,16 @@ def _lean_heap():
     release_free_heap()
 
 
+# Each of these starts a cluster or a server of its own. A "nofork" worker is a new interpreter.
+SLOW_FILES = ("test_ray_faults.py", "test_object_storage.py")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     seen = Counter()
     for item in items:
+        if "nofork" in item.name or item.path.name in SLOW_FILES:
+            item.add_marker("slow")
         if item.get_closest_marker("many_cases"):
             # Along a diagonal, so that no value of a parameter with three is always left out.
             row, column = divmod(seen[item.function], 3)

@@ -21,6 +21,7 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.many_cases
 def test_a_pages_samples_run(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(samples(page)), "utf-8")
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)

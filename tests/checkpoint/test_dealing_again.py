@@ -44,6 +44,7 @@ def test_a_jump_into_a_long_epoch_lands_where_torchs_sampler_would_be():
 
 
 @pytest.mark.parametrize("seed", range(45))
+@pytest.mark.many_cases
 def test_any_ranks_state_serves_any_world_size_again_and_again(seed):
     rng = random.Random(seed)
     parts = [range(7), range(100, 180), range(200, 220)]

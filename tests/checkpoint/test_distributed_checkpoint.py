@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings(
 @pytest.mark.parametrize(
     "kind", ["shuffled", "generator", "distributed", "own state", "saving iterator", "zip, cycling"]
 )
+@pytest.mark.many_cases
 def test_a_loader_resumes_whether_it_is_new_or_in_use(kind, steps, tmp_path):
     kit.seed_all(0)
     batches = iter(loader := KINDS[kind]())

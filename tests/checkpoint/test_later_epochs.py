@@ -55,6 +55,7 @@ def check(make, seen=whole_numbers, restores=None, **options):
 @pytest.mark.parametrize(
     "kind", ["shuffled", "weighted sampler", "eager sampler", "batch_sizes", "zip, cycling"]
 )
+@pytest.mark.many_cases
 def test_orders(kind, restores):
     check(KINDS[kind], restores=restores)
 

@@ -79,6 +79,7 @@ def test_with_workers(kind):
 
 
 @pytest.mark.parametrize("kind", PERSISTENT)
+@pytest.mark.many_cases
 def test_with_persistent_workers(kind):
     def make():
         return KINDS[kind](num_workers=2, persistent_workers=True)

@@ -76,6 +76,7 @@ def test_a_loaded_state_is_the_state_until_a_batch_comes():
 @pytest.mark.filterwarnings("ignore:.*is replayed from")
 @WORKERS
 @pytest.mark.parametrize("kind", [Numbers, kit.Stream, kit.SavingStream, kit.ReaderStream])
+@pytest.mark.many_cases
 def test_a_job_that_is_stopped_after_every_batch_still_gets_through(kind, workers):
     def make():
         return DataLoader(kind(12), 3, num_workers=workers)

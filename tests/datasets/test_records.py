@@ -103,6 +103,7 @@ class Scan(Dataset):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory accounts")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_a_worker_shares_the_memory(method):
     records = stoker.Records((n, "x" * 300) for n in range(200_000))
     loader = DataLoader(Scan(records), None, num_workers=1, multiprocessing_context=method)

@@ -146,6 +146,7 @@ def test_a_bounded_cache_is_no_leak():
 
 
 @pytest.mark.parametrize("side", [64, 2000])
+@pytest.mark.slow
 def test_each_transform_is_timed_and_oversized_images_are_found(tmp_path, side):
     torchvision = pytest.importorskip("torchvision")
     (tmp_path / "one").mkdir()
@@ -240,6 +241,7 @@ RANKS = """
 """
 
 
+@pytest.mark.slow
 def test_ranks_with_the_same_samples_and_unequal_batches(tmp_path):
     doctor = Command(tmp_path)
     result = doctor.run(doctor.write("ranks.py", RANKS))

@@ -139,6 +139,7 @@ def test_a_terminal_shows_progress_and_ctrl_c_reports(doctor):
     assert b"\x1b[1mstoker doctor: " in shown and b"The run was interrupted." in shown
 
 
+@pytest.mark.slow
 def test_a_script_that_fails_keeps_its_status_and_leaves_no_command_of_a_worker(doctor):
     source = "list(DataLoader(Slow(hangs_at=1), num_workers=1, timeout=4))"
     result = doctor.run(doctor.write("train.py", DATA + source))
@@ -147,6 +148,7 @@ def test_a_script_that_fails_keeps_its_status_and_leaves_no_command_of_a_worker(
     assert result.found["stuck-worker"]["line"] == HANGING_LINE
 
 
+@pytest.mark.slow
 def test_a_hang_outside_the_loader_names_its_line(doctor, monkeypatch, capfd):
     doctor.write("train.py", DATA + "list(DataLoader(Slow(2)))\ntime.sleep(300)")
     monkeypatch.setattr(command, "_IDLE_HANG", 3)

@@ -96,6 +96,7 @@ class Waiting(cases.Items):
 
 
 @pytest.mark.parametrize(("engine", "workers"), [("stock", 0), ("stoker", 1)])
+@pytest.mark.slow
 def test_it_comes_back_from_a_hang(engine, workers):
     started = time.monotonic()
     report = stoker.doctor(LOADERS[engine](Waiting(), num_workers=workers))

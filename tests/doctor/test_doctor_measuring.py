@@ -164,6 +164,7 @@ class Deadlocks(cases.Items):
             return index
 
 
+@pytest.mark.slow
 def test_a_stuck_worker_that_stoker_replaces_is_reported():
     def job():
         with pytest.raises(stoker.StokerError):

@@ -53,6 +53,7 @@ def in_browser(browser, folder, width):
     return json.loads(html.unescape(re.search("<output>(.*)</output>", dump, re.DOTALL)[1]))
 
 
+@pytest.mark.slow
 def test_text_json_and_page_say_the_same(tmp_path):
     doctor = Command(tmp_path)
     result = doctor.run("--seconds", "5", "--html", "report.html", doctor.write(NAME, SCRIPT))

@@ -56,6 +56,7 @@ def rest_from(make, state):
 
 @pytest.mark.parametrize("before", [0, 1, 3], ids=["first", "second", "last"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.many_cases
 def test_at_every_call_without_workers(kind, before):
     make = KINDS[kind]
     for call in range(2, 10_000, 1 if before else 7):
@@ -76,6 +77,7 @@ def test_at_every_call_without_workers(kind, before):
 
 @pytest.mark.parametrize("before", [1, 2], ids=["midway", "as a loader restarts"])
 @pytest.mark.parametrize("stream", [kit.Stream, kit.SavingStream])
+@pytest.mark.many_cases
 def test_at_every_call_of_a_zip_with_a_stream(stream, before):
     def make():
         return Zip([DataLoader(stream(4), 2), KINDS["map"]()], mode="cycle")

@@ -54,6 +54,7 @@ def most_samples_ahead(loader, tally):
 
 @under("fork", "portable", "spawn")
 @pytest.mark.parametrize("kind", ["whole", "split", "custom collate", "stream"])
+@pytest.mark.many_cases
 def test_batches_in_flight_stay_inside_the_budget(load, tally, kind):
     sample_bytes = (5 if kind == "split" else 3) * MB
     dataset = Tallied(tally, 64, sample_bytes)
@@ -68,6 +69,7 @@ def test_batches_in_flight_stay_inside_the_budget(load, tally, kind):
 
 
 @everywhere
+@pytest.mark.many_cases
 def test_a_budget_below_one_batch_warns_and_runs_one_batch_at_a_time(load, reports, tally):
     loader = load(Tallied(tally, 32, MB), memory="1MB")
     batches = iter(loader)
@@ -135,6 +137,7 @@ class Stragglers(Numbers):
 
 
 @pytest.mark.parametrize(("budget", "least", "most"), [(100, 3, 6), (2, 1, 2)])
+@pytest.mark.slow
 def test_more_batches_are_in_flight_when_sample_times_vary(load, reports, budget, least, most):
     loader = load(Stragglers(96, 5 * MB // 8), memory=budget * 20 * MB + MB)
     assert rows(batch[:, ::512] for batch in loader) == list(range(96))

@@ -90,6 +90,7 @@ def test_a_death_changes_nothing_but_the_log(load, reports, tmp_path, width):
 
 
 @pytest.mark.parametrize("how", ["segfault", "abort", "_exit", "clean exit"])
+@pytest.mark.many_cases
 def test_every_kind_of_death(load, tmp_path, how):
     loader = load(Mortal(tmp_path, [0, 31], how=how))
     assert_same(epochs(loader), epochs(load(Mortal(tmp_path))))
@@ -145,6 +146,7 @@ def test_occasional_deaths_never_add_up_to_a_failure(load, tmp_path):
 
 
 @everywhere
+@pytest.mark.many_cases
 def test_a_sample_that_keeps_killing_workers_is_named(load, tally):
     def sample(index):
         return crash("segfault") if tally.add(index) == CULPRIT else index
@@ -160,6 +162,7 @@ def test_a_sample_that_keeps_killing_workers_is_named(load, tally):
 
 @pytest.mark.parametrize("where", ["__getitem__", "collate_fn", "worker_init_fn", "stream"])
 @pytest.mark.parametrize("how", ["segfault", "sys.exit"])
+@pytest.mark.many_cases
 def test_restarts_are_bounded_wherever_workers_always_die(load, where, how):
     class Stream(IterableDataset):
         def __iter__(self):

@@ -24,6 +24,7 @@ class Items(IterableDataset):
         (Items, {}, "reading item 2 of a batch from Items"),
     ],
 )
+@pytest.mark.many_cases
 def test_it_is_reported_with_the_sample_and_the_line(
     load, reports, monkeypatch, kind, options, doing
 ):

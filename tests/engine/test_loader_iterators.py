@@ -71,6 +71,7 @@ def test_two_live_iterators_are_independent(load):
 
 @everywhere
 @pytest.mark.parametrize("width", [4, 5 * MB // 8], ids=["whole", "split"])
+@pytest.mark.many_cases
 def test_a_persistent_iterator_is_rewound_and_drops_batches_in_flight(load, width):
     loader = load(Numbers(24, width), persistent_workers=True)
     first = iter(loader)
@@ -113,6 +114,7 @@ def test_persistent_workers_stop(load, ending):
 
 
 @everywhere
+@pytest.mark.many_cases
 def test_dropping_an_iterator_stops_workers_in_the_middle_of_a_sample(load):
     batches = iter(load(Calls(lambda index: pid() if index < 8 else time.sleep(200))))
     workers = worker_pids(batches)
@@ -147,6 +149,7 @@ def test_iterators_refuse_pickling(load, workers):
 
 @everywhere
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.many_cases
 def test_a_used_loader_can_be_copied(load, clone):
     loader = load(Numbers(), memory="1GB")
     batches = iter(loader)

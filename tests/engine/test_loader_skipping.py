@@ -59,6 +59,7 @@ def test_every_way_of_fetching_skips(load, workers, dataset, options):
 @any_workers
 @pytest.mark.parametrize("emptied", [0, 3, 7])
 @pytest.mark.parametrize("width", [4, 5 * MB // 8], ids=["whole", "split"])
+@pytest.mark.many_cases
 def test_an_emptied_batch_gets_a_reported_substitute(load, reports, workers, emptied, width):
     bad = range(4 * emptied, 4 * emptied + 4)
     loader = load(Corrupt(bad, width=width), on_error="skip", num_workers=workers)

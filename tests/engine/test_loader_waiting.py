@@ -59,6 +59,7 @@ def release_once_reported(reports, release):
 
 
 @everywhere
+@pytest.mark.many_cases
 def test_a_timeout_names_the_sample_and_line_and_loses_nothing(load, tmp_path):
     loader = load(Blocks(tmp_path / "release"), sampler=AROUND, timeout=1)
     batches, delivered, text = iter(loader), [], ""
@@ -112,6 +113,7 @@ def test_a_stall_in_c_code_is_reported_with_its_stack(load, reports, monkeypatch
 
 
 @pytest.mark.parametrize("where", ["stream", "collate_fn", "worker_init_fn", "threads"])
+@pytest.mark.many_cases
 def test_a_stall_anywhere_in_a_worker_is_reported(load, reports, monkeypatch, where):
     monkeypatch.setenv("STOKER_STALL_SECONDS", "0.3")
 

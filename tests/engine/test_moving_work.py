@@ -64,6 +64,7 @@ def epochs(loader, count):
 
 @needs_core
 @pytest.mark.parametrize("width", [1, 1_100_000], ids=["whole batches", "parts"])
+@pytest.mark.slow
 def test_an_idle_worker_takes_over_and_the_batches_stay(width):
     (ours,) = epochs(stoker.DataLoader(OneSlow(width), 2, num_workers=2), 1)
     (alone,) = epochs(stoker.DataLoader(OneSlow(width), 2, num_workers=1), 1)
@@ -80,6 +81,7 @@ def test_an_idle_worker_takes_over_and_the_batches_stay(width):
         (OneSlow, {"seeding": "worker"}),
     ],
 )
+@pytest.mark.many_cases
 def test_work_stays_where_a_sample_might_depend_on_its_worker(dataset, options):
     pids = [batch[2][0] for batch in stoker.DataLoader(dataset(), 2, num_workers=2, **options)]
     assert pids == pids[:2] * 16
@@ -118,6 +120,7 @@ class Waits(Draws):
         return super().__getitem__(index)
 
 
+@pytest.mark.slow
 def test_auto_adds_workers_that_wait_for_storage():
     loader = stoker.DataLoader(Waits(), 4, True, num_workers="auto")
     assert_same(epochs(loader, 2), epochs(stoker.DataLoader(Waits(), 4, True, num_workers=8), 2))
@@ -161,6 +164,7 @@ class Shares(Draws):
         (Draws(), {"generator": torch.Generator()}),
     ],
 )
+@pytest.mark.many_cases
 def test_auto_keeps_its_workers_where_none_could_differ(dataset, options):
     first, second = counts_of(stoker.DataLoader(dataset, 8, num_workers="auto", **options), 2)
     assert first == second > 0

@@ -39,6 +39,7 @@ class ByWorker(IterableDataset):
         return iter(self.range[info.id :: info.num_workers] if info else self.range)
 
 
+@pytest.mark.slow
 def test_ranks_with_the_same_samples_are_warned_and_others_are_not():
     def job(rank, said):
         def warned(dataset, **options):
@@ -96,6 +97,7 @@ def test_a_rank_that_ends_early_is_named_while_the_other_is_in_a_collective(tmp_
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_even_ranks(workers):
     def job(rank, said):
         results = {}
@@ -127,6 +129,7 @@ def test_even_ranks(workers):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.many_cases
 def test_stopped_at_random_with_killed_workers_and_resumed_on_other_ranks(seed, tmp_path):
     rng, sizes, seen, state = random.Random(seed), [24] * 13, [], {}
     tally = Tally(tmp_path / "opened")

@@ -132,6 +132,7 @@ class Simulation:
 
 
 @pytest.mark.parametrize("block", range(4))
+@pytest.mark.many_cases
 def test_every_sample_comes_once_in_order_and_within_budget(block):
     for seed in range(500 * block, 500 * (block + 1)):
         run = Simulation(random.Random(seed), random.Random(-seed))
@@ -167,6 +168,7 @@ def split_epoch(workers, rows, batch_bytes, batches):
 
 
 @pytest.mark.parametrize("workers", [2, 3, 4, 6, 8, 16])
+@pytest.mark.many_cases
 def test_every_worker_has_a_task_and_an_equal_share_whatever_the_batch_size(workers):
     for rows, batch_bytes in itertools.product([*range(1, 12), 20], [20 * MB, 50 * MB, 500 * MB]):
         scheduler = split_epoch(workers, rows, batch_bytes, 480)

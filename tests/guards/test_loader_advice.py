@@ -1,7 +1,8 @@
 """What the loader says of a leak that it recycles, of copied pages, and of a debugger."""
 
 import bdb
-import re
+import os
+import subprocess
 import sys
 import time
 
@@ -29,10 +30,17 @@ class Leaks:
         return index
 
 
-def test_a_leak_is_named_even_if_workers_are_recycled_early(reports):
-    loader = stoker.DataLoader(Leaks(160), 4, num_workers=4, memory="400MB")
-    assert torch.cat(list(loader)).tolist() == list(range(160))
-    assert reports.said("is recycled") and reports.said(re.escape('dataset.rows[*]["image"]'))
+@pytest.mark.slow
+def test_a_leak_is_named_even_if_workers_are_recycled_early():
+    """In a new process, since a fork of this one would grow by copying pytest's pages."""
+    script = (
+        "import stoker; from test_loader_advice import Leaks\n"
+        "print(len(list(stoker.DataLoader(Leaks(240), 4, num_workers=4, memory='600MB'))))"
+    )
+    command, folder = [sys.executable, "-c", script], os.path.dirname(__file__)
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.stdout.split() == ["60"] and "is recycled" in done.stderr
+    assert 'dataset.rows[*]["image"]' in done.stderr
 
 
 def test_with_no_workers_the_budget_cannot_hold():

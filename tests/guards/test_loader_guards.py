@@ -45,6 +45,7 @@ def two_epochs(loader):
 
 
 @everywhere
+@pytest.mark.many_cases
 def test_a_cloned_generator_is_named_once(load, reports):
     two_epochs(load(Augmented()))
     assert "worker_init_fn" in reports.one_warning(r"dataset\.transforms\[1\]\.rng")
@@ -52,6 +53,7 @@ def test_a_cloned_generator_is_named_once(load, reports):
 
 @pytest.mark.parametrize("kind", GENERATORS)
 @pytest.mark.parametrize("workers", [1, 2], ids=["across epochs", "across workers"])
+@pytest.mark.many_cases
 def test_every_kind_of_cloned_generator(load, reports, kind, workers):
     two_epochs(load(Augmented(kind), num_workers=workers))
     reports.one_warning(r"dataset\.transforms\[1\]\.rng")
@@ -109,6 +111,7 @@ def test_an_unsharded_stream_warns_once(load, reports):
     ids=["text", "large", "tuple"],
 )
 @pytest.mark.parametrize("batch_size", [None, 4])
+@pytest.mark.many_cases
 def test_an_unsharded_stream_of_any_items_warns(load, reports, item, batch_size):
     list(load(Stream(lambda: map(item, range(64))), batch_size=batch_size))
     reports.one_warning("same|duplicate")
@@ -125,6 +128,7 @@ def test_an_unsharded_stream_of_any_items_warns(load, reports, item, batch_size)
     ids=["sharded", "random", "same first item", "same padding"],
 )
 @pytest.mark.parametrize("batch_size", [None, 4])
+@pytest.mark.many_cases
 def test_streams_that_differ_between_workers_are_fine(load, items, batch_size):
     assert len(list(load(Stream(items), batch_size=batch_size))) >= 16
 
@@ -134,6 +138,7 @@ def test_an_unsharded_stream_with_one_worker_is_fine(load):
 
 
 @everywhere
+@pytest.mark.many_cases
 def test_a_stream_with_fewer_shards_than_workers_warns_once(load, reports):
     assert len(flat(two_epochs(load(Shards(20, 0, 0), num_workers=3)))) == 40
     assert "num_workers" in reports.one_warning("shard")

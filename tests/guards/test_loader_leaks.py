@@ -55,17 +55,20 @@ def test_a_leak_is_named_once_by_its_path(load, reports):
     assert 'dataset.datasets[1].rows[*]["page"]' in reports.one_warning("grow|grew|leak")
 
 
+@pytest.mark.slow
 def test_a_leak_without_workers(load, reports):
     list(load(Pages(250), num_workers=0))
     assert 'dataset.rows[*]["page"]' in reports.one_warning("grow|grew|leak")
 
 
+@pytest.mark.slow
 def test_a_leak_into_a_module_global(load, reports):
     list(load(Calls(remember_globally, 250), num_workers=1))
     reports.one_warning("SEEN_PAGES")
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_a_loop_that_keeps_every_batch(load, reports, workers):
     dataset = Calls(lambda _: time.sleep(0.004) or torch.ones(MB // 2), 240)
     for _ in itertools.islice(itertools.cycle(load(dataset, num_workers=workers)), 61):
@@ -133,6 +136,7 @@ def test_a_worker_that_outgrows_the_budget_is_recycled_with_nothing_lost(load, r
     assert_same(batches, list(load(Calls(lambda i: (i, torch.rand(1)), 400), shuffle=True)))
 
 
+@pytest.mark.slow
 def test_a_leak_into_heap_that_the_trainer_freed_is_seen(load, reports):
     pieces = [bytes([1]) * 100_000 for _ in range(6000)]
     del pieces[:-1]  # The last one keeps the allocator from returning the others' pages.

@@ -8,6 +8,7 @@ STOKER_FIRST = "import stoker, lightning.pytorch.trainer.trainer"
 
 
 @pytest.mark.parametrize("imports", [FRAMEWORK_FIRST, STOKER_FIRST])
+@pytest.mark.slow
 def test_an_error_in_an_adapter_breaks_no_import(tmp_path, imports):
     folder = tmp_path / "lightning" / "pytorch" / "trainer" / "connectors"
     folder.mkdir(parents=True)

@@ -90,6 +90,7 @@ def test_price_windows_and_install_in_a_real_kernel(tmp_path, monkeypatch):
     assert last_loss(output) < 0.02
 
 
+@pytest.mark.slow
 def test_the_notebook_script_that_hangs_on_torchs_loader():
     pytest.importorskip("pandas")
     code = (ROOT / "benchmarks" / "scripts" / "notebook_hang.py").read_text(encoding="utf-8")

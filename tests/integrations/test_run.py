@@ -35,6 +35,7 @@ print(type(iter(torch.utils.data.DataLoader([1]))).__module__.partition(".")[0],
 """
 
 
+@pytest.mark.slow
 def test_flags_reach_every_rank_and_all_else_passes_through(tmp_path):
     (tmp_path / "train.py").write_text(RANKS)
     flags = ["--threads", "3", "--memory=1GB", "--on-error", "skip"]
@@ -125,6 +126,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_workers_and_the_cache_reach_loaders_on_either_engine(tmp_path):
     (tmp_path / "train.py").write_text(EVERY_KIND)
     done = python(*STOKER_RUN, "--workers", "2", "--cache", "auto", "train.py", cwd=tmp_path)
@@ -150,6 +152,7 @@ multiprocessing.get_context("fork").Process(target=rank).start()
 """
 
 
+@pytest.mark.slow
 def test_the_summary_names_a_flag_or_says_that_there_was_no_loader(tmp_path):
     (tmp_path / "train.py").write_text(SLOW)
     said = python(*STOKER_RUN, "train.py", cwd=tmp_path).stderr

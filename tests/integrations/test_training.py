@@ -33,6 +33,7 @@ def loss_curve(kind, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
 )
+@pytest.mark.many_cases
 def test_the_loss_curve_is_stocks(options):
     stock = loss_curve(torch.utils.data.DataLoader, **options)
     assert len(set(stock)) == 21

@@ -85,6 +85,7 @@ def launch(tmp_path):
 @pytest.mark.parametrize(
     "target", [["script.py"], ["-m", "script"], ["--", "env", sys.executable, "script.py"]]
 )
+@pytest.mark.many_cases
 def test_everything_passes_through_and_every_process_is_hooked(launch, how, target):
     process = launch("--how", how, *target, "--hook", "a b", "--", "-m")
     output, errors = process.communicate("typed\n")

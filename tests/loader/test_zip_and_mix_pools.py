@@ -62,6 +62,7 @@ def are_gone(pids):
 
 @WORKERS
 @pytest.mark.parametrize("kind", [DataLoader, data.DataLoader])
+@pytest.mark.many_cases
 def test_steps_are_those_of_zip_over_stock_loaders(kind, workers):
     options = {"shuffle": True, "num_workers": workers}
     torch.manual_seed(0)

@@ -93,6 +93,7 @@ def test_shuffled_epochs_equal_stocks(load):
 
 
 @pytest.mark.parametrize(("workers", "prefetch"), [(0, None), (1, None), (2, None), (3, 4)])
+@pytest.mark.many_cases
 def test_a_users_sampler_is_pulled_exactly_as_far_ahead_as_stock_pulls(workers, prefetch):
     def pulls(loader_class):
         sampler = Counting()

@@ -49,6 +49,7 @@ def test_a_copy_resumes_in_the_same_order(buffer):
 
 @pytest.mark.parametrize("workers", [0, 1, 3])
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.many_cases
 def test_each_epoch_is_whole_and_in_a_new_order(load, workers, persistent):
     options = {"num_workers": workers, "persistent_workers": persistent and workers > 0}
     loader = load(stream([20, 9], shuffle_buffer=8), **options)
@@ -88,6 +89,7 @@ def test_inside_another_stream_and_under_torchs_loader(load, workers):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.many_cases
 def test_resuming_with_other_workers_opens_no_finished_shard(load, tally, seed):
     rng, sizes, seen, state = random.Random(seed), [8] * 9, [], {}
 
@@ -110,6 +112,7 @@ def test_resuming_with_other_workers_opens_no_finished_shard(load, tally, seed):
 
 @pytest.mark.parametrize("worlds", [(2, 1), (1, 3), (2, 3, 2), (3, 3, 3)])
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.many_cases
 def test_rank_0s_state_is_enough_even_with_no_process_group(load, monkeypatch, worlds, workers):
     sizes, seen, state = [40, 31, 52, 37, 45], [], {}
     for run, world in enumerate(worlds, 1):

@@ -58,6 +58,7 @@ def test_batch_sizes(load, workers, drop_last):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("batch_sizes", [None, [4, 2, 3]])
+@pytest.mark.many_cases
 def test_it_resumes_exactly(load, workers, batch_sizes):
     def make():
         mix = stoker.Mix(sources(), [3, 2, 1], length=240, batch_sizes=batch_sizes)
@@ -72,6 +73,7 @@ def test_it_resumes_exactly(load, workers, batch_sizes):
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 0), (0, 3), (3, 2)])
+@pytest.mark.many_cases
 def test_it_resumes_with_other_workers(load, before, after):
     def make(workers):
         mix = stoker.Mix([stream([90] * 6, shuffle_buffer=9), range(9000, 9500)], length=400)
@@ -99,6 +101,7 @@ def number_in_tar(sample):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("files", [[0], [0, 100]])
+@pytest.mark.many_cases
 def test_hugging_face_and_webdataset(load, reports, tmp_path, workers, files):
     datasets, webdataset = map(pytest.importorskip, ("datasets", "webdataset"))
     for shard in range(2):

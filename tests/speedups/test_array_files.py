@@ -64,6 +64,7 @@ def test_any_npy_file(tmp_path):
 
 
 @pytest.mark.parametrize("harm", [False, True], ids=["sound", "damaged"])
+@pytest.mark.slow
 def test_any_pt_file(tmp_path, harm):
     path, seen = tmp_path / "tensor.pt", Counter()
     for seed in range(400):

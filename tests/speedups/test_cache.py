@@ -75,6 +75,7 @@ def files(folder, kind, count=8):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("options", [{}, {"num_workers": 0, "speedups": False}, {"threads": 3}])
+@pytest.mark.many_cases
 def test_a_second_epoch_needs_no_file(load, tmp_path, kind, options):
     dataset = files(tmp_path, kind)
     expected = list(torch.utils.data.DataLoader(dataset, 4))
@@ -87,6 +88,7 @@ def test_a_second_epoch_needs_no_file(load, tmp_path, kind, options):
 
 
 @everywhere
+@pytest.mark.many_cases
 def test_augmentations_stay_random_and_the_same(load, tmp_path):
     write_folder(tmp_path, 16)
     loader = load(image_folder(tmp_path), cache="auto")

@@ -62,6 +62,7 @@ def load():
     [{"workers": 0}, {}, {"batch_size": None}, {"multiprocessing_context": "spawn"}],
     ids=str,
 )
+@pytest.mark.many_cases
 def test_an_image_folder_gives_stocks_bits_and_draws(load, folder, options):
     loader = load(image_folder(folder), **options)
     taken = assert_as_stock(loader)
@@ -283,6 +284,7 @@ def recipe_as_loader(folder):
         recipe_as_loader,
     ],
 )
+@pytest.mark.many_cases
 def test_a_dataset_may_keep_or_change_its_tensors(load, folder, make):
     ours = load(make(folder), 1)
     # Each batch is overwritten and dropped, so that its memory serves a later one.
@@ -342,6 +344,7 @@ def test_webdatasets_images(load, folder, tmp_path, workers):
 
 @with_and_without_workers
 @pytest.mark.parametrize("path, function", [("resize", "resize"), ("jpeg", "decode_jpeg")])
+@pytest.mark.many_cases
 def test_a_path_that_differs_is_switched_off(load, folder, monkeypatch, workers, path, function):
     def off_by_one(*arguments):
         return kernel(*arguments) ^ 1

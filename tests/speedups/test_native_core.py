@@ -94,6 +94,7 @@ def test_a_wheel_from_the_sdist_has_the_core(sources, tmp_path):
     assert done.stdout.endswith(" 8 {}\n") and "native core" not in done.stderr
 
 
+@pytest.mark.slow
 def test_if_the_build_fails_stoker_works_and_says_so_once(sources, tmp_path):
     name, files, done = install_and_load(sources, tmp_path, CC="false")
     assert name.endswith("-py3-none-any.whl") and CORE not in files

@@ -129,6 +129,7 @@ def test_damage_in_files_that_pillow_reads_in_several_blocks():
 
 @pytest.mark.parametrize("factors", ["411", "420", "422", "440", "444"])
 @pytest.mark.parametrize("restarts", [0, 3])
+@pytest.mark.many_cases
 def test_any_box_of_any_subsampling(factors, restarts):
     cv2 = pytest.importorskip("cv2")
     sampling = getattr(cv2, f"IMWRITE_JPEG_SAMPLING_FACTOR_{factors}")

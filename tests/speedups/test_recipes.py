@@ -52,6 +52,7 @@ def any_recipe(rng, kit):
 
 
 @pytest.mark.parametrize("kit", [v1, v2], ids=["v1", "v2"])
+@pytest.mark.slow
 def test_any_recipe_on_any_file(kit):
     seen = Counter()
     for seed in range(400):
@@ -79,6 +80,7 @@ def test_random_crops_draw_the_same(kit):
 
 
 @pytest.mark.parametrize("kit", [v1, v2], ids=["v1", "v2"])
+@pytest.mark.slow
 def test_crops_and_flips_ahead_of_the_conversion(kit):
     taken = 0
     for seed in range(500):

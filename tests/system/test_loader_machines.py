@@ -51,6 +51,7 @@ assert run(range(32), 4, **options) == 32
 """
 
 
+@pytest.mark.slow
 def test_a_small_dev_shm_is_not_used_or_gives_a_clear_error():
     unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     mount = "mount -t tmpfs -o size=12m tmpfs /dev/shm"

@@ -77,6 +77,7 @@ def random_layout(rng, depth=0):
 
 @both_platforms
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.many_cases
 def test_random_layouts(load, seed):
     rng = random.Random(seed)
     layouts = [random_layout(rng) for _ in range(4)]
@@ -89,6 +90,7 @@ def test_random_layouts(load, seed):
 
 @both_platforms
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.many_cases
 def test_a_new_layout_in_every_batch(load, workers):
     layouts = [random_layout(random.Random(seed)) for seed in range(300)]
     dataset = Calls(lambda index: layouts[index // 3](index % 3), 900)
@@ -97,6 +99,7 @@ def test_a_new_layout_in_every_batch(load, workers):
 
 @both_platforms
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.many_cases
 def test_random_layouts_in_split_batches(load, seed):
     layouts = [random_layout(random.Random(10 * seed + n)) for n in range(10)]
     dataset = Calls(lambda i: [torch.full((MB,), float(i)), *(make(i) for make in layouts)], 11)
@@ -156,6 +159,7 @@ ODD_BATCHES = {
 @pytest.mark.parametrize(
     ("workers", "padding"), [(0, 0), (2, 0), (2, 8 * MB)], ids=["no workers", "whole", "split"]
 )
+@pytest.mark.many_cases
 def test_odd_batches_collate_or_fail_as_in_the_trainer(load, workers, padding):
     pad, batches = torch.zeros(padding, dtype=torch.uint8), list(ODD_BATCHES.values())
     dataset = Calls(lambda index: (pad, batches[index // 2][index % 2]), 2 * len(batches))
@@ -182,6 +186,7 @@ def test_entries_of_the_collate_map_are_honoured(load, monkeypatch, workers, kin
 
 
 @everywhere
+@pytest.mark.many_cases
 def test_whatever_a_custom_collate_returns_arrives(load):
     def collate(indices):
         ramp = torch.arange(40_000.0 * (indices[0] + 1))

@@ -44,6 +44,7 @@ WAYS = {
 
 @everywhere
 @pytest.mark.parametrize("collate", [None, torch.stack], ids=["default", "custom"])
+@pytest.mark.many_cases
 def test_kept_batches_outlive_epochs_and_the_loader(load, collate):
     loader = load(Numbers(144, WIDTH), shuffle=True, collate_fn=collate)
     ways, kept = list(WAYS.items()), []
@@ -95,6 +96,7 @@ def test_keeping_one_field_does_not_keep_the_others(load):
 
 @both_platforms
 @pytest.mark.parametrize("width", [4, WIDTH])
+@pytest.mark.many_cases
 def test_a_batch_is_an_ordinary_writable_tensor(load, width):
     with torch.inference_mode():
         loader = load(Calls(lambda index: (torch.ones(width), torch.ones(width).long()), 16))
@@ -146,6 +148,7 @@ def test_a_child_forked_while_a_batch_is_alive_keeps_seeing_it(load):
 
 
 @everywhere
+@pytest.mark.many_cases
 def test_kept_batches_can_feed_a_second_loader(load):
     first = load(Numbers(32, WIDTH))
     cache = list(first)
@@ -171,6 +174,7 @@ def test_hundreds_of_kept_batches_need_few_descriptors(load):
 
 @both_platforms
 @pytest.mark.parametrize("collate", [None, np.stack], ids=["tensor", "array"])
+@pytest.mark.many_cases
 def test_a_finalizer_in_a_cycle_can_read_its_batch(load, collate):
     """The collector clears weak references before it runs finalizers."""
     seen = []

@@ -125,6 +125,7 @@ def test_without_batching_each_sampler_item_is_one_key(load, workers):
     ],
     ids=lambda dataset: type(dataset).__name__,
 )
+@pytest.mark.many_cases
 def test_torchs_own_wrappers_give_stocks_batches(load, workers, dataset):
     assert_same(list(load(dataset, num_workers=workers)), list(Stock(dataset, 4)))
 

@@ -52,6 +52,7 @@ def assert_all_differ(values):
 
 
 @everywhere
+@pytest.mark.many_cases
 def test_draws_do_not_depend_on_worker_count_or_start_method(load):
     dataset = Calls(draws, 48)
     expected = epoch(type(load(dataset))(dataset, 4, shuffle=True, num_workers=1))
@@ -72,6 +73,7 @@ def test_draws_do_not_depend_on_worker_count_or_start_method(load):
     ],
     ids=["gaussian", "unbatched", "collate", "tiny", "getitems", "subset", "concat"],
 )
+@pytest.mark.many_cases
 def test_every_way_of_fetching_repeats(load, dataset, options):
     one = epoch(load(dataset, num_workers=1, **options))
     assert_all_differ(one)
@@ -138,6 +140,7 @@ def test_a_rank_mixed_in_by_worker_init_fn_changes_the_draws(load, column):
 
 @everywhere
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.many_cases
 def test_streams_are_seeded_exactly_as_stock_seeds_them(load, persistent):
     def two_epochs(make):
         torch.manual_seed(7)
@@ -171,6 +174,7 @@ def test_without_workers_samples_draw_from_the_trainers_generators(load):
 
 
 @pytest.mark.parametrize("draw", [lambda: torch.rand(624)[0].item(), np.random.rand, random.random])
+@pytest.mark.many_cases
 def test_a_rare_draw_does_not_depend_on_the_worker_count(load, draw):
     dataset = Calls(lambda index: draw() if index % 331 == 330 else -1.0, 1000)
     runs = []
@@ -234,6 +238,7 @@ def seeded():
 
 
 @pytest.mark.parametrize("draw", [lambda: torch.rand((), dtype=float).item(), np.random.rand])
+@pytest.mark.slow
 def test_seeds_have_more_than_32_bits(seeded, draw):
     """With 32, there would be seven pairs of equal draws."""
     assert len(set(seeded(lambda _: draw(), 250_000))) == 250_000

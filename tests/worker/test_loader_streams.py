@@ -58,6 +58,7 @@ def test_delivery_is_round_robin_and_each_worker_may_end_short(load):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.many_cases
 def test_random_streams_equal_stocks(load, reports, seed):
     choose = random.Random(seed).choice
     workers, batch_size = seed % 4, choose([None, 1, 2, 5])

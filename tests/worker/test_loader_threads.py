@@ -67,6 +67,7 @@ def test_threads_are_opt_in(load, workers):
 @any_workers
 @pytest.mark.parametrize("width", [4, 3 * MB // 8], ids=["whole", "split"])
 @pytest.mark.parametrize("collate", [None, torch.stack], ids=["default", "custom"])
+@pytest.mark.many_cases
 def test_rows_keep_their_order_whichever_call_ends_first(load, workers, width, collate):
     dataset = Calls(lambda i: time.sleep(0.002 * (-i % 8)) or torch.full((width,), i), 29)
     loader = load(dataset, batch_size=8, threads=5, num_workers=workers, collate_fn=collate)

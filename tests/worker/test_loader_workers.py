@@ -97,6 +97,7 @@ def test_worker_init_fn_runs_before_iter(load):
 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("batches", [7, 1000])
+@pytest.mark.many_cases
 def test_batch_k_runs_on_worker_k_mod_w_in_every_epoch(load, persistent, batches):
     loader = load(Calls(worker_id, 2 * batches), batch_size=2, persistent_workers=persistent)
     for _ in range(2):
@@ -113,6 +114,7 @@ def test_each_worker_gets_one_of_as_many_batches_at_once(load, tally):
 
 @under("fork", "portable", "spawn")
 @pytest.mark.parametrize("through_subset", [False, True])
+@pytest.mark.many_cases
 def test_a_big_batch_is_split_by_position_not_by_timing(load, reports, through_subset):
     def owners(slow_worker):
         def sample(_index):
@@ -139,6 +141,7 @@ def test_persistent_workers_keep_their_process_and_dataset(load, reports):
 
 
 @everywhere
+@pytest.mark.many_cases
 def test_other_workers_see_the_dataset_as_the_trainer_has_it_now(load):
     dataset = Stateful(4)
     loader = load(dataset, batch_size=2)
@@ -192,6 +195,7 @@ def test_workers_follow_the_trainers_environment_and_folder(load, monkeypatch, t
 
 
 @everywhere
+@pytest.mark.many_cases
 def test_native_thread_pools_do_not_oversubscribe(load):
     def most_threads(_index):
         return max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())

@@ -101,11 +101,8 @@ class LeakWatch:
 
     def look_before(self, allowance: int) -> None:
         """The worker will be recycled once it has grown by so much."""
-        # Soon, since a leak that fills pages inherited from the parent shows in no cheap counter.
-        if self._first is None and allowance < LEAK_BYTES:
-            self._next_look = 0
-        elif self._first is None:
-            self._next_look = min(self._next_look, allowance // 4)
+        if self._first is None:
+            self._next_look = min(self._next_look, max(8 * MB, allowance // 4))
 
     def last_look(self, keys: Sequence[Any]) -> str | None:
         """Name what has grown, in a worker that is about to be recycled for it."""

@@ -47,6 +47,7 @@ def records(tmp_path):
 
 @both_platforms
 @pytest.mark.parametrize("how", [("rb", 0), ("rb", -1), ("r", -1), ("r+b", 0)], ids=str)
+@pytest.mark.many_cases
 def test_an_open_file_gets_its_own_offset_in_each_worker(load, reports, records, how):
     def read(index):
         file.seek(16 * 64 * index)
@@ -153,6 +154,7 @@ def open_hdf5(path):
     [sqlite3.connect, open_hdf5, lambda _: socket.socket(socket.AF_UNIX)],
     ids=["sqlite", "hdf5", "socket"],
 )
+@pytest.mark.many_cases
 def test_an_inherited_handle_that_is_known_to_break_warns_once(load, reports, tmp_path, connect):
     dataset = Numbers()
     with contextlib.closing(connect(tmp_path / "store")) as handle:

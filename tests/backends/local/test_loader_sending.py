@@ -29,6 +29,7 @@ class FailsToArrive(Numbers):
 
 
 @without_fork
+@pytest.mark.slow
 def test_lambdas_closures_and_local_classes(load):
     scale = 3
 
@@ -50,6 +51,7 @@ def test_lambdas_closures_and_local_classes(load):
 
 @without_fork
 @pytest.mark.parametrize("make", [threading.Lock, lambda: sqlite3.connect(":memory:")])
+@pytest.mark.many_cases
 def test_what_cannot_be_sent_is_named_by_its_path_with_the_fix(load, make):
     dataset = Numbers()
     dataset.db = types.SimpleNamespace(name="records", env=make())

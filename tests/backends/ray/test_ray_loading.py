@@ -72,6 +72,7 @@ def test_actors_stay_warm_after_an_epoch_that_is_left_early(load):
     assert set(flat(loader)) == workers
 
 
+@pytest.mark.slow
 def test_an_actor_that_is_stuck_in_an_abandoned_epoch_is_replaced(load, tally):
     def sample(index):
         if index == 4 and not tally.numbers():

@@ -52,6 +52,7 @@ def test_samples_and_batches_equal_the_source(seed):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_what_workers_read_is_there_for_everyone(source, method):
     dataset = stoker.cached(source)
     assert len(source.reads()) <= 8

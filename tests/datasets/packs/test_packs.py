@@ -298,6 +298,7 @@ def test_a_spawned_worker_and_a_pickled_copy_read_a_large_pack(tmp_path):
 
 
 @pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: (x, 1), lambda x: {"a": x}])
+@pytest.mark.many_cases
 def test_nesting_comes_back_up_to_its_limit_and_is_refused_beyond(tmp_path, wrap):
     def nested(depth):
         return functools.reduce(lambda inner, _: wrap(inner), range(depth), torch.ones(1))
