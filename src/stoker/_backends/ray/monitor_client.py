@@ -15,7 +15,10 @@ from stoker._protocol.messages import Died
 
 _ANSWER_SECONDS = 10.0  # A monitor may have to start first, or its node may be gone.
 _FATAL = re.compile(r"Fatal Python error: (.+)")
-_FOREIGN_FRAME = re.compile(r'^  File ".*[/\\](?:stoker|ray)[/\\].*\n?', re.MULTILINE)
+# The user's own code may lie in a folder that is called "ray" or "stoker" too.
+_FOREIGN_FRAME = re.compile(
+    r'^  File ".*(?:stoker[/\\]_|-packages[/\\]ray[/\\]).*\n?', re.MULTILINE
+)
 _HEADINGS = ("The actor died unexpectedly before", "\t")
 
 
