@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image, ImageEnhance
 
 from stoker._speedups import hooks, native, pillow, scope
-from stoker._speedups.operations import Operation, as_image, noise, pixels_of
+from stoker._speedups.operations import Operation, as_image, pixels_of
 from stoker._speedups.paths import FastPath
-from stoker._speedups.plans import CHANNELS
+from stoker._speedups.plans import CHANNELS, noise
 
 _MOST_ALPHA = 1e6
 

@@ -13,7 +13,7 @@ from PIL import Image
 from stoker._speedups import native, scope
 from stoker._speedups.paths import FastPath
 from stoker._speedups.pillow import plan_or_copy
-from stoker._speedups.plans import CHANNELS, Plan, Stored, render
+from stoker._speedups.plans import CHANNELS, Plan, Stored, noise, render
 from stoker._speedups.torch_state import calls_are_redirected
 
 Steps = Sequence[Callable[[Any], Any]]
@@ -66,10 +66,10 @@ def _are_same(ours: torch.Tensor, theirs: Any) -> bool:
 def _make_table(steps: Steps, channels: int) -> _LookupTable | None:
     """None if the steps raise, or do more than replace each value."""
     ramp = np.arange(256, dtype=np.uint8).reshape(8, 32, 1).repeat(channels, 2)
-    noise = np.random.default_rng(0).integers(0, 256, (7, 37, channels), dtype=np.uint8)
+    pixels = noise(channels, 7, 37)
     try:
         result = _by_library(steps, Stored(ramp, ()))
-        expected = _by_library(steps, Stored(noise, ()))
+        expected = _by_library(steps, Stored(pixels, ()))
     except Exception:  # It is raised again for the user's own image.
         return None
     if not isinstance(result, torch.Tensor) or result.shape != (channels, 8, 32):
@@ -78,7 +78,7 @@ def _make_table(steps: Steps, channels: int) -> _LookupTable | None:
         return None
     values = result.as_subclass(torch.Tensor).reshape(channels, 256).contiguous()
     table = _LookupTable(values, result.stride(0) != 1, type(result))
-    if _are_same(table.apply(noise), expected):
+    if _are_same(table.apply(pixels), expected):
         return table
     TO_TENSOR.switch_off()
     return None

@@ -5,8 +5,8 @@ from typing import Any
 from PIL import Image, ImageFilter
 
 from stoker._speedups import hooks, native, pillow, scope
-from stoker._speedups.operations import Operation, noise
-from stoker._speedups.plans import CHANNELS
+from stoker._speedups.operations import Operation
+from stoker._speedups.plans import CHANNELS, noise
 
 _RESAMPLINGS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
 _SMOOTH_KERNEL = ((3, 3), 13, 0, (1, 1, 1, 1, 5, 1, 1, 1, 1))

@@ -15,7 +15,7 @@ from PIL import Image
 from stoker._speedups import pillow, scope
 from stoker._speedups.draws import ScalarDraws, Trial
 from stoker._speedups.paths import FastPath
-from stoker._speedups.plans import CHANNELS, Plan, Stored, array_of
+from stoker._speedups.plans import CHANNELS, Plan, Stored, array_of, noise
 
 Shortcut = Callable[[Any, Plan, ScalarDraws], Plan | None]
 _TEST_SEEDS = range(4)
@@ -84,14 +84,13 @@ SHORTCUTS: dict[str, Shortcut] = {
 
 def _agrees(shortcut: Shortcut, transform: Any, plan: Plan, seed: int | None) -> bool:
     """Whether the library makes the same of noise that has the plan's shape."""
-    shape = plan.size[1], plan.size[0], CHANNELS[plan.mode]
-    noise = Stored(np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8), ())
+    made_up = Stored(noise(CHANNELS[plan.mode], plan.size[1], plan.size[0]), ())
     trial = Trial(seed)
     with scope.libraries_alone():
-        if (ours := shortcut(transform, noise, trial.draws)) is None:
+        if (ours := shortcut(transform, made_up, trial.draws)) is None:
             return True
         with trial:
-            expected = transform(noise.replay())
+            expected = transform(made_up.replay())
         return np.array_equal(array_of(ours.replay()), array_of(expected)) and trial.drew_alike()
 
 

@@ -8,8 +8,9 @@ from torchvision.transforms import _functional_pil, functional, transforms
 
 from stoker._speedups import hooks, native, scope
 from stoker._speedups.draws import Trial
-from stoker._speedups.operations import Operation, as_image, noise
+from stoker._speedups.operations import Operation, as_image
 from stoker._speedups.paths import FastPath
+from stoker._speedups.plans import noise
 from stoker._speedups.torch_state import is_customised
 
 _STEPS = ("adjust_brightness", "adjust_contrast", "adjust_saturation", "adjust_hue")

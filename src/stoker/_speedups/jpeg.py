@@ -22,6 +22,7 @@ from stoker._speedups.plans import (
     Stored,
     Unsupported,
     is_exact,
+    noise,
     render,
 )
 
@@ -129,10 +130,10 @@ def _self_test() -> bool:
     if hooks.own_function(ImageFile, "ImageFile.load") is not JpegImageFile.load:
         JPEG.switch_off("cannot run, since the load method of JPEG files has been replaced")
         return False
-    noise = np.random.default_rng(0).integers(0, 256, (45, 70, 3), dtype=np.uint8)
+    pixels = noise(3, 45, 70)
     for mode, subsampling in (("L", 0), ("RGB", 0), ("RGB", 1), ("RGB", 2)):
         file = io.BytesIO()
-        Image.fromarray(noise).convert(mode).save(file, "JPEG", subsampling=subsampling)
+        Image.fromarray(pixels).convert(mode).save(file, "JPEG", subsampling=subsampling)
         data = file.getvalue()
         image = JpegImageFile(io.BytesIO(data))
         if native.inspect_jpeg(data, image.size, CHANNELS[mode]):

@@ -14,10 +14,6 @@ from stoker._speedups.paths import FastPath
 from stoker._speedups.plans import CHANNELS, Stored, array_of
 
 
-def noise(channels: int, height: int = 23, width: int = 37, seed: int = 0) -> np.ndarray:
-    return np.random.default_rng(seed).integers(0, 256, (height, width, channels), dtype=np.uint8)
-
-
 def as_image(pixels: np.ndarray) -> Image.Image:
     return Stored(pixels, ()).replay()
 

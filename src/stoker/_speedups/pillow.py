@@ -27,6 +27,7 @@ from stoker._speedups.plans import (
     Transposed,
     array_of,
     is_exact,
+    noise,
 )
 from stoker._speedups.resize import RADII, RESIZE, Resized
 
@@ -40,8 +41,8 @@ _NO_CORE = (
 
 
 def _self_test() -> bool:
-    noise = np.random.default_rng(0).integers(0, 256, (5, 7, 3), dtype=np.uint8)
-    grey, colour = Stored(noise[:, :, :1].copy(), ()), Stored(noise, ())
+    pixels = noise(3, 5, 7)
+    grey, colour = Stored(pixels[:, :, :1].copy(), ()), Stored(pixels, ())
     plans = [
         Step(grey, functools.partial(Image.Image.convert, mode="RGB"), "RGB", grey.size),
         Cropped(colour, functools.partial(Image.Image.crop, box=(-1, 2, 5, 9)), (-1, 2, 5, 9)),

@@ -152,6 +152,11 @@ def array_of(image: Image.Image) -> np.ndarray:
     return np.frombuffer(image.tobytes(), np.uint8).reshape(shape)
 
 
+def noise(channels: int, height: int = 23, width: int = 37, seed: int = 0) -> np.ndarray:
+    """Made-up pixels for a self-test."""
+    return np.random.default_rng(seed).integers(0, 256, (height, width, channels), dtype=np.uint8)
+
+
 def is_exact(plan: Plan, box: Box | None = None) -> bool:
     """Whether a part of the plan comes out as Pillow has it."""
     left, top, right, bottom = box = box or (0, 0, *plan.size)

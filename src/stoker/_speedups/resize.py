@@ -8,7 +8,17 @@ from PIL import Image
 
 from stoker._speedups import native
 from stoker._speedups.paths import FastPath
-from stoker._speedups.plans import Box, Call, Costly, Plan, Step, Stored, Unsupported, is_exact
+from stoker._speedups.plans import (
+    Box,
+    Call,
+    Costly,
+    Plan,
+    Step,
+    Stored,
+    Unsupported,
+    is_exact,
+    noise,
+)
 
 Size = tuple[int, int]
 Area = tuple[float, float, float, float]  # As a box, in float32.
@@ -77,8 +87,8 @@ _TEST_SIZES = ((36, 36), (36, 37), (50, 46), (50, 47), (50, 61), (13, 11), (41, 
 
 def _self_test() -> bool:
     resize = Image.Image.resize
-    noise = np.random.default_rng(0).integers(0, 256, (47, 41, 3), dtype=np.uint8)
-    colour, grey = Stored(noise, ()), Stored(noise[:, :, :1].copy(), ())
+    pixels = noise(3, 47, 41)
+    colour, grey = Stored(pixels, ()), Stored(pixels[:, :, :1].copy(), ())
     whole, part = (0.0, 0.0, 41.0, 47.0), (1.5, 2.25, 39.0, 40.5)
     cases = [(colour, size, Image.Resampling.BILINEAR, whole) for size in _TEST_SIZES]
     cases += [(colour, (23, 58), resample, part) for resample in RADII]
