@@ -49,7 +49,6 @@ REWRITTEN = (
 )  # They need another dataset, and give other pixels.
 STOKER_OPTIONS = {"features-slow": {"threads": 32}}
 KIND_OPTIONS = {"plain": {"speedups": False}, "cached": {"cache": "auto"}}
-LEARN_FROM_AN_EPOCH = ("cached", "auto")  # So their first one is never cut short.
 
 
 @dataclass(frozen=True)
@@ -151,13 +150,14 @@ def measure_loader(name: str, setup: Setup, meter: Meter) -> Figures:
     torch.manual_seed(0)
     dataset, batch_size = _dataset(setup), workloads.JOBS[setup.job][1]
     workers, total = int(name.split("-")[1]), math.ceil(len(dataset) / batch_size)
-    limit = math.inf if name.startswith(LEARN_FROM_AN_EPOCH) else setup.first_epoch_seconds
+    limit = math.inf if name.startswith("cached") else setup.first_epoch_seconds
     meter.start()
     with _loader(name, setup.job, dataset) as loader:
         # As in any training loop, the last batch is still held when the next epoch starts.
         held: list[Any] = []
-        with meter.untimed() if limit < math.inf else contextlib.nullcontext():
-            _, first_1, seconds_1 = _epoch(loader, held, workers, limit, setup.step_seconds)
+        count_1, first_1, seconds_1 = _epoch(loader, held, workers, limit, setup.step_seconds)
+        if name.startswith("auto"):  # Its second epoch may be a trial, and the third is its choice.
+            _epoch(loader, held, workers, limit, setup.step_seconds)
         if name.startswith("torchdata"):  # Or the second epoch would pay for stopping the first.
             loader._iterator = None
         _evict_job(setup)
@@ -167,7 +167,7 @@ def measure_loader(name: str, setup: Setup, meter: Meter) -> Figures:
         raise RuntimeError(f"{name} gave {count} batches of {total}")
     return {
         "rate": min(count * batch_size, len(dataset)) / seconds,
-        "first_rate": len(dataset) / seconds_1 if limit == math.inf else None,
+        "first_rate": len(dataset) / seconds_1 if count_1 == total else None,
         "seconds": seconds,
         "first_batch_1": first_1,
         "first_batch_2": first_2,

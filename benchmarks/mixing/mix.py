@@ -71,10 +71,9 @@ def measure_memory(job: str, count: int, name: str, meter: Meter) -> Figures:
     """A few steps that are slow enough for the loader to fill its queues."""
     sources = _sources(job, count)
     meter.start()
-    with meter.untimed():
-        for step in itertools.islice(_steps(sources, JOBS[job][1], name), 6):
-            touch(step)
-            time.sleep(0.1)
+    for step in itertools.islice(_steps(sources, JOBS[job][1], name), 6):
+        touch(step)
+        time.sleep(0.1)
     return {}
 
 

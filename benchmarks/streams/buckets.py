@@ -20,8 +20,7 @@ def _measure(meter: Meter) -> Figures:
     if sum(map(len, buckets)) != COUNT:
         raise RuntimeError("samples were lost")
     seconds = time.perf_counter() - start
-    with meter.untimed():
-        padded = sum(len(batch) * int(lengths[batch].max()) for batch in buckets)
+    padded = sum(len(batch) * int(lengths[batch].max()) for batch in buckets)
     return {"seconds": seconds, "padding": 100 * (1 - int(lengths.sum(dtype=np.int64)) / padded)}
 
 

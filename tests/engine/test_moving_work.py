@@ -87,6 +87,42 @@ def test_work_stays_where_a_sample_might_depend_on_its_worker(dataset, options):
     assert pids == pids[:2] * 16
 
 
+class Wide(Draws):
+    """Batches of 16 are split in two. A row waits until the last of its part has been loaded."""
+
+    def __init__(self, folder, fails=(), slow=(65, 67)):
+        super().__init__(128)
+        self.folder, self.fails, self.slow = folder, fails, slow
+
+    def __getitem__(self, index):
+        with open(self.folder / str(index), "x"):  # No row may be loaded twice.
+            time.sleep(0.002)
+        deadline = time.monotonic() + 30
+        while index in self.slow and not (self.folder / "71").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        if index in self.fails:
+            raise ValueError(f"bad {index}")
+        return torch.full((1 << 17,), index), super().__getitem__(index)[1]
+
+
+@needs_core
+@pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
+@pytest.mark.parametrize(("fails", "on_error"), [((), "raise"), ((66, 69), "skip")])
+def test_the_rows_behind_a_slow_sample_are_taken_over(tmp_path_factory, fails, on_error):
+    def load(workers, **options):
+        dataset = Wide(tmp_path_factory.mktemp("rows"), fails, **options)
+        return epochs(stoker.DataLoader(dataset, 16, num_workers=workers, on_error=on_error), 1)
+
+    assert_same(load(3), load(1, slow=()))
+
+
+@needs_core
+def test_of_rows_that_were_taken_over_the_first_to_fail_is_raised(tmp_path):
+    with pytest.raises(ValueError, match="bad 71"):
+        list(stoker.DataLoader(Wide(tmp_path, fails=(71, 75)), 16, num_workers=3))
+
+
 def counts_of(loader, count=3):
     return [(list(loader), loader.stats().workers)[1] for _ in range(count)]
 
@@ -99,6 +135,26 @@ def test_auto_tries_no_workers_on_tiny_samples_with_the_same_batches(collate_fn)
     assert_same(epochs(make("auto"), 6), epochs(make(1), 6))
     first, second = counts_of(make("auto"), 2)
     assert first > 0 and second == 0
+
+
+class DrawsLate(Draws):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw = draw
+
+    def __getitem__(self, index):
+        return index, float(self.draw()) if index % 100 == 99 else 0.0
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [lambda: torch.randn(1), lambda: np.random.randn(), lambda: random.gauss(0, 1)],
+    ids=["torch", "numpy", "random"],
+)
+def test_auto_without_workers_seeds_a_dataset_that_seldom_draws(draw):
+    auto = stoker.DataLoader(DrawsLate(draw), 8, num_workers="auto")
+    assert_same(epochs(auto, 2), epochs(stoker.DataLoader(DrawsLate(draw), 8, num_workers=1), 2))
+    assert auto.stats().workers == 0
 
 
 def test_auto_resumes_from_an_epoch_without_workers():
@@ -147,6 +203,11 @@ class AsksWhere(Draws):
         return get_worker_info().id
 
 
+class ReadsTheGenerator(Draws):
+    def __getitem__(self, index):
+        return int(np.random.get_state()[1][0])
+
+
 class Shares(Draws):
     def __getitem__(self, index):
         return torch.from_numpy(self.table)[index]
@@ -158,6 +219,7 @@ class Shares(Draws):
         (Counts(), {}),
         (Subset(Scales(100_000), range(500, 756)), {}),
         (AsksWhere(), {}),
+        (ReadsTheGenerator(), {}),
         (Shares(), {"collate_fn": list}),
         (Draws(), {"timeout": 60}),
         (Draws(), {"on_error": "skip"}),

@@ -22,8 +22,11 @@ class Pool(Protocol):
     def offer(self, process: int, task: int) -> bool:
         """Ahead of sending a task, make it one that can be withdrawn; false if it cannot be."""
 
-    def withdraw(self, process: int, task: int) -> bool:
-        """Take an offered task back, unless the process has started on it."""
+    def withdraw(self, process: int, task: int, after_row: int | None = None) -> bool:
+        """Take an offered task back, unless the process has started on it.
+
+        With `after_row`, take back a part's later rows, if the process is still loading that one.
+        """
 
     def flush(self) -> None:
         """Send what is queued, without ever waiting for a worker."""

@@ -15,6 +15,7 @@ from stoker._engine.budget import Account, Budget
 from stoker._engine.epoch import Epoch
 from stoker._engine.prefetch import PrefetchConfig, PrefetchPolicy
 from stoker._engine.scheduler import Batch, Scheduler
+from stoker._engine.takeover import Takeover
 from stoker._protocol.messages import Begin, Done, Mode, Sized, Skip, Task
 from stoker._sampling.sampler_iterator import IndexBatch
 from stoker._speedups import session
@@ -40,7 +41,7 @@ class _InFlight:
     """What a batch in flight has beside its results: its shared memory, skips and error."""
 
     slot: Slot | None = None
-    made: dict[int, Slot] = field(default_factory=dict)  # By part: slots that workers made.
+    made: dict[int, Slot] = field(default_factory=dict)  # By first row: slots that workers made.
     skips: list[Skip] | None = None  # Once they are recorded.
     misfits: Sequence[Skip] = ()  # Of a split batch, found as its parts are put together.
     substitutes: Iterator[Any] | None = None
@@ -82,7 +83,6 @@ class EpochDispatcher:
         self._may_move = settings.treats_processes_alike() and (
             spec.workers > 1 or settings.is_auto
         )
-        self._offered: set[int] = set()  # Tasks that an idle worker may take over.
         by_sample = spec.batched and not wrappers.fetches_whole_batches(spec.dataset)
         # A probe loads one sample alone, which would keep a worker's threads waiting.
         probes = by_sample and order is not None and spec.threads == 1
@@ -116,6 +116,8 @@ class EpochDispatcher:
             probes=probes,
             stream_turn=epoch.position.turn if order is None else None,
         )
+        processes = list(map(self.process_of, range(spec.workers)))
+        self._takeover = Takeover(pool, self.scheduler, processes)
         for worker, cursor in enumerate(self._cursors):
             if cursor.ended:
                 self.scheduler.end_stream(worker)
@@ -166,37 +168,28 @@ class EpochDispatcher:
                 nbytes += rows.CLAIM_BYTES + 1024
                 entry.slot = slots.take(nbytes) or slots.grow(nbytes, self._account.budget.room())
                 rows.clear_claims(entry.slot.segment)
-            # A probe's worker holds the first sample of its batch.
-            is_movable = self._may_move and tasks[0].mode != Mode.PROBE and not batch.sized
+            is_movable = self._may_move and not self.policy.is_grouped()
             is_movable &= self.epoch.loader_state.guards.loading_is_pure is not False
+            is_probed = tasks[0].mode == Mode.PROBE or batch.sized is not None
             for task in tasks:
-                self.send(task, is_movable and not self.policy.is_grouped())
+                # A probe's worker holds the first sample of its batch.
+                self.send(task, is_movable and not (is_probed and task.first_row == 0))
         return bool(tasks)
 
     def has_offers(self) -> bool:
-        return bool(self._offered and self.epoch.loader_state.guards.loading_is_pure)
+        return bool(self._takeover.offered and self.epoch.loader_state.guards.loading_is_pure)
 
-    def take_over(self, idle_workers: list[int]) -> None:
-        """Give each idle worker the oldest task that is waiting behind another."""
-        busy, waiting = set(), []
-        for task, _ in self.scheduler.tasks.values():
-            if task.worker in busy and task.id in self._offered:
-                waiting.append(task)
-            busy.add(task.worker)
-        for task in waiting:
-            if not idle_workers or not self.epoch.looks_independent:
-                break
-            self._offered.remove(task.id)
-            if self._pool.withdraw(self.process_of(task.worker), task.id):
-                self.scheduler.amend(moved := task._replace(worker=idle_workers.pop()))
-                self.send(moved)
+    def take_over(self, idle_workers: list[int]) -> float:
+        """Move work that is waiting behind a slow sample, and say how soon to look again."""
+        for task in self._takeover.moves(idle_workers, lambda: self.epoch.looks_independent):
+            self.send(task, is_movable=True)
         self._pool.flush()
+        return self._takeover.patience()
 
     def send(self, task: Task, is_movable: bool = False) -> None:
-        self._offered.discard(task.id)
-        if is_movable and self._pool.offer(self.process_of(task.worker), task.id):
-            self._offered.add(task.id)
-            task = task._replace(is_offered=True)
+        self._takeover.offered.discard(task.id)
+        if is_movable:
+            task = self._takeover.offer(task)
         slot = self._in_flight[self.scheduler.tasks[task.id][1]].slot
         self._owners[task.id] = self
         if switched_off := session.switched_off():
@@ -216,7 +209,7 @@ class EpochDispatcher:
         scheduler = self.scheduler
         task = scheduler.tasks[done.task][0]
         del self._owners[task.id]
-        self._offered.discard(task.id)
+        self._takeover.finished(done)
         self.epoch.loader_state.auto_workers.loading_seconds += done.seconds
         if done.cursor is not None:
             if done.cursor.saved is not None:
@@ -227,7 +220,7 @@ class EpochDispatcher:
         batch = scheduler.done(done)
         entry = self._in_flight[batch]
         if made is not None:
-            entry.made[task.part] = made
+            entry.made[task.first_row] = made
         if not is_worth_keeping(done.nbytes, task.size, done.rows, done.seconds):
             for slot in filter(None, (entry.slot, made)):
                 slot.reusable = False
@@ -267,7 +260,7 @@ class EpochDispatcher:
 
     def _settle(self, batch: Batch) -> bool:
         entry, skipping = self._in_flight[batch], self.epoch.skipping
-        results = [batch.results[part] for part in sorted(batch.results)]
+        results = [batch.results[row] for row in sorted(batch.results)]
         if entry.skips is None:
             entry.skips = [skip for done in results for skip in done.skips]
             try:
@@ -368,8 +361,8 @@ class EpochDispatcher:
             assert serialized is not None
             return deserialize(serialized, entry.made.get(0) or entry.slot)
         parts = [
-            deserialize(done.serialized, entry.made.get(part))
-            for part, done in results
+            deserialize(done.serialized, entry.made.get(first_row))
+            for first_row, done in results
             if done.serialized
         ]
         for slot in entry.made.values():

@@ -214,11 +214,12 @@ class Engine:
                 naps = False
                 time.sleep(_NAP_SECONDS)
             else:
-                if dispatcher.has_offers() and (idle := self._idle_workers(dispatcher)):
+                patience = min(_TICK_SECONDS, heard + timeout - now if timeout else 1)
+                if dispatcher.has_offers():
                     self._torn = True
-                    dispatcher.take_over(idle)
+                    patience = min(patience, dispatcher.take_over(self._idle_workers(dispatcher)))
                     self._torn = False
-                self.pool.wait(min(_TICK_SECONDS, heard + timeout - now if timeout else 1))
+                self.pool.wait(patience)
                 if dispatcher.policy.room_to_deepen(dispatcher.scheduler.spare_bytes()):
                     dispatcher.policy.on_idle(
                         self._idle_workers(dispatcher), time.monotonic() - now

@@ -7,10 +7,10 @@ from typing import Any
 
 from stoker._checkpoint.cursor import Cursor
 from stoker._engine.epoch import END, Epoch
+from stoker._engine.inline_seeding import InlineSeeding
 from stoker._engine.inline_stalls import InlineStalls
-from stoker._protocol.messages import Begin, Note, Skip, Task
+from stoker._protocol.messages import Note, Skip, Task
 from stoker._protocol.worker_status import WorkerStatus
-from stoker._rng.twisters import SetAside
 from stoker._sampling.sampler_iterator import IndexBatch, SamplerIterator
 from stoker._transport.device import Stager
 from stoker._transport.layout import weigh
@@ -19,7 +19,6 @@ from stoker._util.interrupts import INTERRUPTS
 from stoker._worker.failures import SampleError, add_note, summary
 from stoker._worker.map_source import MapSource
 from stoker._worker.sample_guards import SampleGuards
-from stoker._worker.seeding import Seeder
 from stoker._worker.source import BatchSource
 from stoker._worker.stream_source import StreamSource
 
@@ -43,17 +42,14 @@ class InlinePool:
         self._batches = 0
         self._index_batch: IndexBatch | None = None
         self._is_continued = False  # A resumed stream draws as it would in an unbroken run.
-        self._own_draws: SetAside | None = None
+        self._seeding: InlineSeeding | None = None
         self._source: BatchSource
         if epoch.order is not None:
             # Its threads are idle between batches, so a fork finds none of them holding a lock.
-            seeder = Seeder(position.base_seed, None) if spec.workers else None
-            self._source, self._pull = (
-                MapSource(spec, status, self._guards, seeder),
-                epoch.order.pull,
-            )
-            if seeder is not None:
-                self._stand_in_for_workers(epoch.order)
+            self._source = source = MapSource(spec, status, self._guards, None)
+            self._pull = epoch.order.pull
+            if spec.workers:
+                self._stand_in_for_workers(source, epoch.order)
             return
         self._source = self._stream = StreamSource(spec, status, self._guards, None)
         self._stream.reader = epoch.reader(0)
@@ -66,11 +62,10 @@ class InlinePool:
         self._undelivered = self._stream.batches - position.delivered
         position.live_cursor = self.cursor
 
-    def _stand_in_for_workers(self, order: SamplerIterator) -> None:
+    def _stand_in_for_workers(self, source: MapSource, order: SamplerIterator) -> None:
         """Where "auto" has chosen none, make the draws that a loader with workers does."""
         position = self._epoch.position
-        self._source.begin(Begin(0, 0, position.base_seed, 0, None))
-        self._own_draws = SetAside()
+        self._seeding = InlineSeeding(source, position.base_seed)
         if position.opens_twice:
             order.open()
         if not order.waits_for_set_epoch():
@@ -187,18 +182,19 @@ class InlinePool:
         source = self._source
         count = len(keys) if source.spec.batched and type(keys) is list else index_batch.rows
         task = Task(1, 0, index_batch.number, 0, keys, index_batch.position, count)
-        if self._own_draws is not None:
-            self._own_draws.__enter__()
         try:
-            if (batch := source.fill(task)) is NotImplemented:
-                samples, rows = source.fetch(task)
-                source.fetched()
-                batch, count = source.collate(task, samples, rows)
+            loaded = self._seeding.load(self._make, task) if self._seeding else self._make(task)
         finally:
-            if self._own_draws is not None:
-                self._own_draws.__exit__()
             skips = source.finish(task)
-        return batch, count, skips
+        return *loaded, skips
+
+    def _make(self, task: Task) -> tuple[Any, int]:
+        source = self._source
+        if (batch := source.fill(task)) is not NotImplemented:
+            return batch, task.size
+        samples, rows = source.fetch(task)
+        source.fetched()
+        return source.collate(task, samples, rows)
 
     def close(self) -> None:
         position = self._epoch.position

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from stoker._transport.rows import MOST_PARTS
 from stoker._transport.serialization import INLINE_BYTES
 
 _SPLIT_BYTES = 16 << 20  # From this size on, several workers load one batch together.
 _HUGE_BYTES = 128 << 20  # One more batch this large can take more memory than torch's loader does.
 _PART_BYTES = 8 << 20  # Smaller parts would cost the loop more messages than they are worth.
-_MOST_PARTS = 64
 # A batch that is not collated in place also exists as samples and as a result in its worker.
 _COPIES_WHILE_LOADING = 3
 _QUEUED_SECONDS = 0.012  # The work that each worker is given ahead, where batches take less.
@@ -60,7 +60,7 @@ class PrefetchPolicy:
         self._extra_prefetch = 0  # Further tasks for each worker, where batches take little time.
         self._seconds = 1.0  # That a recent task took.
         self._in_place = config.splits
-        self._most_parts = min(config.workers, _MOST_PARTS)
+        self._most_parts = min(config.workers, MOST_PARTS)
         self._most_loading: int | None = None  # Holds until the first batch is taken.
         self._idle = IdleTime(config.workers)
 

@@ -10,6 +10,7 @@ from stoker._engine.budget import Account
 from stoker._engine.prefetch import PrefetchPolicy
 from stoker._protocol.messages import Done, Mode, Sized, Task
 from stoker._sampling.sampler_iterator import IndexBatch
+from stoker._transport.rows import MOST_PARTS
 
 _EVEN_FROM_ROWS = 64  # In a part; one row more or less then makes no difference.
 
@@ -24,8 +25,9 @@ class Batch:
     running: int = 0
     admitted: bool = False
     sized: Sized | None = None
-    results: dict[int, Done] = field(default_factory=dict)  # By part.
+    results: dict[int, Done] = field(default_factory=dict)  # By first row.
     split: bool = False
+    parts: int = 0  # If it is split, the tasks so far.
 
 
 class Scheduler:
@@ -192,7 +194,7 @@ class Scheduler:
         parts = min(self.policy.parts, rows)
         if parts < 2 or not isinstance(batch.keys, list | tuple):
             return [self._task(batch, batch.worker, batch.keys)]
-        batch.split = True
+        batch.split, batch.parts = True, parts
         workers = self._workers
         # A probe's worker holds row 0. After that a worker keeps to the same rows of every slot.
         first = batch.worker if batch.sized else batch.index_batch.number * parts
@@ -228,7 +230,7 @@ class Scheduler:
         if self.tasks[result.task][0].mode == Mode.PROBE:
             self.sized(Sized(result.task))
         task, batch = self.tasks.pop(result.task)
-        batch.results[task.part] = result
+        batch.results[task.first_row] = result
         batch.running -= 1
         if result.serialized is not None:
             self.policy.on_loaded(result.nbytes, result.in_place, task.size, result.seconds)
@@ -243,6 +245,18 @@ class Scheduler:
 
     def amend(self, task: Task) -> None:
         self.tasks[task.id] = task, self.tasks[task.id][1]
+
+    def can_cut(self, task: Task, row: int) -> bool:
+        has_rows_after = task.mode == Mode.PART and 0 <= row - task.first_row < len(task.keys) - 1
+        return has_rows_after and self.tasks[task.id][1].parts < MOST_PARTS
+
+    def cut(self, task: Task, row: int, worker: int) -> Task:
+        """End a part at `row`, and return a new part with the rest of its rows."""
+        batch, count = self.tasks[task.id][1], row + 1 - task.first_row
+        self.amend(task._replace(keys=task.keys[:count]))
+        batch.parts += 1
+        details = {"mode": task.mode, "first_row": row + 1, "part": batch.parts - 1}
+        return self._task(batch, worker, task.keys[count:], **details)
 
     def exclude(self, task: Task, row: int) -> None:
         """Go on without a row that kills its worker."""

@@ -15,6 +15,9 @@ from stoker._rng import generators
 from stoker._sampling.mix import Mix
 
 _TELLS_PROCESSES_APART = frozenset({"get_worker_info", "getpid", "current_process", "initial_seed"})
+# With these, code can use a global generator and leave no trace of that.
+_READS_GENERATORS = frozenset({"get_state", "getstate", "get_rng_state", "fork_rng"})
+_UNSAFE_NAMES = _TELLS_PROCESSES_APART | _READS_GENERATORS
 _CONTAINERS = (list, dict, set)
 _KEYS_WATCHED = 4
 
@@ -27,7 +30,7 @@ def looks_independent(roots: Mapping[str, Any]) -> bool:
         if hasattr(type(value), "__next__"):
             return False
         is_users = type(value) is types.FunctionType and not is_library(value.__module__)
-        if is_users and not _TELLS_PROCESSES_APART.isdisjoint(names_in(value.__code__)):
+        if is_users and not _UNSAFE_NAMES.isdisjoint(names_in(value.__code__)):
             return False
     return True
 

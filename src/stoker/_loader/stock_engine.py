@@ -114,6 +114,7 @@ def attach(iterator: Any, loader: Any) -> None:
     speedups = chosen["speedups"] and session.are_allowed()
     session.prepare(speedups, cache)
     loader_state.stats._begin_epoch()
+    loader_state.stats.workers = loader.num_workers
     summary.follow(loader, loader.num_workers, chosen)
     account = iterator._stoker_account = _IteratorCounts(loader_state)
     torch_private.swap_collate_fn(

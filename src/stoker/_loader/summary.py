@@ -62,7 +62,7 @@ class LoaderSummary:
             parts.append(f"cache: {totals['cache/hits'] / reads:.0%} hits, {size}")
         lines = [
             f"stoker: {self._name}{f' on rank {self.rank}' if self.rank else ''}, "
-            f"{self.stats.workers or self.workers} workers: {samples:,} samples, "
+            f"{self.stats.workers} workers: {samples:,} samples, "
             f"{samples / elapsed:,.0f} samples/s, "
             f"{waiting:.0%} of the time waiting",
             "; ".join([*parts, *lost]),

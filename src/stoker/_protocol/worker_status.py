@@ -8,7 +8,7 @@ WHOLE_BATCH, COLLATING, SENDING, STARTING = -1, -2, -3, -4
 TASK_IDS = 1 << 31  # Ids wrap around here.
 _ROW_BIAS = 8
 _OFFERS = 64
-_STOP, _FIRST_OFFER, _FIRST_THREAD = 0, 1, 1 + _OFFERS
+_STOP, _REST, _FIRST_OFFER, _FIRST_THREAD = 0, 1, 2, 2 + _OFFERS
 
 
 class Stopped(BaseException):
@@ -16,7 +16,7 @@ class Stopped(BaseException):
 
 
 class WorkerStatus:
-    """One worker's cells: a stop flag, the tasks on offer, then one for each of its threads."""
+    """One worker's cells: a stop flag, the rows and tasks on offer, then one for each thread."""
 
     def __init__(self, memory: memoryview) -> None:
         self._cells = memory.cast("q")
@@ -50,6 +50,14 @@ class WorkerStatus:
     def take(self, task: int) -> bool:
         """True only for the first to ask: the worker to start it, or the trainer to move it."""
         return native.clear_if_equal(self._cells, _FIRST_OFFER + task % _OFFERS, task)
+
+    def offer_rest(self, task: int, row: int) -> None:
+        """In the worker, ahead of loading a row: let either side take the task's later rows."""
+        self._cells[_REST] = task << 32 | row
+
+    def take_rest(self, task: int, row: int) -> bool:
+        """True only for the first to ask: the worker to go on, or the trainer to move them."""
+        return native.clear_if_equal(self._cells, _REST, task << 32 | row)
 
     def stop(self) -> None:
         self._cells[_STOP] = 1

@@ -118,7 +118,8 @@ def of_torch(initial_seed: int) -> Twister:
 
 
 def can_set_aside() -> bool:
-    return type(of_numpy().words) is type(of_random().words) is memoryview
+    is_reached = type(of_numpy().words) is type(of_random().words) is memoryview
+    return is_reached and bool(twister_address(torch.default_generator))
 
 
 class SetAside:
@@ -126,21 +127,25 @@ class SetAside:
 
     def __init__(self) -> None:
         legacy, self._python = GLOBAL_INSTANCES["numpy.random"], python_generator()
-        engine = legacy._bit_generator
-        self._memory = (
-            _words_at(engine.ctypes.state_address, WORDS + 1, engine).cast("B"),
-            _words_at(id(legacy) + _has_gauss_offset(), struct.calcsize("id") // 4, legacy).cast(
-                "B"
-            ),
-            _python_words(self._python).cast("B"),
+        engine, generator = legacy._bit_generator, torch.default_generator
+        places = (
+            _words_at(engine.ctypes.state_address, WORDS + 1, engine),
+            _words_at(id(legacy) + _has_gauss_offset(), struct.calcsize("id") // 4, legacy),
+            _python_words(self._python),
+            _words_at(twister_address(generator), _TORCH_WORDS, generator),
         )
+        self._memory = [words.cast("B") for words in places]
+        self.moved = False  # Whether any generator was used inside the context, the last time.
+
+    def state(self) -> list[Any]:
+        return [*map(memoryview.tobytes, self._memory), self._python.gauss_next]
 
     def __enter__(self) -> None:
-        self._saved = list(map(bytes, self._memory))
-        self._others = torch.default_generator.get_state(), self._python.gauss_next
+        self._saved = self.state()
 
     def __exit__(self, *exception: object) -> None:
-        for memory, saved in zip(self._memory, self._saved, strict=True):
-            memory[:] = saved
-        state, self._python.gauss_next = self._others
-        torch.default_generator.set_state(state)
+        self.moved = self.state() != self._saved
+        if self.moved:
+            *saved, self._python.gauss_next = self._saved
+            for memory, before in zip(self._memory, saved, strict=True):
+                memory[:] = before

@@ -5,6 +5,7 @@ import io
 import itertools
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,24 @@ class Jpeg(Costly):
         return image
 
 
+class _Cached(Costly):
+    """Decoded pixels in a cache, of which only the rows that are kept are read."""
+
+    def __init__(self, image: Any, reader: Callable[..., Any], paths: tuple[FastPath, ...]) -> None:
+        self.mode, self.size, self.paths = image.mode, image.size, paths
+        self._read = reader
+
+    def compute(self, box: Box) -> np.ndarray:
+        left, top, right, bottom = box
+        shape = bottom - top, self.size[0], CHANNELS[self.mode]
+        row_bytes = shape[1] * shape[2]
+        rows = self._read(top * row_bytes, bottom * row_bytes)
+        return np.ndarray(shape, np.uint8, rows)[:, left:right]
+
+    def replay(self) -> Image.Image:
+        return Stored(self.compute((0, 0, *self.size)), ()).replay()
+
+
 def is_unloaded(image: Any) -> bool:
     plugin = sys.modules.get("PIL.JpegImagePlugin")
     return type(image) is getattr(plugin, "JpegImageFile", None) and bool(image.tile and image.fp)
@@ -89,8 +108,8 @@ def _cached_plan(cache: CacheClient, image: Any, paths: tuple[FastPath, ...]) ->
     shape = image.height, image.width, CHANNELS[image.mode]
     if (key := key_of(cache, image, "stoker")) is None:
         return _plan(image, paths)
-    if (found := cache.pixels(key)) is not None:
-        return Stored(np.ndarray(shape, np.uint8, found[0]), paths)
+    if (reader := cache.pixel_reader(key)) is not None:
+        return _Cached(image, reader, paths)
     if (plan := _plan(image, paths)) is None or not cache.admits_pixels(math.prod(shape)):
         return plan
     cache.keep_pixels(key, pixels := native.pack(render(plan), shape[2]))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from stoker._protocol.messages import Begin, Sized, Skip, Task, WorkerSpec
+from stoker._protocol.messages import Begin, Mode, Sized, Skip, Task, WorkerSpec
 from stoker._protocol.worker_status import WHOLE_BATCH, WorkerStatus
 from stoker._rng import reseeds
 from stoker._sampling.mix import Mix
@@ -56,8 +56,11 @@ class MapSource(BatchSource):
         # Seeded as torch does it, a worker that starts in mid-run would repeat earlier draws.
         self.reseeds |= not self.spec.draws_as_torch or begin.is_midway
         self.seeds_samples = self.reseeds and self.spec.threads == 1
-        if self.seeds_samples and self._seeder is not None:
-            self._load = self._seeder.load
+        self.use_seeder(self._seeder)
+
+    def use_seeder(self, seeder: Seeder | None) -> None:
+        self._seeder = seeder
+        self._load = seeder.load if seeder and self.seeds_samples else _unseeded
 
     def _fills(self) -> bool:
         return self._filler is not None and not self._declined and not custom_collate_types()
@@ -77,7 +80,18 @@ class MapSource(BatchSource):
         keys = task.keys if self.spec.batched else [task.keys]
         for observer in events.observers:
             observer.on_task_keys(task.id, keys, task.first_row)
-        return enumerate(keys, task.first_row)
+        rows = enumerate(keys, task.first_row)
+        return self._until_taken(task, rows) if task.is_offered and task.mode == Mode.PART else rows
+
+    def _until_taken(
+        self, task: Task, rows: Iterator[tuple[int, Any]]
+    ) -> Iterator[tuple[int, Any]]:
+        """While a row loads, the trainer may give the later ones to another worker."""
+        for row, key in rows:
+            self._status.offer_rest(task.id, row)
+            yield row, key
+            if not self._status.take_rest(task.id, row):
+                return
 
     def _start_threads(self, task: Task) -> ReadAhead | None:
         """The threads that load this task, if any do."""

@@ -204,8 +204,9 @@ class LocalPool:
     def offer(self, process: int, task: int) -> bool:
         return self._process(process).status.offer(task)
 
-    def withdraw(self, process: int, task: int) -> bool:
-        return self._processes[process].status.take(task)
+    def withdraw(self, process: int, task: int, after_row: int | None = None) -> bool:
+        status = self._processes[process].status
+        return status.take(task) if after_row is None else status.take_rest(task, after_row)
 
     def flush(self) -> None:
         slots = self._resources.slots

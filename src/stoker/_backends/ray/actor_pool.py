@@ -187,7 +187,7 @@ class ActorPool:
     def offer(self, process: int, task: int) -> bool:
         return False  # There is no shared memory in which to settle who has a task.
 
-    def withdraw(self, process: int, task: int) -> bool:
+    def withdraw(self, process: int, task: int, after_row: int | None = None) -> bool:
         return False
 
     def is_stuck_from_fork(self, process: int) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import io
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,6 +119,16 @@ class CacheClient:
             return None
         self._pixel_hits += 1
         return data, entry.label
+
+    def pixel_reader(self, key: bytes) -> Callable[[int, int], Any] | None:
+        """A function from a range of the pixels' bytes to those bytes."""
+        if self._store.on_disk:  # Damage has to show now, while the file can still be decoded.
+            found = self.pixels(key)
+            return found and (lambda start, stop: memoryview(found[0])[start:stop])
+        if (entry := self._store.find(key)) is None:
+            return None
+        self._pixel_hits += 1
+        return functools.partial(self._store.read, entry)
 
     def admits_pixels(self, nbytes: int) -> bool:
         reserved = self._new_bytes and self._new_bytes * self._length / max(1, self._samples)
