@@ -20,6 +20,8 @@ from loader_kit import (
 from torch.utils import data
 from torch.utils.data import DataLoader as Stock
 
+import stoker
+
 any_workers = pytest.mark.parametrize("workers", [0, 2])
 
 
@@ -157,3 +159,21 @@ def test_a_constant_or_views_of_one_table_are_no_reused_buffer(load):
         collate_fn=lambda samples: data.default_collate(samples),
     )
     assert_same(torch.cat([batch[0] for batch in loader]), table[[0, 0, *range(30)]])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("join", [stoker.Mix, data.ConcatDataset])
+@pytest.mark.parametrize("kind", [torch.clone, torch.Tensor.numpy, data.TensorDataset])
+def test_small_rows_of_several_arrays_come_as_from_torch(workers, join, kind):
+    rows = torch.arange(300.0).reshape(100, 3)
+    sources = [kind(rows[:40]), data.Subset(kind(rows), range(99, 39, -1))]
+    order = torch.randperm(100).tolist()
+    ours = stoker.DataLoader(join(sources), 7, sampler=order, num_workers=workers)
+    theirs = data.DataLoader(data.ConcatDataset(sources), 7, sampler=order)
+    assert_same(list(ours), list(theirs))
+
+
+def test_a_bad_index_among_small_rows_is_named():
+    dataset = data.Subset(torch.zeros(4, 2), [0, 1, 9])
+    with pytest.raises(IndexError, match=r"sample 2 \(index 9"):
+        list(stoker.DataLoader(dataset, 3, num_workers=1))

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from torch.utils.data import default_collate
+
 from stoker._protocol.messages import Begin, Mode, Sized, Skip, Task, WorkerSpec
 from stoker._protocol.worker_status import WHOLE_BATCH, WorkerStatus
 from stoker._rng import reseeds
@@ -48,6 +50,9 @@ class MapSource(BatchSource):
         self._getter: Callable[[Any], Any] = functools.partial(operator.getitem, spec.dataset)
         if isinstance(spec.dataset, Mix):
             self._getter = _timed(spec.dataset, self._timings)
+        if self._filler is None and self.stacks_rows and wrappers.holds_small_rows(spec.dataset):
+            # Such rows need no seed and no early copy, which would cost more than they do.
+            self._filler = functools.partial(_collate_rows, self._getter)
         self._load: Callable[[Callable[[Any], Any], int, Any], Any] = _unseeded
 
     def begin(self, begin: Begin) -> None:
@@ -287,6 +292,10 @@ class MapSource(BatchSource):
             return self._get_all(task, keys) if good else NotImplemented
         except Exception as error:
             raise self._batch_error(error, good) from None
+
+
+def _collate_rows(get: Callable[[Any], Any], keys: Iterable[Any]) -> Any:
+    return default_collate(list(map(get, keys)))
 
 
 def _unseeded(get: Callable[[Any], Any], position: int, key: Any) -> Any:

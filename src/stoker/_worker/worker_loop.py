@@ -58,6 +58,8 @@ class WorkerLoop:
         self._workers: dict[int, LogicalWorker] = {}
         self._active: LogicalWorker | None = None
         self._vitals = VitalsWatch()
+        # By loader and batch: the seconds of a first sample that was loaded ahead of the rest.
+        self._probes: dict[tuple[int, int], float] = {}
         self._warnings: deque[str] = deque()
         self._warned: set[str] = set()
         self._may_retire = not any(spec.is_stream for spec in specs)
@@ -113,7 +115,8 @@ class WorkerLoop:
             sized = worker.probe(task)
             self._connection.send(sized)
             if sized.stopped:
-                if not is_worth_keeping(sized.nbytes, task.size, 1, time.perf_counter() - started):
+                seconds = self._probes[task.spec, task.batch] = time.perf_counter() - started
+                if not is_worth_keeping(sized.nbytes, task.size, 1, seconds):
                     release_free_heap()
                 for observer in events.observers:
                     observer.on_task_end()
@@ -132,6 +135,8 @@ class WorkerLoop:
                 self._warned.add(text)
                 self._connection.send(Note(task.spec, task.worker, "warning", text))
         seconds = time.perf_counter() - started
+        if self._probes and not task.first_row:
+            seconds += self._probes.pop((task.spec, task.batch), 0.0)
         self._connection.send(Done._make((*done[:4], seconds, *done[5:])), memory)
         for observer in events.observers:
             observer.on_task_end()

@@ -12,6 +12,8 @@ from stoker._inspect.wrappers import step_inside
 from stoker._sampling.mix import Mix
 from stoker._transport.serialization import is_dense
 
+_SMALL_ROW_BYTES = 2048
+
 
 def _is_plain(dataset: Any, kind: type[Any]) -> bool:
     """Whether a dataset is a `kind`, or of a subclass that fetches no differently."""
@@ -43,6 +45,20 @@ def batch_filler(dataset: Any) -> Callable[[Sequence[Any]], Any] | None:
         return dataset._stoker_batch if owner and _is_plain(dataset, owner) else None
     inner = batch_filler(dataset.dataset)
     return inner and (lambda keys: inner([dataset.indices[key] for key in keys]))
+
+
+def holds_small_rows(dataset: Any) -> bool:
+    """Whether samples are small rows of arrays in memory, read by no code of the user's."""
+    if _is_plain(dataset, Subset):
+        return holds_small_rows(dataset.dataset)
+    if type(dataset) is Mix:
+        return all(map(holds_small_rows, dataset._sources))
+    if _is_plain(dataset, ConcatDataset):
+        return all(map(holds_small_rows, dataset.datasets))
+    if _is_plain(dataset, TensorDataset):
+        return all(map(holds_small_rows, dataset.tensors))
+    is_array = _is_selectable(dataset) or (type(dataset) is np.ndarray and dataset.dtype != object)
+    return is_array and dataset.ndim > 0 and dataset.nbytes <= _SMALL_ROW_BYTES * len(dataset)
 
 
 def _is_selectable(tensor: Any) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import errno
+import itertools
 import multiprocessing
 import selectors
 import sys
@@ -375,6 +376,10 @@ class LocalPool:
 
 
 def _is_plain(keys: Any) -> bool:
-    return (
-        keys is None or type(keys) is int or (type(keys) is list and set(map(type, keys)) <= {int})
-    )
+    """Whether they are whole numbers, or the tuples of those that a Mix has."""
+    if type(keys) is not list:
+        return keys is None or type(keys) is int
+    kinds = set(map(type, keys))
+    if kinds == {tuple}:
+        kinds = set(map(type, itertools.chain.from_iterable(keys)))
+    return kinds <= {int}
