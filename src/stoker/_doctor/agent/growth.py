@@ -22,13 +22,14 @@ _MOST_POINTS = 256
 class GrowthMeter:
     """A record of one process's memory against the samples that it has loaded."""
 
-    def __init__(self, roots: Mapping[str, Any], in_worker: bool) -> None:
+    def __init__(self, roots: Mapping[str, Any], in_worker: bool, earlier: float) -> None:
+        """`earlier` is for how many seconds the loader has been watched in other workers."""
         self._roots, self._in_worker = roots, in_worker
         self._holdings = GrowthLocator(roots, in_worker)
         self._next_tick = 0.0
         self._points: list[tuple[int, int, float]] = []  # Samples loaded, bytes, time.
         self._stride = self._batches = 0
-        self._next_look = _FIRST_LOOK
+        self._next_look = _FIRST_LOOK * min(1 + earlier, 8)
         self._first: Snapshot | None = None
         self._last: Snapshot | None = None
         self._suspect: dict[str, Any] | None = None

@@ -37,6 +37,7 @@ class WatchedLoader:
         self.totals = Tally()
         self.batches = self.weigh_at = self.epochs = 0
         self.began = 0.0
+        self.waited = 0.0  # In all its passes so far.
         self.loop_place: places.Place | None = None
         self.pickled = self.weighed = False
         self.meter: Any = None

@@ -15,7 +15,7 @@ from stoker._doctor.agent.lines import holder_of
 from stoker._doctor.agent.loaders import WatchedLoader
 from stoker._doctor.agent.release import LARGE_BATCH
 from stoker._doctor.agent.starts import explain_refusal, weigh_dataset
-from stoker._doctor.agent.state import FLUSH_SECONDS, QUICK, Spans, State, careful, detail_gap
+from stoker._doctor.agent.state import QUICK, Spans, State, careful, detail_gap, flush_gap
 from stoker._doctor.agent.steps import Rounds, batch_bytes, first_part, picture_pixels
 from stoker._doctor.trace import UNSENT_BATCHES, WAIT_IS_START, WAIT_LOADER, WAIT_SINCE, Tally
 from stoker._guards.repeats import digest
@@ -141,7 +141,7 @@ class Loop:
             and self._returned - before < QUICK
             and not starting
         ):
-            gap = min(FLUSH_SECONDS, detail_gap(self._returned - self._began))
+            gap = detail_gap(self._returned - self._began)
             self._quick, current.quick_until = current, self._returned + gap
         return batch
 
@@ -155,6 +155,7 @@ class Loop:
         if batches:
             current.watched.totals.add({"wait": seconds, "batches": batches})
             current.watched.batches += batches
+            current.watched.waited += seconds
             self._unseen = batches
             self._totals["wait"] += seconds
             self._totals["busy"] += max(0.0, current.quick_end - self._returned - seconds)
@@ -200,6 +201,7 @@ class Loop:
         end, self.state.in_detail, self.state.in_start = monotonic(), None, None
         self.settle()
         one.totals["close" if isinstance(error, StopIteration) else kind] += end - start
+        one.waited += end - start
         if kind == "start" and one.epochs == 1:
             one.totals["opening"] += end - start
         if outer is None:
@@ -316,7 +318,7 @@ class Loop:
 
     @careful
     def flush(self) -> None:
-        self._next_flush = monotonic() + FLUSH_SECONDS
+        self._next_flush = (now := monotonic()) + flush_gap(now - self._began)
         self.settle()
         totals, self._totals = self._totals, Tally()
         self.numbers[UNSENT_BATCHES] = 0

@@ -16,7 +16,7 @@ from stoker._doctor.agent.loaders import WatchedLoader
 from stoker._doctor.agent.memos import MemoWatch
 from stoker._doctor.agent.profiler import Profiler
 from stoker._doctor.agent.sample_steps import READING
-from stoker._doctor.agent.state import FLUSH_SECONDS, QUICK, Spans, State, careful, detail_gap
+from stoker._doctor.agent.state import QUICK, Spans, State, careful, detail_gap, flush_gap
 from stoker._doctor.trace import (
     KEY_IS_COLLATING,
     WORK_IS_BATCH,
@@ -34,7 +34,6 @@ from stoker._system.memory import anonymous_bytes
 _EXACT = 2**53  # A board holds numbers as floats.
 _WATCHED_BATCHES = 10
 _TINY = 0.0002
-_FIRST_FLUSHES = 0.05
 
 
 class Meter:
@@ -63,22 +62,24 @@ class Meter:
         self._quick_until = self._quick_seconds = self._quick_end = 0.0
         self._period = self._ended = 0.0
         self._created = monotonic()
+        # Where workers of earlier epochs have gathered evidence, this one looks less often.
+        self._earlier = who.get("waited", 0.0)
         self._started = self._next_split = self._next_flush = self._sent = 0.0
         self._began: clocks.ClockReading | None = None
         self._loaded: clocks.ClockReading | None = None
-        self._growth = GrowthMeter(roots, worker is not None)
+        self._growth = GrowthMeter(roots, worker is not None, self._earlier)
         self._memos = MemoWatch(roots) if worker is not None else None
         self._copies = CopyOnWriteMeter(roots, *who.get("objects", ("", 0)))
         self._generators = (
             GeneratorWatch(roots, who["seeds_globals"]) if worker is not None else None
         )
         places.leaf_dataset(roots["dataset"])
-        agent.profiler = agent.profiler or Profiler(agent, who.get("workers", 0))
+        agent.profiler = agent.profiler or Profiler(agent, who.get("workers", 0), self._earlier)
         agent.flushers.append(self.flush)
-        if worker is not None:
+        if worker == 0:  # Counting slows a process, and one worker speaks for all.
             clocks.count_files()
-            if self.is_stream:
-                self.digests = []
+        if worker is not None and self.is_stream:
+            self.digests = []
 
     def begin_epoch(self) -> None:
         self.first, self.streamed, self._quick_until = True, 0, 0.0
@@ -176,7 +177,7 @@ class Meter:
             self._send_draws(evidence)
         watching = self._begun < _WATCHED_BATCHES or self.digests is not None
         if self._period < QUICK and not watching:
-            self._quick_until = now + min(FLUSH_SECONDS, detail_gap(now - self._created))
+            self._quick_until = now + detail_gap(self._age(now))
         if now > self._next_flush:
             self.flush()
 
@@ -188,6 +189,9 @@ class Meter:
         for thread, (meter, _, _) in list(agent.profiler.loading.items()):
             if meter is self:
                 agent.profiler.loading.pop(thread, None)
+
+    def _age(self, now: float) -> float:
+        return now - self._created + self._earlier
 
     def _io_of(self) -> str:
         return "self" if self.threaded else "thread-self"
@@ -224,7 +228,9 @@ class Meter:
         }
         if self._began.files >= 0:
             parts |= {"files": load.files, "files_samples": samples}
-        elif idle - helped > max(0.001, load.wall / 4) or self._reads_files():
+        elif self._who["worker"] is None and (
+            idle - helped > max(0.001, load.wall / 4) or self._reads_files()
+        ):
             clocks.count_files()  # In the training process the hook slows the model too.
         if self.first:
             self._totals["firsts"] += 1
@@ -234,7 +240,7 @@ class Meter:
             self._growth.grown_in_fetch += anonymous_bytes() - self._memory
             self._growth.loads_in_fetch += samples
         self._totals.add({"first_" * self.first + name: value for name, value in parts.items()})
-        gap = 0 if self.first else detail_gap(ended.wall - self._created)
+        gap = 0 if self.first else detail_gap(self._age(ended.wall))
         self.first, self._next_split = False, ended.wall + gap
 
     def _reads_files(self) -> bool:
@@ -248,8 +254,7 @@ class Meter:
     @careful
     def flush(self) -> None:
         now = monotonic()
-        # A worker may be killed at any time, so a young one reports more often.
-        self._next_flush = now + min(FLUSH_SECONDS, max(_FIRST_FLUSHES, now - self._created))
+        self._next_flush = now + flush_gap(now - self._created)
         self._settle()
         if not self._totals:
             return

@@ -20,6 +20,7 @@ from stoker._doctor.trace import KEY_IS_COLLATING, WORK_IS_BATCH, WORK_KEY, WORK
 
 _INTERVAL = 0.04
 _LONGEST_INTERVAL = 0.25
+_GROWTH = 0.025  # Of the interval, with each sample.
 _BRIEF_SWITCH = 0.0002
 _STALL_SECONDS = 0.7
 _BETWEEN_DUMPS = 5.0
@@ -41,10 +42,12 @@ _PLUMBING = (
 class Profiler:
     """A sampling profiler of the threads that load."""
 
-    def __init__(self, agent: State, workers: int) -> None:
+    def __init__(self, agent: State, workers: int, earlier: float) -> None:
+        """`earlier` is for how many seconds the loader has been sampled in other workers."""
         self.loading: dict[int, tuple[Any, int, Any]] = {}  # By thread: meter, id, base.
         self._agent = agent
-        self._interval = _INTERVAL * max(1.0, workers / 4)
+        grown = min(_LONGEST_INTERVAL, _INTERVAL + _GROWTH * earlier)
+        self._interval = max(grown, _INTERVAL * workers / 4)
         self._jitter = random.Random(os.getpid())
         self._running = self._stopped = False
         self._clock = 0, 0.0, 0.0  # The thread that was seen last, when, and its CPU time.
@@ -116,7 +119,7 @@ class Profiler:
                 if pixels:
                     meter.decoded(pixels)
         self._restore_switching()
-        self._interval = min(self._interval * 1.01, max(self._interval, _LONGEST_INTERVAL))
+        self._interval = min(self._interval * (1 + _GROWTH), max(self._interval, _LONGEST_INTERVAL))
 
     def _ran_throughout(self, thread: int) -> bool:
         """Tell that without giving up the GIL, which stalls the thread each time it comes back."""

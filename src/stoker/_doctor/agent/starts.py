@@ -55,6 +55,7 @@ def make_ticket(agent: State, watched: WatchedLoader) -> dict[str, Any]:
         "seeds_globals": watched.stock and watched.loader().worker_init_fn is not None,
         "objects": watched.objects,
         "began": watched.began,
+        "waited": watched.waited,
         "asked": time.monotonic(),
     }
 

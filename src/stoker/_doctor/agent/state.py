@@ -11,7 +11,6 @@ from typing import Any, TypeVar, cast
 from stoker._doctor import trace
 from stoker._util import patching
 
-FLUSH_SECONDS = 0.25
 # Measuring a batch in detail takes a fraction of a millisecond. Where batches come faster than
 # QUICK, that is done only now and then, and the rest are only timed.
 QUICK = 0.01
@@ -21,7 +20,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def detail_gap(age: float) -> float:
     """Return the time between two batches that are measured in detail. Evidence adds up."""
-    return min(0.5, 0.08 + age / 20)
+    return min(1.0, 0.08 + age / 20)
+
+
+def flush_gap(age: float) -> float:
+    """Return the time between two reports. It is short in a young process, which may soon end."""
+    return min(1.0, max(0.05, min(age, 0.25), age / 10))
 
 
 class _Calling(threading.local):
