@@ -272,3 +272,31 @@ def test_tune_measures_a_better_command(tmp_path):
     assert int(tuning["flags"]["--workers"]) > 2 and "--threads" not in tuning["flags"]
     assert tuning["samples_per_second"] > 3 * tuning["own_samples_per_second"]
     assert tuning["command"].endswith("'my script.py'") and tuning["command"] in result.out
+
+
+SLOW_IMPORT = """
+    import time, torch
+
+    if __name__ == "__main__":
+        for batch in torch.utils.data.DataLoader(
+            range(64), 4, num_workers=1, multiprocessing_context="spawn"
+        ):
+            pass
+    else:
+        end = time.monotonic() + {seconds}
+        while time.monotonic() < end:
+            pass
+"""
+
+
+def test_a_run_that_ends_before_its_first_batch_says_that_workers_were_starting(tmp_path):
+    doctor = Command(tmp_path)
+    result = doctor.run("--seconds", "2", doctor.write("slow.py", SLOW_IMPORT.format(seconds=60)))
+    assert "the workers were still starting" in " ".join(result.out.split())
+
+
+@pytest.mark.slow
+def test_tune_waits_for_a_first_batch_that_is_slow_to_come(tmp_path):
+    doctor = Command(tmp_path)
+    result = doctor.run("--tune", doctor.write("slow.py", SLOW_IMPORT.format(seconds=17)))
+    assert result.verdict["batches"] > 0

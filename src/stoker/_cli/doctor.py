@@ -32,6 +32,7 @@ _HUNG_STATUS = 124  # As `timeout` has it.
 _UNCOUNTED_START = 30.0  # Imports and set-up, for as long as they compute.
 _OVERTIME = 4.0
 _SECONDS_BEFORE_TUNING = 12.0
+_LONGEST_FIRST_BATCH = 60.0
 _IDLE_HANG = 60.0
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 _seconds = checked(float, lambda seconds: 0 < seconds < math.inf, "a positive number of seconds")
@@ -44,13 +45,12 @@ def main(arguments: Sequence[str]) -> int:
     run.target = command[1:] if command[0] == sys.executable else ["--", *command]
     if run.target and run.target[0].startswith("-") and not run.target[0].startswith(("-m", "--")):
         run.target = ["--", *shown]
-    seconds = options.seconds or (_SECONDS_BEFORE_TUNING if options.tune else None)
     with tempfile.TemporaryDirectory(prefix="stoker-doctor-", ignore_cleanup_errors=True) as folder:
         trace.prepare(folder)
         with CommandProcess(
             command, hooked_environment(HOOK, {trace.FOLDER_VARIABLE: folder})
         ) as child:
-            status = _supervise(child, Watch(run, folder, child.pid), seconds)
+            status = _supervise(child, Watch(run, folder, child.pid), options.seconds, options.tune)
             if not options.tune or not run.loaders or run.ending == "interrupted":
                 _write(Report(run), run, options)
                 return status
@@ -85,8 +85,9 @@ def _output(argument: str) -> Path:
     return path
 
 
-def _supervise(child: CommandProcess, watch: Watch, seconds: float | None) -> int:
+def _supervise(child: CommandProcess, watch: Watch, limit: float | None, tunes: bool) -> int:
     """Follow the command to its end, leave none of its loaders' processes, return its status."""
+    seconds = limit or (_SECONDS_BEFORE_TUNING if tunes else None)
     run, launched, stop = watch.run, time.monotonic(), None
     while stop is None and child.wait(TICK) is None:
         watch.tick()
@@ -97,7 +98,7 @@ def _supervise(child: CommandProcess, watch: Watch, seconds: float | None) -> in
             stop = "hung"
         elif seconds is None and run.loaders and watch.idle_seconds > _IDLE_HANG:
             stop = None if sys.stdin and sys.stdin.isatty() else "hung"  # Or it waits for a key.
-        elif seconds and _is_time_up(watch, launched, seconds):
+        elif seconds and _is_time_up(watch, launched, seconds, limit is None):
             stop = "hung" if watch.is_stuck else "time"
         _progress(run)
     watch.conclude()
@@ -118,11 +119,14 @@ def _supervise(child: CommandProcess, watch: Watch, seconds: float | None) -> in
     return stopped[stop] if stop else child.status
 
 
-def _is_time_up(watch: Watch, launched: float, seconds: float) -> bool:
+def _is_time_up(watch: Watch, launched: float, seconds: float, is_flexible: bool) -> bool:
+    """A limit that the user did not set gives way to a slow start."""
     run, now = watch.run, time.monotonic()
     if not run.loaders:
         return now - launched > seconds + (0 if watch.idle_seconds else _UNCOUNTED_START)
     over = now - run.timeline.origin - seconds
+    if is_flexible and not run.batches and not watch.is_stuck:
+        return over >= _LONGEST_FIRST_BATCH
     # A little longer settles whether a wait is a stall, and lets the last step's figures arrive.
     short = seconds >= ENOUGH_SECONDS and not has_enough_evidence(run) and not watch.is_stuck
     return over >= (_OVERTIME if watch.is_undecided or short else 0)
@@ -139,12 +143,11 @@ def _progress(run: Run | None) -> None:
         return
     line = "stoker doctor: waiting for a loader" if run else ""
     if run and run.loaders:
-        shares = [share for loader in run.loaders.values() for share in loader.ranks.values()]
         seconds = sum(rank.seconds for rank in run.ranks.values())
         waited = sum(rank.loop["wait"] for rank in run.ranks.values())
         line = (
             f"stoker doctor: {time.monotonic() - run.timeline.origin:.0f} s, "
-            f"{counted(sum(share.loop['batches'] for share in shares), 'batch')}, "
+            f"{counted(run.batches, 'batch')}, "
             f"{waited / (seconds or 1):.0%} waiting. Ctrl-C reports."
         )
     width = _terminal_width()

@@ -19,10 +19,7 @@ def tune(command: Sequence[str], run: Run, prescribed: Flags) -> dict[str, Any] 
     if "--workers" in prescribed and ("--memory" in kept or prescribed["--workers"] == "0"):
         kept["--workers"] = prescribed["--workers"]
     options = {flag[2:].replace("-", "_"): number_or_text(value) for flag, value in kept.items()}
-    hangs = not any(
-        share.loop["batches"] for one in run.loaders.values() for share in one.ranks.values()
-    )
-    variables = {OPTIONS_VARIABLE: json.dumps(options | {"hangs": hangs})}
+    variables = {OPTIONS_VARIABLE: json.dumps(options | {"hangs": not run.batches})}
     print("stoker doctor: running the script again, to try settings.", file=sys.stderr, flush=True)
     try:
         result, *_ = results_of(command, "tune", variables, linger=0)

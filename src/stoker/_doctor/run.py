@@ -120,6 +120,11 @@ class Run:
         self.available_memory = 0
         self.memory_limit = 0
 
+    @property
+    def batches(self) -> int:
+        shares = (share for loader in self.loaders.values() for share in loader.ranks.values())
+        return int(sum(share.loop["batches"] for share in shares))
+
     def fold(self, message: Message) -> None:
         kind = message["kind"]
         if kind == "loader":

@@ -7,7 +7,7 @@ from stoker._doctor.findings.finding import Place, load_place
 from stoker._doctor.run import Loader, Run
 
 WAITING = "waiting for storage"
-_MOST_STEPS = 12
+_MOST_STEPS, _LEAST_STEP = 12, 0.005
 _LONGEST_WARM_UP = 20.0
 _UNSEEN_PART_OF_A_STALL = 1.0  # Before it is noticed, and while its stacks are collected.
 
@@ -156,7 +156,11 @@ class Costs:
             waits = one.state in ("waiting", "sleeping") and self.blocked > self.compute / 20
             is_loading = one.phase == "loading"
             seen[WAITING if waits else one.step if is_loading else "collating"] += weight
-        return {name: weight / seen.total() for name, weight in seen.most_common(_MOST_STEPS)}
+        # The profiler takes a wait for a core for running. The clocks tell the two apart.
+        if seen[WAITING] and (running := seen.total() - seen[WAITING]):
+            seen[WAITING] = running * self.blocked / (self.compute + self.collate or 1e-9)  # type: ignore[assignment]
+        shares = ((name, weight / seen.total()) for name, weight in seen.most_common(_MOST_STEPS))
+        return {name: share for name, share in shares if share >= _LEAST_STEP}
 
     def hottest(self, *states: str, phase: str = "", count: int = 5) -> list[dict[str, Any]]:
         """List the user's lines by their share of the time that was seen in `states`."""

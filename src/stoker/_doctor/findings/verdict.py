@@ -23,14 +23,14 @@ def verdict(run: Run, causes: list[Finding]) -> dict[str, Any]:
     ranks = {number: rank for number, rank in sorted(run.ranks.items()) if rank.seconds}
     seconds = max((rank.seconds for rank in ranks.values()), default=0.0)
     shares = [share for loader in run.loaders.values() for share in loader.ranks.values()]
-    batches = int(sum(share.loop["batches"] for share in shares))
+    batches = run.batches
     waits = {number: rank.loop["wait"] / rank.seconds for number, rank in ranks.items()}
     enough = has_enough_evidence(run) and batches > 0
     wait_share = speedup = idle = None
     if not run.loaders:
         text = _no_loader(run)
     elif not batches:
-        text = "No batch was delivered."
+        text = f"No batch was delivered.{_still_starting(run, seconds)}"
     elif not enough:
         text = (
             f"There is not enough evidence about speed: {duration(seconds)} of loading, and it "
@@ -77,6 +77,19 @@ def verdict(run: Run, causes: list[Finding]) -> dict[str, Any]:
             "notes": _notes(run),
         }
     )
+
+
+def _still_starting(run: Run, seconds: float) -> str:
+    """A spawned worker reports only once it has done its imports."""
+    for loader in run.loaders.values() if run.ending in ("time", "interrupted") else ():
+        method = loader.info["start_method"]
+        is_unborn = loader.info["workers"] > loader.phases["workers"]
+        if is_unborn and "engine" not in loader.notes and method != "fork":
+            return (
+                f" After {duration(seconds)} the workers were still starting: under {method} each "
+                "imports torch and the script again. With stoker run, that is done once."
+            )
+    return ""
 
 
 def _gain(speedup: float | None, is_bound: bool) -> str:

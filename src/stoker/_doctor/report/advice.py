@@ -5,6 +5,7 @@ from typing import Any
 from stoker._doctor.report.source import location
 
 _ARGUMENTS = {"--workers": "num_workers"}
+_CLEAR_GAIN = 1.1
 
 
 def advice(report: dict[str, Any]) -> list[tuple[str, str | None]]:
@@ -17,7 +18,9 @@ def advice(report: dict[str, Any]) -> list[tuple[str, str | None]]:
         against = f"the script's own {own:,.0f}" if own else "no batch from the script as it is"
         rate = f"{tuning['samples_per_second']:,.0f} samples/s"
         rate += " from the second epoch" * ("--cache" in tuning["flags"])
-        lines.append((f"With no edit, this measured {rate}, against {against}:", tuning["command"]))
+        is_gain = tuning["flags"] or tuning["samples_per_second"] > _CLEAR_GAIN * own
+        lead = "With no edit, this" if is_gain else "No setting was clearly faster. The best"
+        lines.append((f"{lead} measured {rate}, against {against}:", tuning["command"]))
         if threads := tuning["with_threads"]:
             rate = f"{threads['samples_per_second']:,.0f} samples/s"
             lines.append((f"Only if the dataset is thread-safe, {rate}:", threads["command"]))
@@ -52,6 +55,8 @@ def paths_line(loader: dict[str, Any]) -> str:
     """Which steps took a fast path, and why the others did not."""
     if loader["engine"] == "stock" and not loader["speedups"]:
         return "No step takes a fast path on torch's engine."
+    if not (loader["speedups"] or loader["slow_paths"]):
+        return "No step takes a fast path."
     parts = [f"Fast paths: {', '.join(loader['speedups']) or 'none'}."]
     if loader["slow_paths"]:
         parts.append(f"Left to the libraries: {', '.join(loader['slow_paths'])}.")
