@@ -48,7 +48,12 @@ REWRITTEN = (
     "opencv",
 )  # They need another dataset, and give other pixels.
 STOKER_OPTIONS = {"features-slow": {"threads": 32}}
-KIND_OPTIONS = {"plain": {"speedups": False}, "cached": {"cache": "auto"}}
+KIND_OPTIONS = {
+    "plain": {"speedups": False},
+    "cached": {"cache": "auto"},
+    "spdl": {"multiprocessing_context": "fork"},  # By default it imports torch in every epoch.
+}
+AUTO_LEARNS_FROM = 8  # Batches.
 
 
 @dataclass(frozen=True)
@@ -112,7 +117,7 @@ def _loader(name: str, job: str, dataset: Any) -> Iterator[Iterable[Any]]:
         shuffle=not isinstance(dataset, IterableDataset),
         num_workers="auto" if kind == "auto" else int(workers),
         collate_fn=workloads.COLLATE.get(job),
-        **(STOKER_OPTIONS.get(job, {}) if kind in ("stoker", "baseline") else {}),
+        **(STOKER_OPTIONS.get(job, {}) if name in ("stoker-2", "baseline-2") else {}),
         **KIND_OPTIONS.get(kind, {}),
     )
     try:
@@ -150,19 +155,21 @@ def measure_loader(name: str, setup: Setup, meter: Meter) -> Figures:
     torch.manual_seed(0)
     dataset, batch_size = _dataset(setup), workloads.JOBS[setup.job][1]
     workers, total = int(name.split("-")[1]), math.ceil(len(dataset) / batch_size)
+    wave = AUTO_LEARNS_FROM if name.startswith("auto") else workers
     limit = math.inf if name.startswith("cached") else setup.first_epoch_seconds
     meter.start()
     with _loader(name, setup.job, dataset) as loader:
         # As in any training loop, the last batch is still held when the next epoch starts.
         held: list[Any] = []
-        count_1, first_1, seconds_1 = _epoch(loader, held, workers, limit, setup.step_seconds)
+        count_1, first_1, seconds_1 = _epoch(loader, held, wave, limit, setup.step_seconds)
         if name.startswith("auto"):  # Its second epoch may be a trial, and the third is its choice.
-            _epoch(loader, held, workers, limit, setup.step_seconds)
+            _epoch(loader, held, wave, limit, setup.step_seconds)
         if name.startswith("torchdata"):  # Or the second epoch would pay for stopping the first.
             loader._iterator = None
         _evict_job(setup)
         limit = setup.second_epoch_seconds
         count, first_2, seconds = _epoch(loader, held, workers, limit, setup.step_seconds)
+        chosen = {"workers": loader.stats().workers} if name.startswith("auto") else {}
     if count != total and seconds <= limit:
         raise RuntimeError(f"{name} gave {count} batches of {total}")
     return {
@@ -171,6 +178,7 @@ def measure_loader(name: str, setup: Setup, meter: Meter) -> Figures:
         "seconds": seconds,
         "first_batch_1": first_1,
         "first_batch_2": first_2,
+        **chosen,
     } | ({"note": "part of an epoch"} if count < total else {})
 
 

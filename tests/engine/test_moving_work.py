@@ -123,6 +123,38 @@ def test_of_rows_that_were_taken_over_the_first_to_fail_is_raised(tmp_path):
         list(stoker.DataLoader(Wide(tmp_path, fails=(71, 75)), 16, num_workers=3))
 
 
+class Uneven(Draws):
+    """Any sample may be slow, and a few kill the first worker that loads them."""
+
+    def __init__(self, folder, seed):
+        super().__init__(500)
+        rng = np.random.default_rng(seed)
+        self.seconds = rng.choice([0.001, 0.08], 500, p=[0.93, 0.07])
+        self.fatal, self.folder = rng.choice(500, 5).tolist(), folder
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds[index])
+        if index in self.fatal and not (self.folder / str(index)).exists():
+            (self.folder / str(index)).touch()
+            os._exit(1)
+        return torch.full((1 << 16,), index), super().__getitem__(index)[1]
+
+
+@pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.many_cases
+def test_rows_that_move_among_dying_workers_all_arrive(tmp_path, seed):
+    def summary(workers):
+        loader = stoker.DataLoader(dataset, 33, True, num_workers=workers)
+        (batches,) = epochs(loader, 1)
+        return [(wide.aminmax(dim=1)[:], draws) for (wide, draws), *_ in batches]
+
+    dataset = Uneven(tmp_path, seed)
+    ours = summary(2 + seed)
+    dataset.seconds[:] = 0
+    assert_same(ours, summary(1))
+
+
 def counts_of(loader, count=3):
     return [(list(loader), loader.stats().workers)[1] for _ in range(count)]
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -161,6 +162,9 @@ def test_the_libraries_are_plain_outside_loading(load, folder, options):
     with pytest.raises(FileNotFoundError):
         list(loader := load(dataset, **options))
     loader.close()
+    deadline = time.monotonic() + 30  # A thread finishes the sample that it has begun.
+    while "threads" in options and libraries() != before and time.monotonic() < deadline:
+        time.sleep(0.01)
     assert libraries() == before
 
 

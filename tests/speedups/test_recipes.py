@@ -106,6 +106,23 @@ def test_crops_and_flips_ahead_of_the_conversion(kit):
     assert taken > 300
 
 
+@pytest.mark.parametrize("kit", [v1, v2], ids=["v1", "v2"])
+def test_a_resized_crop_ahead_of_the_conversion(kit):
+    taken = 0
+    for seed in range(120):
+        rng = random.Random(seed)
+        sides = [rng.choice([1, 2, 7, 8, 40, 150]) for _ in range(4)]
+        data = encoded(picture(rng, *sides[:2], rng.choice(["L", "RGB"])))
+        ratio = rng.choice([(3 / 4, 4 / 3), (1, 1), [0.05, 9], (0.01, 0.02), (2, 3)])
+        scale = rng.choice([(0.08, 1.0), (1, 1), (2, 3)])
+        mode = rng.choice([*FILTERS, v1.InterpolationMode.NEAREST])
+        crop = kit.RandomResizedCrop(sides[2:], scale, ratio, mode, rng.random() < 0.9)
+        recipe = kit.Compose([crop, kit.PILToTensor()])
+        paths = same_with_speedups(lambda: recipe(Image.open(io.BytesIO(data)).copy()), seed)  # noqa: B023
+        taken += "crops and flips" in paths
+    assert taken > 30 or (kit is v2 and "random crop" not in V2_PATHS)
+
+
 @pytest.mark.parametrize(
     "options",
     [

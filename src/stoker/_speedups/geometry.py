@@ -16,12 +16,17 @@ from stoker._speedups import pillow, scope
 from stoker._speedups.draws import ScalarDraws, Trial
 from stoker._speedups.paths import FastPath
 from stoker._speedups.plans import CHANNELS, Plan, Stored, array_of, noise
+from stoker._speedups.resize import RADII, RESIZE
 
 Shortcut = Callable[[Any, Plan, ScalarDraws], Plan | None]
+Chooser = Callable[[Any, tuple[int, int], ScalarDraws], Any]
+_FILTERS = {resample.name.lower(): resample for resample in RADII}
 _TEST_SEEDS = range(4)
+_LONGEST_TEST_SIDE = 96  # Where a transform takes any size. A photograph's would take long.
 
 GEOMETRY = FastPath("crops and flips", "torchvision")
 _tested: set[type] = set()
+_takes_any_size: set[type] = set()
 
 
 def _flip(method: Image.Transpose, transform: Any, plan: Plan, draws: ScalarDraws) -> Plan | None:
@@ -71,6 +76,29 @@ def _crop_v2(transform: Any, plan: Plan, draws: ScalarDraws) -> Plan | None:
     return pillow.cropped(padded, (left, top, left + width, top + height))
 
 
+def _resized_crop(choose: Chooser, transform: Any, plan: Plan, draws: ScalarDraws) -> Plan | None:
+    size, ratio, mode = transform.size, transform.ratio, transform.interpolation
+    resample = _FILTERS.get(getattr(mode, "value", mode))
+    if resample is None or transform.antialias is False or not RESIZE.is_on():
+        return None
+    if not (pillow.are_integers(size, 2) and pillow.is_usual(size) and pillow.is_usual(plan.size)):
+        return None
+    # Other ratios can give an empty crop, or one so tall that Pillow resizes it in two calls.
+    if type(ratio) not in (tuple, list) or len(ratio) != 2 or not 0.05 <= ratio[0] <= 1 <= ratio[1]:
+        return None
+    if (crop := choose(transform, plan.size, draws)) is NotImplemented:
+        return None
+    top, left, height, width = crop
+    plan = pillow.cropped(plan, (left, top, left + width, top + height))
+    return pillow.resized(plan, (size[1], size[0]), resample)
+
+
+def add_resized_crop(kind: type, choose: Chooser) -> None:
+    """`choose` draws the box of a `RandomResizedCrop` of this class, or gives NotImplemented."""
+    SHORTCUTS[f"{kind.__module__}.{kind.__qualname__}"] = functools.partial(_resized_crop, choose)
+    _takes_any_size.add(kind)
+
+
 _V1, _V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2._geometry"
 _MIRROR = functools.partial(_flip, Image.Transpose.FLIP_LEFT_RIGHT)
 _UPEND = functools.partial(_flip, Image.Transpose.FLIP_TOP_BOTTOM)
@@ -83,8 +111,11 @@ SHORTCUTS: dict[str, Shortcut] = {
 
 
 def _agrees(shortcut: Shortcut, transform: Any, plan: Plan, seed: int | None) -> bool:
-    """Whether the library makes the same of noise that has the plan's shape."""
-    made_up = Stored(noise(CHANNELS[plan.mode], plan.size[1], plan.size[0]), ())
+    """Whether the library makes the same of noise in the plan's place."""
+    width, height = plan.size
+    if type(transform) in _takes_any_size:
+        width, height = min(width, _LONGEST_TEST_SIDE), min(height, _LONGEST_TEST_SIDE)
+    made_up = Stored(noise(CHANNELS[plan.mode], height, width), ())
     trial = Trial(seed)
     with scope.libraries_alone():
         if (ours := shortcut(transform, made_up, trial.draws)) is None:

@@ -131,6 +131,11 @@ def transposed(plan: Plan, method: Any) -> Plan:
     return Transposed(plan, functools.partial(_TRANSPOSE, method=method), method)
 
 
+def resized(plan: Plan, size: tuple[int, int], resample: int) -> Plan:
+    call = functools.partial(_RESIZE, size=size, resample=resample)
+    return plan if size == plan.size else Resized(plan, call, size, resample, (0, 0, *plan.size))
+
+
 def expanded(plan: Plan, border: Box, colour: tuple[int, ...]) -> Plan:
     """With a border at the left, top, right and bottom. `colour` has a value for each channel."""
     box = -border[0], -border[1], plan.size[0] + border[2], plan.size[1] + border[3]

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from stoker._speedups import scope
-from stoker._speedups.draws import ScalarDraws, Trial, global_draws
+from stoker._speedups.draws import ScalarDraws, Trial
 from stoker._speedups.paths import FastPath
 
 Crop = tuple[int, int, int, int]  # Top, left, height and width.
@@ -64,17 +64,18 @@ class ResizedCrops:
 
     def draw(
         self,
-        image: Any,
+        size: tuple[int, int],
+        draws: ScalarDraws | None,
         scale: Any,
         ratio: Any,
         library: Callable[[Any], Crop],
         logarithms: Any = None,
     ) -> Any:
-        """What `library` would give for this image, or NotImplemented."""
-        if not isinstance(image, Image.Image) or not (_is_range(scale) and _is_range(ratio)):
+        """What `library` would give for an image of this size, or NotImplemented."""
+        if not (draws and _is_range(scale) and _is_range(ratio)):
             return NotImplemented
-        size, scale, ratio = image.size, tuple(scale), tuple(ratio)
-        if not (min(size) and ratio[0]) or not (draws := global_draws()) or not self._path.is_on():
+        scale, ratio = tuple(scale), tuple(ratio)
+        if not (min(size) and ratio[0] and self._path.is_on()):
             return NotImplemented
         sizes = [size] if self._path.is_due() else []
         ranges = _Ranges(scale, ratio, tuple(logarithms or _logarithms(ratio)))

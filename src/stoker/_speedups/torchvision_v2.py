@@ -3,9 +3,11 @@
 import functools
 from typing import Any
 
+from PIL import Image
 from torchvision.transforms.v2 import _container, _geometry
 
-from stoker._speedups import compose, hooks
+from stoker._speedups import compose, geometry, hooks
+from stoker._speedups.draws import ScalarDraws, global_draws
 from stoker._speedups.resized_crops import Crop, ResizedCrops
 
 _NAMES = ("top", "left", "height", "width")
@@ -20,13 +22,18 @@ def _by_library(transform: Any, image: Any) -> Crop:
     return tuple(map(_MAKE_PARAMS(transform, [image]).get, _NAMES))  # type: ignore[return-value]
 
 
-def _make_params(self: Any, flat_inputs: list[Any]) -> Any:
-    if len(flat_inputs) != 1:
-        return NotImplemented
+def _draw(self: Any, size: tuple[int, int], draws: ScalarDraws | None) -> Any:
     library = functools.partial(_by_library, self)
-    crop = _crops.draw(flat_inputs[0], self.scale, self.ratio, library, self._log_ratio.tolist())
+    return _crops.draw(size, draws, self.scale, self.ratio, library, self._log_ratio.tolist())
+
+
+def _make_params(self: Any, flat_inputs: list[Any]) -> Any:
+    if len(flat_inputs) != 1 or not isinstance(flat_inputs[0], Image.Image):
+        return NotImplemented
+    crop = _draw(self, flat_inputs[0].size, global_draws())
     return crop if crop is NotImplemented else dict(zip(_NAMES, crop, strict=True))
 
 
 hooks.hook(_container, "Compose.forward", _compose)
-_MAKE_PARAMS = hooks.hook(_geometry, "RandomResizedCrop.make_params", _make_params)
+if _MAKE_PARAMS := hooks.hook(_geometry, "RandomResizedCrop.make_params", _make_params):
+    geometry.add_resized_crop(_geometry.RandomResizedCrop, _draw)
