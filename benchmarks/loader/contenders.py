@@ -48,11 +48,7 @@ REWRITTEN = (
     "opencv",
 )  # They need another dataset, and give other pixels.
 STOKER_OPTIONS = {"features-slow": {"threads": 32}}
-KIND_OPTIONS = {
-    "plain": {"speedups": False},
-    "cached": {"cache": "auto"},
-    "spdl": {"multiprocessing_context": "fork"},  # By default it imports torch in every epoch.
-}
+KIND_OPTIONS = {"plain": {"speedups": False}, "cached": {"cache": "auto"}}
 AUTO_LEARNS_FROM = 8  # Batches.
 
 

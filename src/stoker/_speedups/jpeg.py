@@ -64,7 +64,7 @@ class Jpeg(Costly):
         return image
 
 
-class _Cached(Costly):
+class _CachedPixels(Costly):
     """Decoded pixels in a cache, of which only the rows that are kept are read."""
 
     def __init__(self, image: Any, reader: Callable[..., Any], paths: tuple[FastPath, ...]) -> None:
@@ -109,7 +109,7 @@ def _cached_plan(cache: CacheClient, image: Any, paths: tuple[FastPath, ...]) ->
     if (key := key_of(cache, image, "stoker")) is None:
         return _plan(image, paths)
     if (reader := cache.pixel_reader(key)) is not None:
-        return _Cached(image, reader, paths)
+        return _CachedPixels(image, reader, paths)
     if (plan := _plan(image, paths)) is None or not cache.admits_pixels(math.prod(shape)):
         return plan
     cache.keep_pixels(key, pixels := native.pack(render(plan), shape[2]))
