@@ -15,6 +15,7 @@ from benchmarks.harness import Bench
 COMMANDS = {
     "loader": ("loader.speed", "speed and memory on each job, against other loaders"),
     "chart": ("loader.chart", "draw the results of `loader --json` as an SVG"),
+    "auto": ("loader.auto", 'num_workers="auto" against fixed counts, on light jobs'),
     "trainer-cpu": ("loader.trainer_cpu", "the training process's CPU time a batch"),
     "many-workers": ("loader.many_workers", "how busy 4 to 32 workers are kept"),
     "start": ("loader.start", "the wait for the first batch under DDP"),

@@ -6,16 +6,11 @@ shared machine's noise, so the two runs take turns of a fifth of a second, each 
 """
 
 import argparse
-import contextlib
 import itertools
 import json
-import os
-import select
-import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.harness import (
@@ -23,9 +18,9 @@ from benchmarks.harness import (
     Figures,
     add_jobs,
 )
+from benchmarks.harness.turns import in_turns, server
 from benchmarks.workloads import JOBS
 
-TURN = 0.2
 CASES = [
     (loader, job, workers)
     for loader in ("stock", "stoker")
@@ -57,35 +52,6 @@ def serve() -> None:
         print(read(loaders[tuple(case)], batches, seconds), flush=True)
 
 
-@contextlib.contextmanager
-def server(*prefix: str) -> Iterator[subprocess.Popen]:
-    command = [sys.executable, *prefix, __file__]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as process:
-        try:
-            yield process
-        finally:
-            os.killpg(process.pid, signal.SIGCONT)
-            process.communicate()
-
-
-def in_turns(servers: list[subprocess.Popen], *request) -> list[tuple[int, float]]:
-    """Return the batches that each server read, and the seconds for which it ran."""
-    seconds, batches = dict.fromkeys(servers, 0.0), {}
-    for process in servers:
-        os.killpg(process.pid, signal.SIGSTOP)
-        print(json.dumps(request), file=process.stdin, flush=True)
-    while waiting := [process for process in servers if process not in batches]:
-        for process in waiting:
-            start = time.perf_counter()
-            os.killpg(process.pid, signal.SIGCONT)
-            if select.select([process.stdout], [], [], TURN)[0]:
-                batches[process] = int(process.stdout.readline())
-            os.killpg(process.pid, signal.SIGSTOP)
-            seconds[process] += time.perf_counter() - start
-    return [(batches[process], seconds[process]) for process in servers]
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_jobs(parser, ["windows", "features", "photos"])
     parser.add_argument("--seconds", type=float, default=2.0, help="for each loop, roughly")
@@ -99,7 +65,7 @@ def _compare(servers: list[subprocess.Popen], case: tuple[str, str, int], count:
 def run(bench: Bench) -> None:
     for job in ("features", "photos"):
         JOBS[job][0]()  # Writes the job's files.
-    with server() as alone, server("-m", "stoker", "doctor") as watched:
+    with server(__file__) as alone, server("-m", "stoker", "doctor", __file__) as watched:
         both, measures = [alone, watched], {}
         in_turns(both, CASES[0], 1, 0)
         for case in [case for case in CASES if case[1] in bench.options.jobs]:

@@ -107,6 +107,8 @@ def _evict_job(setup: Setup) -> None:
 @contextlib.contextmanager
 def _loader(name: str, job: str, dataset: Any) -> Iterator[Iterable[Any]]:
     kind, workers = name.split("-")
+    if kind == "spdl":  # It does not limit its workers' threads, which would crowd the cores.
+        torch.set_num_threads(1)
     loader = factory(kind)(
         dataset,
         batch_size=workloads.JOBS[job][1],

@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--baseline",
         type=_source,
         metavar="SRC",
-        help="also race another checkout's src, after `python hatch_build.py` in that checkout",
+        help="race another checkout's src as baseline-2; run `python hatch_build.py` there first",
     )
     seconds = partial(add, type=float, metavar="SECONDS")
     seconds("--first-epoch", default=10, help="end it here; default: 10")
@@ -104,8 +104,8 @@ def run(bench: Bench) -> None:
     for job in options.jobs:
         workloads.build(job)  # Writes the files, if they are missing.
         names = [name for name in options.only or CONTENDERS.get(job, USUAL) if _can_run(name, job)]
-        if options.baseline:
-            names += [name.replace("stoker", "baseline") for name in names if "stoker" in name]
+        if options.baseline and not any(name.startswith("baseline") for name in names):
+            names.append("baseline-2")
         setup = Setup(
             job,
             options.split,
