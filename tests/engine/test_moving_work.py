@@ -70,7 +70,7 @@ def test_an_idle_worker_takes_over_and_the_batches_stay(width):
     (alone,) = epochs(stoker.DataLoader(OneSlow(width), 2, num_workers=1), 1)
     assert_same([(b[:2], *rest) for b, *rest in ours], [(b[:2], *rest) for b, *rest in alone])
     pids = torch.cat([batch[2] for batch, *_ in ours])
-    assert len(pids.unique()) == 2 and (pids[8::4] != pids[8]).any()
+    assert len(pids.unique()) == 2 and (pids[12:] != pids[8:-4]).any()
 
 
 @pytest.mark.parametrize(

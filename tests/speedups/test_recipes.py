@@ -24,6 +24,12 @@ def opened(data=PHOTO):
     return Image.open(io.BytesIO(data)).convert("RGB")
 
 
+def sign_in_place(image):
+    """Shows in the pixels what an image carries, and whether it is a copy."""
+    image.putpixel((0, 0), len(image.info) + 100 * image.readonly)
+    return image
+
+
 def any_recipe(rng, kit):
     size, low = (side(rng), side(rng)), rng.choice([0.05, 0.08, 0.9])
     geometry = [
@@ -80,8 +86,7 @@ def test_random_crops_draw_the_same(kit):
 
 
 @pytest.mark.parametrize("kit", [v1, v2], ids=["v1", "v2"])
-@pytest.mark.slow
-def test_crops_and_flips_ahead_of_the_conversion(kit):
+def test_crops_and_flips_anywhere_in_a_recipe(kit):
     taken = 0
     for seed in range(500):
         rng = random.Random(seed)
@@ -89,14 +94,17 @@ def test_crops_and_flips_ahead_of_the_conversion(kit):
         pixels = np.asarray(picture(rng, width, height))
         data = encoded(picture(rng, width, height, "L"))
         padding = rng.choice([None, 0, 1, 2, (1, 2), (0, 1, 2, 3), [3, 0, 0, 0]])
-        fill, mode = rng.choice([0, 0, 9, 300, (1, 2, 3)]), rng.choice(["constant"] * 4 + ["edge"])
+        fill = rng.choice([0, 0, 9, 300, (1, 2, 3)])
+        mode = rng.choice(["constant", "constant", "edge", "reflect", "symmetric"])
         size = rng.choice([height, rng.randint(1, 9)]), rng.choice([width, rng.randint(1, 9)])
         steps = [
             kit.RandomCrop(size, padding, rng.random() < 0.3, fill, mode),
             kit.RandomHorizontalFlip(rng.choice([0, 0.3, 0.5, 1])),
             kit.RandomVerticalFlip(),
+            sign_in_place,
         ]
-        recipe = kit.Compose([*rng.sample(steps, rng.randint(1, 3)), kit.PILToTensor()])
+        ending = [kit.PILToTensor()] * (rng.random() < 0.7)
+        recipe = kit.Compose([*rng.sample(steps, rng.randint(1, 4)), *ending])
 
         def samples():
             images = Image.fromarray(pixels), Image.open(io.BytesIO(data)).copy()  # noqa: B023
@@ -104,6 +112,17 @@ def test_crops_and_flips_ahead_of_the_conversion(kit):
 
         taken += "crops and flips" in same_with_speedups(samples, seed)
     assert taken > 300
+
+
+def test_a_setting_that_is_left_to_the_library_is_not_tested_for_each_sample(monkeypatch):
+    from stoker._speedups import geometry
+
+    trials = []
+    monkeypatch.setattr(geometry, "_tested", set())
+    monkeypatch.setattr(geometry, "_agrees", lambda *arguments: not trials.append(arguments))
+    recipe = v1.Compose([v1.RandomCrop(8, 2, fill=(1, 2, 3)), v1.ToTensor()])
+    paths = same_with_speedups(lambda: [recipe(opened()) for _ in range(20)])
+    assert "to tensor" in paths and "crops and flips" not in paths and not trials
 
 
 @pytest.mark.parametrize("kit", [v1, v2], ids=["v1", "v2"])

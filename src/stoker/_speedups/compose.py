@@ -1,4 +1,4 @@
-"""Running a torchvision `Compose`, with its conversion to a tensor and its neighbours fused."""
+"""Running a torchvision `Compose`, with its crops, flips and conversion to a tensor fused."""
 
 import functools
 import sys
@@ -45,24 +45,21 @@ _PASSES_ON = {Subset.__getitem__.__code__, ConcatDataset.__getitem__.__code__}
 
 
 class _Fusion(NamedTuple):
-    """A run of transforms that can be done as one: crops and flips, then one table's work."""
+    """The quicker ways through some transforms: crops and flips, and then one table's work."""
 
-    start: int
-    converter: int
-    shortcuts: tuple[geometry.Shortcut, ...]  # For those ahead of the converter.
+    shortcuts: tuple[geometry.Shortcut | None, ...]  # For each one ahead of the converter.
     attributes: tuple[tuple[str, ...], ...]  # For the converter and those after it.
 
 
 @functools.lru_cache(maxsize=256)
 def _fusion(kinds: tuple[type, ...]) -> _Fusion | None:
     names = [f"{kind.__module__}.{kind.__qualname__}" for kind in kinds]
-    converter = next((at for at, name in enumerate(names) if name in _CONVERTERS), None)
-    if converter is None:
-        return None
-    ahead = list(takewhile(bool, map(geometry.SHORTCUTS.get, reversed(names[:converter]))))
+    converter = next((at for at, name in enumerate(names) if name in _CONVERTERS), len(names))
+    shortcuts = tuple(map(geometry.SHORTCUTS.get, names[:converter]))
+    if converter == len(names):
+        return _Fusion(shortcuts, ()) if any(shortcuts) else None
     after = takewhile(_POINTWISE.__contains__, names[converter + 1 :])
-    attributes = _CONVERTERS[names[converter]], *(_POINTWISE[name] for name in after)
-    return _Fusion(converter - len(ahead), converter, tuple(ahead[::-1]), attributes)  # type: ignore[arg-type]
+    return _Fusion(shortcuts, (_CONVERTERS[names[converter]], *(_POINTWISE[n] for n in after)))
 
 
 def _settings(transform: Any, attributes: tuple[str, ...]) -> Hashable | None:
@@ -88,44 +85,39 @@ def run(transforms: Any, value: Any) -> Any:
         return NotImplemented
     if (fusion := _fusion(tuple(map(type, transforms)))) is None:
         return NotImplemented
-    for transform in transforms[: fusion.start]:
-        value = transform(value)
-    done = fusion.start
-    if isinstance(value, Image.Image):
-        value, done = _fused(transforms, fusion, value)
+    value, done = _fused(transforms, fusion, value)
     for transform in transforms[done:]:
         value = transform(value)
     return value
 
 
-def _fused(transforms: Any, fusion: _Fusion, image: Any) -> tuple[Any, int]:
+def _fused(transforms: Any, fusion: _Fusion, value: Any) -> tuple[Any, int]:
     """A result, and the position of the first transform that it has not been through."""
-    plan = None  # Stands for `image` while it is not None.
-    run = transforms[fusion.start : fusion.converter + 1]
-    # No code of the user's may see an image in between, whose `info` can differ.
-    is_plain = fusion.shortcuts and pillow.CAN_REPLAY and not any(map(is_customised, run))
-    draws = global_draws() if is_plain else None
-    for transform, shortcut in zip(run, fusion.shortcuts, strict=False):
-        result = None
-        if draws and (plan := plan or _plain_plan(image)):
-            result = geometry.apply(shortcut, transform, plan, draws)
-        if result is None:
-            image = transform(image if plan is None else deferred.derive(image, plan))
-        plan = result
-    steps = transforms[fusion.converter :]
-    settings = tuple(takewhile(bool, map(_settings, steps, fusion.attributes)))
-    if settings and isinstance(image, Image.Image):
+    plan = None  # While there is one, `value` only lends its `info` to the image.
+    for transform, shortcut in zip(transforms, fusion.shortcuts, strict=False):
+        if shortcut and (given := plan or _plain_plan(value)) and not is_customised(transform):
+            draws = global_draws()
+            if draws and (result := geometry.apply(shortcut, transform, given, draws)):
+                if result is not given:  # Else the library returns the very image.
+                    plan, value = result, Image.Image() if geometry.pads(transform) else value
+                continue
+        plan, value = None, transform(value if plan is None else deferred.derive(value, plan))
+    converter = len(fusion.shortcuts)
+    steps = transforms[converter:]
+    if isinstance(value, Image.Image) and (
+        settings := tuple(takewhile(bool, map(_settings, steps, fusion.attributes)))
+    ):
         rows = _rows(transforms) if len(settings) == len(steps) else None
-        tensor = conversions.convert(plan or image, steps[: len(settings)], settings, rows)
+        tensor = conversions.convert(plan or value, steps[: len(settings)], settings, rows)
         if tensor is not NotImplemented:
-            return tensor, fusion.converter + len(settings)
-    return image if plan is None else deferred.derive(image, plan), fusion.converter
+            return tensor, converter + len(settings)
+    return value if plan is None else deferred.derive(value, plan), converter
 
 
-def _plain_plan(image: Image.Image) -> Plan | None:
+def _plain_plan(value: Any) -> Plan | None:
     """The plan of a deferred image on which only its pixels bear."""
-    is_plain = type(image) is Image.Image and "transparency" not in image.info
-    return deferred.plan_of(image) if is_plain else None
+    is_plain = type(value) is Image.Image and "transparency" not in value.info
+    return deferred.plan_of(value) if is_plain and pillow.CAN_REPLAY else None
 
 
 def _rows(transforms: Any) -> scope.FillingBatch | None:
@@ -136,9 +128,8 @@ def _rows(transforms: Any) -> scope.FillingBatch | None:
     sample = scope.current.sample
     if sample is None or sample.rows is None:
         return None
-    frame: Any = sys._getframe(
-        5
-    )  # Above `_fused`, `run`, the hook, and the `Compose` that it is in.
+    # Above `_fused`, `run`, the hook, and the `Compose` that it is in.
+    frame: Any = sys._getframe(5)
     if frame.f_code is not DatasetFolder.__getitem__.__code__:
         return None
     if frame.f_globals is not vars(sys.modules[DatasetFolder.__module__]):

@@ -1,7 +1,8 @@
 """torchvision's random crops and flips, done on a plan with the same draws.
 
 On a small image, the layers of Python between a transform and Pillow cost more than its pixels.
-Each function here returns None, before it draws, for a setting that it leaves to the library.
+A shortcut returns None, before it draws, for a setting that it leaves to the library. It returns
+the plan that it was given only where the library would return the image that it was given.
 """
 
 import ctypes
@@ -15,7 +16,7 @@ from PIL import Image
 from stoker._speedups import pillow, scope
 from stoker._speedups.draws import ScalarDraws, Trial
 from stoker._speedups.paths import FastPath
-from stoker._speedups.plans import CHANNELS, Plan, Stored, array_of, noise
+from stoker._speedups.plans import CHANNELS, Padded, Plan, Stored, array_of, noise
 from stoker._speedups.resize import RADII, RESIZE
 
 Shortcut = Callable[[Any, Plan, ScalarDraws], Plan | None]
@@ -25,7 +26,8 @@ _TEST_SEEDS = range(4)
 _LONGEST_TEST_SIDE = 96  # Where a transform takes any size. A photograph's would take long.
 
 GEOMETRY = FastPath("crops and flips", "torchvision")
-_tested: set[type] = set()
+_tested: set[tuple[type, Any]] = set()  # With the mode of padding.
+_unused_draws = Trial(0).draws
 _takes_any_size: set[type] = set()
 
 
@@ -36,6 +38,11 @@ def _flip(method: Image.Transpose, transform: Any, plan: Plan, draws: ScalarDraw
     return pillow.transposed(plan, method) if flips else plan
 
 
+def pads(transform: Any) -> bool:
+    """Whether a transform that has a shortcut pads its image, which drops the image's `info`."""
+    return vars(transform).get("padding") is not None
+
+
 def _padded(transform: Any, plan: Plan, border: Any) -> Plan | None:
     """The plan with a border at the left, top, right and bottom, if the crop then fits in it."""
     if not pillow.are_integers(transform.size, 2) or not pillow.are_integers(border, 4):
@@ -44,13 +51,14 @@ def _padded(transform: Any, plan: Plan, border: Any) -> Plan | None:
     size = plan.size[0] + border[0] + border[2], plan.size[1] + border[1] + border[3]
     if not (0 < width <= size[0] and 0 < height <= size[1] and pillow.is_usual(size)):
         return None
-    if transform.padding is None:
+    if not pads(transform):
         return plan
-    if transform.padding_mode != "constant" or min(border) < 0:
+    if min(border) < 0 or not any(border) or type(fill) is not int or not 0 <= fill <= 255:
         return None
-    if type(fill) is not int or not 0 <= fill <= 255:
-        return None
-    return pillow.expanded(plan, tuple(border), (fill,) * CHANNELS[plan.mode])
+    if transform.padding_mode == "constant":
+        return pillow.expanded(plan, tuple(border), (fill,) * CHANNELS[plan.mode])
+    is_known = transform.padding_mode in ("edge", "reflect", "symmetric")
+    return Padded(plan, tuple(border), transform.padding_mode) if is_known else None
 
 
 def _crop_v1(transform: Any, plan: Plan, draws: ScalarDraws) -> Plan | None:
@@ -59,9 +67,9 @@ def _crop_v1(transform: Any, plan: Plan, draws: ScalarDraws) -> Plan | None:
     if padded is None:
         return None
     height, width = transform.size
-    if padded.size == (width, height):
-        return padded
-    top, left = draws.up_to(padded.size[1] - height), draws.up_to(padded.size[0] - width)
+    top = left = 0
+    if padded.size != (width, height):
+        top, left = draws.up_to(padded.size[1] - height), draws.up_to(padded.size[0] - width)
     return pillow.cropped(padded, (left, top, left + width, top + height))
 
 
@@ -71,6 +79,8 @@ def _crop_v2(transform: Any, plan: Plan, draws: ScalarDraws) -> Plan | None:
     if padded is None or transform._fill != {"others": transform.fill}:
         return None
     height, width = transform.size
+    if padded.size == (width, height):  # The library then does not crop.
+        return None
     top = draws.up_to(padded.size[1] - height) if padded.size[1] > height else 0
     left = draws.up_to(padded.size[0] - width) if padded.size[0] > width else 0
     return pillow.cropped(padded, (left, top, left + width, top + height))
@@ -130,12 +140,14 @@ def apply(shortcut: Shortcut, transform: Any, plan: Plan, draws: ScalarDraws) ->
     if not GEOMETRY.is_on():
         return None
     seeds: list[int | None] = [None] if GEOMETRY.is_due() else []
-    if type(transform) not in _tested:
+    if (kind := (type(transform), vars(transform).get("padding_mode"))) not in _tested:
+        if shortcut(transform, plan, _unused_draws) is None:  # Or each sample would pay for a test.
+            return None
         seeds += _TEST_SEEDS
     if seeds and not all(_agrees(shortcut, transform, plan, seed) for seed in seeds):
         GEOMETRY.switch_off()
         return None
     if (result := shortcut(transform, plan, draws)) is not None:
-        _tested.add(type(transform))
+        _tested.add(kind)
         scope.take(GEOMETRY.name)
     return result

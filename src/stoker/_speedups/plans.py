@@ -1,5 +1,6 @@
 """Plans: Pillow operations that are noted, and later computed for only the pixels that are kept."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -88,6 +89,31 @@ class Cropped(Step):
         if x0 < x1 and y0 < y1:
             padded[y0 - top : y1 - top, x0 - left : x1 - left] = self.parent.pixels(inside)
         return padded
+
+
+class Padded(Step):
+    """The parent with a border of its own pixels, as a mode of `np.pad` chooses them."""
+
+    def __init__(self, parent: Plan, border: Box, mode: Any) -> None:
+        left, top, right, bottom = border
+        self._columns = _padded_places(parent.size[0], left, right, mode)
+        self._rows = _padded_places(parent.size[1], top, bottom, mode)
+
+        def pad(image: Image.Image) -> Image.Image:
+            widths = (top, bottom), (left, right), (0, 0)
+            return Stored(np.pad(array_of(image), widths, mode), ()).replay()
+
+        super().__init__(parent, pad, parent.mode, (len(self._columns), len(self._rows)))
+
+    def pixels(self, box: Box) -> np.ndarray:
+        whole = self.parent.pixels((0, 0, *self.parent.size))
+        rows, columns = self._rows[box[1] : box[3]], self._columns[box[0] : box[2]]
+        return whole.take(rows, 0).take(columns, 1)
+
+
+@functools.lru_cache(maxsize=256)
+def _padded_places(length: int, before: int, after: int, mode: Any) -> np.ndarray:
+    return np.pad(np.arange(length), (before, after), mode)
 
 
 # Whether each of Pillow's methods reverses the parent's columns, reverses its rows, and swaps them.
