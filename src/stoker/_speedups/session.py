@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -11,11 +12,13 @@ from stoker._speedups.cache import replacements
 from stoker._speedups.cache.client import CacheClient, CacheStats
 from stoker._speedups.cache.file_cache import FileCache
 from stoker._speedups.hooks import installed
+from stoker._speedups.payoff import Payoff
 from stoker._speedups.scope import FillingBatch, Sample, current, using_cache
 
 # Tiny batches of a dataset that calls nothing hooked would notice the cost of the hooks.
 _IDLE_BATCHES = 8  # After this many without a hooked call,
 _IDLE_RETRY = 16  # only one in this many has the hooks.
+_TOO_LIGHT = "sample so small that the libraries may be quicker"
 
 _announced: set[str] = set()
 
@@ -71,14 +74,21 @@ class Speedups:
         self._enabled = enabled
         self._active = False
         self._idle_batches = 0
+        self._payoff = Payoff()
+        self._started = 0.0  # Of the batch, if it is timed.
+        self._samples = 0  # That it has loaded on its own thread.
         # What each call took and declined, and for how many samples. Threads append to it.
         self._uses: deque[tuple[tuple[str, ...], tuple[str, ...], int]] = deque()
 
     def __enter__(self) -> None:
-        idle, self._idle_batches = self._idle_batches, self._idle_batches + 1
-        if self._enabled and (idle < _IDLE_BATCHES or not idle % _IDLE_RETRY):
-            installed.__enter__()
-            self._active = True
+        idle = self._idle_batches
+        if self._enabled and (idle < _IDLE_BATCHES or not self._payoff.uses_hooks):
+            self._started, self._samples = time.perf_counter(), 0
+        if self._payoff.uses_hooks:
+            self._idle_batches += 1
+            if self._enabled and (idle < _IDLE_BATCHES or not idle % _IDLE_RETRY):
+                installed.__enter__()
+                self._active = True
         if self._cache is not None:
             replacements.installed.__enter__()
             self._outer_caches.append(current.cache)
@@ -92,14 +102,21 @@ class Speedups:
         if self._active:
             self._active = False
             installed.__exit__()
+        started, self._started = self._started, 0.0
+        # With a cache, Pillow's own decoder would keep the same pixels a second time.
+        if started and self._samples and self._cache is None:
+            if not self._payoff.uses_hooks:
+                self._uses.append(((), (_TOO_LIGHT,) * self._samples, self._samples))
+            self._payoff.add(time.perf_counter() - started, self._samples)
 
     def around(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """`load` of `function`, to be called for each sample of this batch."""
-        is_needed = self._active or self._cache is not None
+        is_needed = self._active or self._started or self._cache is not None
         return functools.partial(self.load, function) if is_needed else function
 
     def load(self, function: Callable[[Any], Any], argument: Any, samples: int = 1) -> Any:
         """`function(argument)`, which loads that many samples on the batch's own thread."""
+        self._samples += samples
         if self._cache is not None:
             self._cache.begin(samples)
         if not self._active:
@@ -143,4 +160,5 @@ class Speedups:
             for totals, names in ((usage.taken, taken), (usage.declined, declined)):
                 for name, count in Counter(names).items():
                     totals[name] = totals.get(name, 0) + calls * min(samples, count)
+        self._payoff.on_taken(usage.taken)
         return usage
