@@ -155,6 +155,8 @@ def measure_loader(name: str, setup: Setup, meter: Meter) -> Figures:
     workers, total = int(name.split("-")[1]), math.ceil(len(dataset) / batch_size)
     wave = AUTO_LEARNS_FROM if name.startswith("auto") else workers
     limit = math.inf if name.startswith("cached") else setup.first_epoch_seconds
+    if name.startswith("auto"):  # Shorter epochs would teach it that workers are not worth a start.
+        limit = setup.second_epoch_seconds
     meter.start()
     with _loader(name, setup.job, dataset) as loader:
         # As in any training loop, the last batch is still held when the next epoch starts.
