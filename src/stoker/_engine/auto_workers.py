@@ -21,6 +21,8 @@ class AutoWorkers:
 
     def __init__(self) -> None:
         self.loading_seconds = 0.0  # That workers have spent on the latest epoch.
+        # Workers report their vitals now and then, so these cover only a part of that time.
+        self.reported_seconds = 0.0
         self.blocked_seconds = 0.0  # Of those, neither computing nor waiting for a core.
         self._seconds: dict[int, float] = {}  # A sample, with the training step.
         self._count: int | None = None  # Of the latest epoch.
@@ -29,8 +31,8 @@ class AutoWorkers:
     def choose(self, usual: int, last: Rates, may_use_none: bool) -> int:
         """`usual` suits the cores. `last` is the latest epoch."""
         loading, count = self.loading_seconds, self._count
-        blocked_share = self.blocked_seconds / loading if loading else 0.0
-        self.loading_seconds = self.blocked_seconds = 0.0
+        blocked_share = self.blocked_seconds / max(self.reported_seconds, 1e-9)
+        self.loading_seconds = self.reported_seconds = self.blocked_seconds = 0.0
         if count is None:
             count = usual
         elif last.batches >= _LEAST_BATCHES and last.samples:

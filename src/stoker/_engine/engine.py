@@ -323,6 +323,7 @@ class Engine:
             busy, blocked = loader_state.stats._worker_seconds
             seconds = busy + vitals.busy_seconds, blocked + vitals.blocked_seconds
             loader_state.stats._worker_seconds = seconds
+            loader_state.auto_workers.reported_seconds += vitals.busy_seconds
             loader_state.auto_workers.blocked_seconds += vitals.blocked_seconds
             loader_state.guards.vitals(
                 dispatcher.spec, vitals, time.monotonic(), loader_state.waited()
