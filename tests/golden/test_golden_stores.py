@@ -100,6 +100,7 @@ def test_pickled_records():
 
 @needs_proc
 def test_other_pickled_objects():
+    pytest.importorskip("numpy._core", reason="this NumPy cannot read the pickles of NumPy 2")
     mix = unpickled("objects/mix")
     assert whole(mix) == [0, 1, 2, 3, 10, 11, 12, 13]
     assert torch.cat(list(unpickled("objects/loader"))).tolist() == whole(mix)
