@@ -65,7 +65,7 @@ def run(bench: Bench) -> None:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="690" height="{y}"',
         'font-family="sans-serif" font-size="12"><rect width="100%" height="100%" fill="#fff"/>',
         '<text x="10" y="18">Samples a second, each job on its own scale.',
-        "torch is at its best number of workers.</text>",
+        "Each loader has its best number of workers.</text>",
         '<text x="10" y="35" fill="#495057">FFCV, DALI and OpenCV need a rewritten dataset.',
         "They and Pillow-SIMD give other pixels.</text>",
         *shapes,

@@ -66,7 +66,8 @@ class Tiles:
 def test_a_loader_counts_the_samples_that_went_without(monkeypatch, workers):
     dataset = Tiles()
     monkeypatch.setattr(time, "perf_counter", lambda: dataset.now)
-    loader = stoker.DataLoader(dataset, 20, num_workers=workers)
+    method = "fork" if workers else None  # So that the worker has the same clock.
+    loader = stoker.DataLoader(dataset, 20, num_workers=workers, multiprocessing_context=method)
     assert torch.cat(list(loader))[:, 0, 0, 0].tolist() == [n % 251 for n in range(2000)]
     (without,) = loader.stats().slow_paths.values()
     assert without > 1000 and without + loader.stats().speedups["deferred image"] == 2000
