@@ -360,6 +360,7 @@ def test_a_path_that_differs_is_switched_off(load, folder, monkeypatch, workers,
     with pytest.warns(stoker.StokerWarning) as caught:
         for _ in range(2):
             loader = load(Files(folder, thumbnail), workers)
+            loader.multiprocessing_context = "fork" if workers else None  # To inherit the fault.
             assert path not in assert_as_stock(loader)
     (warning,) = [each for each in caught if each.category is stoker.StokerWarning]
     assert re.match(f'The speedup "{path}" gave another result', str(warning.message))
@@ -377,7 +378,7 @@ class Both(list):
     def __getitem__(self, index):
         return numpy.array(Image.new("L", (9, 9), 7).resize((3, 1))) + numpy.load("array.npy")
 
-loader = stoker.DataLoader(Both(range(4)), 2, num_workers=1)
+loader = stoker.DataLoader(Both(range(4)), 2, num_workers=1, multiprocessing_context="fork")
 print(sum(batch.sum().item() for batch in loader), loader.stats().speedups)
 """
     command = [sys.executable, "-c", program]
