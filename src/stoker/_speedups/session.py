@@ -81,12 +81,13 @@ class Speedups:
         self._uses: deque[tuple[tuple[str, ...], tuple[str, ...], int]] = deque()
 
     def __enter__(self) -> None:
-        idle = self._idle_batches
-        if self._enabled and (idle < _IDLE_BATCHES or not self._payoff.uses_hooks):
+        idle, uses_hooks = self._idle_batches, self._payoff.uses_hooks
+        # With a cache there is no trial: Pillow's own decoder would keep the same pixels again.
+        if self._enabled and self._cache is None and (idle < _IDLE_BATCHES or not uses_hooks):
             self._started, self._samples = time.perf_counter(), 0
-        if self._payoff.uses_hooks:
+        if self._enabled and uses_hooks:
             self._idle_batches += 1
-            if self._enabled and (idle < _IDLE_BATCHES or not idle % _IDLE_RETRY):
+            if idle < _IDLE_BATCHES or not idle % _IDLE_RETRY:
                 installed.__enter__()
                 self._active = True
         if self._cache is not None:
@@ -103,8 +104,7 @@ class Speedups:
             self._active = False
             installed.__exit__()
         started, self._started = self._started, 0.0
-        # With a cache, Pillow's own decoder would keep the same pixels a second time.
-        if started and self._samples and self._cache is None:
+        if started and self._samples:
             if not self._payoff.uses_hooks:
                 self._uses.append(((), (_TOO_LIGHT,) * self._samples, self._samples))
             self._payoff.add(time.perf_counter() - started, self._samples)
