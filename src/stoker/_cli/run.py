@@ -39,6 +39,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--memory", type=flags.size, metavar="SIZE", help="each loader's budget, such as 2GB")
     add_sample_flags(parser)
     add("--seeding", choices=("sample", "worker"), help="worker: exactly torch's random draws")
+    add(
+        "--stateless",
+        action="store_const",
+        const=True,
+        help="no sample depends on which worker loads it, so workers may share a batch",
+    )
+    add(
+        "--no-repair",
+        dest="repair",
+        action="store_const",
+        const=False,
+        help="only warn of the mistakes that repeat or lose samples on torch's loader",
+    )
     add("--even-ranks", choices=("stop", "repeat"), help="give all ranks as many steps")
     add("--on-error", "--on_error", choices=("raise", "skip"), help="skip: go on past a bad sample")
     add(

@@ -28,6 +28,8 @@ DEFAULT_OPTIONS = {
     "cache_path": None,
     "seeding": "sample",
     "even_ranks": None,
+    "stateless": False,
+    "repair": True,
 }
 UNTOUCHED = "_stoker_untouched"  # An attribute of a loader that only a tool of stoker's reads from.
 _MOST_THREADS = 4096
@@ -57,6 +59,8 @@ def check_options(
     cache_path: Any,
     seeding: Any,
     even_ranks: Any,
+    stateless: Any,
+    repair: Any,
 ) -> None:
     whole = isinstance(threads, numbers.Integral) and not isinstance(threads, bool)
     if not whole or not 1 <= threads <= _MOST_THREADS:
@@ -78,8 +82,9 @@ def check_options(
     _check_choice("backend", backend, "local", "ray")
     _check_choice("seeding", seeding, "sample", "worker")
     _check_choice("even_ranks", even_ranks, None, "stop", "repeat")
-    if not isinstance(speedups, bool):
-        raise ValueError(f"speedups must be True or False, not {speedups!r}")
+    for name, value in {"speedups": speedups, "stateless": stateless, "repair": repair}.items():
+        if not isinstance(value, bool):
+            raise ValueError(f"{name} must be True or False, not {value!r}")
     is_number = isinstance(skip_limit, numbers.Real) and not isinstance(skip_limit, bool)
     if not is_number or not 0 <= float(skip_limit) <= 1:
         raise ValueError(f"skip_limit must be a share from 0 to 1, such as 0.2, not {skip_limit!r}")
@@ -173,6 +178,8 @@ def read_settings(loader: DataLoader[Any]) -> LoaderSettings:
         skips_errors=options["on_error"] == "skip",
         speedups=options["speedups"] and session.are_allowed(),
         draws_as_torch=options["seeding"] == "worker",
+        stateless=options["stateless"],
+        repairs=options["repair"] and options["seeding"] != "worker",
     )
     batches_itself = isinstance(index_sampler, SourceBatches) or has_source_batches(loader.dataset)
     if batches_itself and not spec.batched:

@@ -58,6 +58,9 @@ class DataLoader(StockLoader[_Sample_co]):
         seeding: "worker" gives exactly torch's random draws. "sample" seeds each sample by its
             place in the epoch, so that its draws do not depend on the number of workers.
         even_ranks: all ranks "stop" with the shortest, or "repeat" until the longest ends.
+        stateless: a promise that no sample depends on which worker loads it, or after which others.
+            Workers may then share a batch, and take over from a slow one.
+        repair: mend the common mistakes that repeat or lose samples on torch's loader.
     """
 
     __module__ = "stoker"
@@ -96,6 +99,8 @@ class DataLoader(StockLoader[_Sample_co]):
         cache_path: str | os.PathLike[str] | None = None,
         seeding: Literal["sample", "worker"] = "sample",
         even_ranks: Literal["stop", "repeat"] | None = None,
+        stateless: bool = False,
+        repair: bool = True,
     ) -> None:
         options = {
             "threads": threads,
@@ -109,6 +114,8 @@ class DataLoader(StockLoader[_Sample_co]):
             "cache_path": cache_path,
             "seeding": seeding,
             "even_ranks": even_ranks,
+            "stateless": stateless,
+            "repair": repair,
         }
         check_options(**options)
         self._stoker_set_options(options)

@@ -31,6 +31,8 @@ class WorkerSpec:
     skips_errors: bool
     speedups: bool
     draws_as_torch: bool = False  # Each worker is seeded once, and loads what torch's would.
+    stateless: bool = False  # The user has said that no sample depends on who loads it, or when.
+    repairs: bool = False  # Whether to mend the mistakes that torch's loader lets pass.
     cache: FileCache | None = None  # Set as an epoch begins.
     node_cache: tuple[CacheOptions, str] | None = None  # In its place on Ray, with a job's name.
 

@@ -1,0 +1,104 @@
+"""Whether a function is a library's own, and whether anyone has patched a library's module."""
+
+import functools
+import os
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from stoker._inspect.objects import class_dict, closure
+
+# Each package that is trusted, and how the name of its distribution begins.
+_DISTRIBUTIONS = {
+    **{name: name for name in ("torch", "torchvision", "numpy", "timm", "typing_extensions")},
+    **{name: name for name in ("transformers", "datasets", "webdataset", "defusedxml")},
+    "PIL": "pillow",
+}
+_STANDARD = sys.stdlib_module_names - {"__main__", "unittest"}  # A mock stands for the user's code.
+_STANDARD_FOLDER = os.path.dirname(os.__file__)
+_HOLDERS = {
+    types.MethodType: ("__func__",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
+    type(functools.cache(len)): ("__wrapped__",),
+}
+
+
+def is_installed(module_name: Any) -> bool:
+    """Whether a module is Python's, stoker's or a trusted library's, and no namesake of one."""
+    package = module_name.partition(".")[0] if type(module_name) is str else ""
+    return _folder_of(package, sys.modules.get(package)) is not None
+
+
+@functools.cache
+def _folder_of(package: str, module: types.ModuleType | None) -> str | None:
+    """The path with which the names of a trusted package's files begin."""
+    file = getattr(module, "__file__", None) or ""
+    if package in _STANDARD:
+        return "" if not file or file.startswith((_STANDARD_FOLDER, sys.base_exec_prefix)) else None
+    if not file or (package not in _DISTRIBUTIONS and package != "stoker"):
+        return None
+    path = os.path.dirname(file) + os.sep if hasattr(module, "__path__") else file
+    beside = [name.lower() for name in os.listdir(os.path.dirname(path.rstrip(os.sep)))]
+    records = (name for name in beside if name.endswith((".dist-info", ".egg-info")))
+    is_recorded = package == "stoker" or any(n.startswith(_DISTRIBUTIONS[package]) for n in records)
+    return path if is_recorded else None
+
+
+def is_own(function: Any) -> bool:
+    """Whether calling it runs a trusted library's code, and nothing of the user's that it wraps."""
+    return _are_own([function], set())
+
+
+def is_unpatched(modules: Iterable[Any]) -> bool:
+    """Whether all that these modules or classes hold, in classes and registries too, is own."""
+    pending = []
+    for module in modules:
+        members = list(vars(module).values())
+        pending += members
+        for member in members:
+            if isinstance(member, type) and member.__module__ == module.__name__:
+                pending += class_dict(member).values()
+    return _are_own(pending, set())
+
+
+def _are_own(pending: list[Any], seen: set[int]) -> bool:
+    while pending:
+        value = pending.pop()
+        kind = type(value)
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if kind is types.FunctionType:
+            if not _has_own_code(value):
+                return False
+            if value.__closure__:
+                pending += [held for _, held in closure(value)]
+        elif kind in _HOLDERS:
+            pending += [getattr(value, name) for name in _HOLDERS[kind]]
+        elif issubclass(kind, dict):
+            if dict.get(value, "__name__") != "builtins":
+                pending += dict.values(value)
+        elif kind in (list, tuple):
+            pending += value
+        elif callable(value):
+            is_definition = issubclass(kind, type) or kind.__name__.startswith("cython_function")
+            if not is_installed((value if is_definition else kind).__module__):
+                return False
+    return True
+
+
+def _has_own_code(function: types.FunctionType) -> bool:
+    """Its globals say where it was defined, which `functools.wraps` does not disguise."""
+    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    folder = _folder_of(package, sys.modules.get(package))
+    file = function.__code__.co_filename
+    # The methods of a dataclass or a named tuple are compiled from text.
+    is_generated = file == "<string>" and function.__name__.startswith("__")
+    if folder is None:
+        return is_generated and package.startswith("namedtuple_")
+    return file.startswith(folder) or is_generated
