@@ -1,6 +1,6 @@
 """`pin_memory` and `device=`, on a stand-in for an accelerator whose copies end late."""
 
-import collections
+import collections.abc
 import ctypes
 import dataclasses
 import os
@@ -145,7 +145,7 @@ def test_the_stand_in_does_catch_a_slot_that_is_reused_early(direct, monkeypatch
 
     def careless(self, batch, slot):
         staged = start(self, batch, slot)
-        self._copying[-1] = staged._replace(batch=[batch["index"]])
+        self._copying[-1] = staged._replace(batch=None, sources=[])
         return staged
 
     monkeypatch.setattr(staging.DirectStager, "start", careless)
@@ -153,6 +153,59 @@ def test_the_stand_in_does_catch_a_slot_that_is_reused_early(direct, monkeypatch
     with pytest.raises(AssertionError):
         assert_right(list(load(device="meta")))
     direct.faults.clear()
+
+
+class Shares(collections.abc.MutableMapping):
+    """A shallow copy of it writes to the original's dict."""
+
+    def __init__(self, fields):
+        self.fields = fields
+
+    def __getitem__(self, key):
+        return self.fields[key]
+
+    def __setitem__(self, key, value):
+        self.fields[key] = value
+
+    def __delitem__(self, key):
+        del self.fields[key]
+
+    def __iter__(self):
+        return iter(self.fields)
+
+    def __len__(self):
+        return len(self.fields)
+
+
+class OwnCopy(dict):
+    def __copy__(self):
+        return self
+
+
+@pytest.mark.parametrize("kind", [Shares, OwnCopy, collections.UserDict])
+def test_a_slot_outlives_its_copy_whatever_the_container_does(direct, kind):
+    def collate(samples):
+        return [kind(default_collate(samples))]
+
+    loader = load(Images(200), device="meta", collate_fn=collate, multiprocessing_context="fork")
+    assert_right([batch for (batch,) in loader], 200)
+    assert len(direct.transfers) == 50
+
+
+@pytest.mark.filterwarnings("ignore:.*(Sparse|nested tensors)")
+@pytest.mark.parametrize(
+    "make",
+    [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, torch.nested.as_nested_tensor],
+)
+def test_a_batch_with_a_tensor_that_no_stream_can_record_goes_torchs_way(direct, make):
+    def collate(samples):
+        return default_collate(samples) | {"odd": make(torch.eye(2))}
+
+    direct.pin = lambda batch: place(batch, torch.device("cpu"), torch.clone)
+    batches = list(load(device="meta", collate_fn=collate, multiprocessing_context="fork"))
+    assert_right(batches)
+    assert batches[-1]["odd"].layout == make(torch.eye(2)).layout
+    assert not direct.transfers
 
 
 def test_leaving_midway_waits_for_the_copies(direct):

@@ -108,6 +108,17 @@ def test_own_copies_are_safe_beside_a_loader_that_pins_the_slots(direct_copies, 
     assert [wrong_samples(batches) for batches in zip(*steps, strict=True)] == [0, 0]
 
 
+def with_sparse(samples):
+    return torch.stack(samples), torch.eye(3).to_sparse()
+
+
+def test_a_sparse_tensor_arrives_beside_direct_copies(monkeypatch):
+    monkeypatch.setenv("STOKER_DEVICE_COPY", "direct")
+    planes, sparse = zip(*load(device=DEVICE, collate_fn=with_sparse), strict=True)
+    assert wrong_samples(planes) == 0
+    assert torch.equal(sparse[-1].to_dense(), torch.eye(3, device=DEVICE))
+
+
 def test_spawned_workers_use_the_device():
     done = python(HERE / "jobs" / "device_in_workers.py", DEVICE)
     assert done.returncode == 0, done.stderr

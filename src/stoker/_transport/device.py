@@ -33,7 +33,8 @@ class _Pinning:
 class _Copying(NamedTuple):
     """A batch that is being copied from its slot to the device."""
 
-    batch: Any  # On the host. While it is referred to, its slot is not reused.
+    batch: Any  # On the host. Its containers may come to hold the copies, and reach the user.
+    sources: list[torch.Tensor]  # While these are referred to, their slot is not reused.
     transfer: Transfer
 
 
@@ -107,7 +108,7 @@ class DirectStager(Stager):
         # After a failure, such as a full device, torch's way raises it in the batch's turn.
         with contextlib.suppress(RuntimeError):
             if slot is not None and _cover(tensors := tensors_of(batch), slot) and self._pin(slot):
-                self._copying.append(_Copying(batch, self._direct.send(tensors)))
+                self._copying.append(_Copying(batch, tensors, self._direct.send(tensors)))
                 return self._copying[-1]
         return super().start(batch, slot)
 
@@ -163,9 +164,10 @@ def _unpin(copier: DeviceCopier, slot: Slot) -> None:
 
 
 def _cover(tensors: list[torch.Tensor], slot: Slot) -> bool:
-    """Whether nothing but these tensors lives in the slot."""
-    dense = (tensor for tensor in tensors if tensor.layout is torch.strided)
-    offsets = {tensor.untyped_storage().data_ptr() - slot.segment.address for tensor in dense}
+    """Whether all these tensors can be copied on a side stream, and nothing else is in the slot."""
+    if any(one.layout is not torch.strided or one.is_nested or one.is_quantized for one in tensors):
+        return False  # `record_stream` takes only plain tensors.
+    offsets = {tensor.untyped_storage().data_ptr() - slot.segment.address for tensor in tensors}
     return offsets.issuperset(slot.loans.copy())
 
 
