@@ -12,7 +12,7 @@ from stoker._checkpoint.state_format import State
 from stoker._rng import generators
 from stoker._rng.continuation import Continuation
 from stoker._sampling import samplers
-from stoker._sampling.reader import Reader
+from stoker._sampling.reader import Reader, ranks_of
 from stoker._sampling.sampler_iterator import SamplerIterator
 from stoker._sampling.source_batches import chosen_sampler
 from stoker._sampling.stream_state import state_loses_samples
@@ -54,18 +54,18 @@ class Checkpointer:
         may_grow = identity.may_deal_again(self.index_sampler) or self._deals_stream()
         return state_format.with_own_copy(state, may_grow)
 
+    def _ranks(self) -> tuple[int, int]:
+        return ranks_of(self.index_sampler, self.dataset)
+
     def _deals_stream(self) -> bool:
         return self.splits_ranks and stream_deal.can_deal(self.dataset)
 
     def _peers(self, position: Position, delivered: int, reads: bool) -> dict[str, Any]:
         """What it takes to find the other ranks' places in a stream. It waits for none of them."""
-        (rank, world), steps = samplers.rank_and_world(), delivered + position.repeats
+        (rank, world), steps = self._ranks(), delivered + position.repeats
         records = {}
         if position.records is not None and reads and (rank == 0 or world <= _FEW_RANKS):
-            for other in set(range(world)) - {rank}:
-                posted = (r for r in position.records.read(other, steps) if r["delivered"] <= steps)
-                if (record := next(posted, None)) is not None:
-                    records[str(other)] = record
+            records = stream_deal.posted_records(position.records, rank, world, steps)
         origin = position.origin if len(records) < world - 1 else None
         return {"steps": steps, "drop_last": self.drop_last, "records": records, "origin": origin}
 
@@ -81,7 +81,7 @@ class Checkpointer:
             else:
                 place = position.save(self.persistent or not self.workers, over)
             shared = self._capture_globals()
-        rank, world = samplers.rank_and_world(self.index_sampler)
+        rank, world = self._ranks()
         own = self._own_generators()
         state = {
             "format": _FORMAT,
@@ -138,17 +138,21 @@ class Checkpointer:
         if self._deals_stream() and state["midway"]:
             identity.check_description(state, description, free={"batch size"})
         else:
-            identity.check_fits(state, description, self.index_sampler, max(1, self.workers))
+            identity.check_fits(
+                state, description, self.index_sampler, self.dataset, max(1, self.workers)
+            )
 
     def adopt(self, state: State | None) -> None:
         """Take a state from `read`. Generators are set at once: other loaders may share them."""
         sampler, resume = self.index_sampler, self.resume
         resume.position, resume.loaded = None, state
-        resume.continuation = Continuation(identity.usable_globals(state, sampler) if state else {})
+        rank = self._ranks()[0]
+        usable = identity.usable_globals(state, sampler, rank) if state else {}
+        resume.continuation = Continuation(usable)
         if state is None:
             return
         own: generators.Generators = self._own_generators()
-        if samplers.rank_and_world(sampler)[0] != state["rank"]:
+        if rank != state["rank"]:
             shared = samplers.own_generators(sampler) if identity.shares_draws(sampler) else {}
             own = {**identity.alike_generators(state, own), **shared}
         generators.restore(own, state["generators"])
@@ -207,7 +211,7 @@ class Checkpointer:
 
     def _deal_stream(self, position: Position, state: State) -> None:
         old, copies = stream_deal.layout_of(state), len(position.cursors)
-        new = Reader(*samplers.rank_and_world(), 0, copies, old.epoch, self.batch_size or 1)
+        new = Reader(*self._ranks(), 0, copies, old.epoch, self.batch_size or 1)
         steps = state["peers"]["steps"] if state["peers"] else state["delivered"]
         position.origin, position.repeats = state, steps - state["delivered"]
         if new != old:

@@ -12,6 +12,7 @@ from stoker._sampling import samplers
 from stoker._sampling.buckets import Buckets
 from stoker._sampling.mix import Mix
 from stoker._sampling.passes import subset_mark
+from stoker._sampling.reader import ranks_of
 from stoker._sampling.source_batches import SourceBatches, chosen_sampler
 from stoker._sampling.stream import SplitStream
 from stoker._util.errors import StokerError
@@ -59,15 +60,15 @@ def may_deal_again(index_sampler: Any) -> bool:
 
 def deals_again(state: State, index_sampler: Any) -> bool:
     """Whether the rest of the state's epoch goes to another number of ranks."""
-    moved = samplers.rank_and_world(index_sampler)[1] != state["world"]
+    moved = ranks_of(index_sampler)[1] != state["world"]
     return moved and may_deal_again(index_sampler)
 
 
 def check_fits(
-    state: State, description: Mapping[str, Any], index_sampler: Any, copies: int
+    state: State, description: Mapping[str, Any], index_sampler: Any, dataset: Any, copies: int
 ) -> None:
     """Raise unless this loader can carry on from `state`."""
-    rank, world = samplers.rank_and_world(index_sampler)
+    rank, world = ranks_of(index_sampler, dataset)
     midway, streams = state["midway"], state["streams"]
     if rank != state["rank"] and (reason := _tie_to_rank(state, index_sampler)):
         raise StokerError(
@@ -150,10 +151,10 @@ def _is_counts(value: Any) -> bool:
     return value is None or isinstance(value, int)
 
 
-def usable_globals(state: State, index_sampler: Any) -> generators.States:
+def usable_globals(state: State, index_sampler: Any, rank: int) -> generators.States:
     """Another rank's serve only if this one was seeded alike, or has to draw the same order."""
     saved = state["globals"]
-    if samplers.rank_and_world(index_sampler)[0] == state["rank"]:
+    if rank == state["rank"]:
         return saved
     if shares_draws(index_sampler) and not samplers.is_torchs_own(chosen_sampler(index_sampler)):
         return saved

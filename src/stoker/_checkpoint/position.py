@@ -7,7 +7,7 @@ from typing import Any
 from stoker._checkpoint import replay
 from stoker._checkpoint.cursor import Cursor
 from stoker._checkpoint.rank_records import RankRecords
-from stoker._sampling import samplers
+from stoker._sampling.reader import ranks_of
 from stoker._sampling.sampler_iterator import IndexBatch, SamplerIterator
 
 # A position's entries in a saved state, as they are before the first epoch.
@@ -117,7 +117,9 @@ class Position:
         """A stream's place, as another rank needs it."""
         cursors = [self.live_cursor(self.delivered)] if self.live_cursor else self.cursors
         streams = [cursor._replace(generators=None)._asdict() for cursor in cursors]
-        return {"delivered": self.delivered, "turn": self.turn, "streams": streams}
+        return {"delivered": self.delivered, "turn": self.turn, "streams": streams} | {
+            "ranks": ranks_of(None, self._epoch_owner)
+        }
 
     def save_unread(self) -> dict[str, Any]:
         """The entries of a loader that was never iterated."""
@@ -185,7 +187,7 @@ class Position:
         self._restore(state, state["sampler_epoch"])
         if self.order is None:
             return
-        same_rank = samplers.rank_and_world(self.order.index_sampler)[0] == state["rank"]
+        same_rank = ranks_of(self.order.index_sampler)[0] == state["rank"]
         old_world = state["world"] if deals_again else None
         self._last = replay.resume(self.order, state["order"], old_world, same_rank)
         self.delivered = 0 if deals_again else self.delivered

@@ -7,7 +7,10 @@ batches since are read again to find it: all ranks are taken to have made the sa
 
 from typing import Any
 
+import torch.distributed as dist
+
 from stoker._checkpoint.cursor import Cursor
+from stoker._checkpoint.rank_records import RankRecords
 from stoker._checkpoint.state_format import State, as_pairs
 from stoker._sampling.reader import Reader
 from stoker._sampling.stream import SplitStream
@@ -51,6 +54,17 @@ def _are_spent(copies: list[Copy]) -> bool:
 
 def record_of(state: State) -> dict[str, Any]:
     return {name: state[name] for name in ("delivered", "turn", "streams")}
+
+
+def posted_records(posted: RankRecords, rank: int, world: int, steps: int) -> dict[str, Any]:
+    """The other ranks' latest records up to `steps`. Several processes may act as one rank."""
+    records: dict[str, Any] = {}
+    for process in range(dist.get_world_size() if dist.is_initialized() else 0):
+        if len(records) < world - 1 and process != dist.get_rank():
+            record = next((r for r in posted.read(process, steps) if r["delivered"] <= steps), None)
+            if record and record["ranks"][0] != rank and record["ranks"][1] == world:
+                records[str(record["ranks"][0])] = record_of(record)
+    return records
 
 
 def with_peers(stored: State, states: list[State | None]) -> State:

@@ -16,6 +16,17 @@ def whole_number(what: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def given_ranks(rank: Any, num_replicas: Any) -> tuple[int, int] | None:
+    if rank is None and num_replicas is None:
+        return None
+    if num_replicas is None or (rank is None and num_replicas != 1):
+        raise ValueError("give both rank and num_replicas, or neither")
+    world = whole_number("num_replicas", num_replicas)
+    if (own := 0 if rank is None else whole_number("rank", rank, least=0)) >= world:
+        raise ValueError(f"rank must be below num_replicas={world}, not {own}")
+    return own, world
+
+
 def size_of(name: Any, source: Any) -> int:
     indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__")
     if isinstance(source, IterableDataset):

@@ -9,9 +9,9 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from stoker._sampling import length_spans
-from stoker._sampling.arguments import per_source, whole_number
+from stoker._sampling.arguments import given_ranks, per_source, whole_number
 from stoker._sampling.mix import Mix
-from stoker._sampling.samplers import rank_and_world
+from stoker._sampling.reader import ranks_of
 
 _MOST_SAMPLES = 1 << 32
 
@@ -21,9 +21,12 @@ class Buckets(Sampler[list[int]]):
 
     Every sample comes once an epoch. It shards itself: all ranks make as many steps, on batches of
     similar cost. For a `Mix`, give a list or dict with each source's `lengths`.
+
+    `rank` and `num_replicas` choose this process's share, as for a `DistributedSampler`.
     """
 
     __module__ = "stoker"
+    _stoker_given_ranks: tuple[int, int] | None = None
 
     def __init__(
         self,
@@ -33,7 +36,10 @@ class Buckets(Sampler[list[int]]):
         max_samples: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
+        rank: int | None = None,
+        num_replicas: int | None = None,
     ) -> None:
+        self._stoker_given_ranks = given_ranks(rank, num_replicas)
         self.max_tokens = whole_number("max_tokens", max_tokens)
         if self.max_tokens >= 1 << 31:
             raise ValueError(f"max_tokens must be below 2**31, not {max_tokens}")
@@ -129,7 +135,7 @@ class Buckets(Sampler[list[int]]):
         return self._batch_count
 
     def __len__(self) -> int:
-        return math.ceil(self._count() / rank_and_world()[1])
+        return math.ceil(self._count() / ranks_of(self)[1])
 
     def __iter__(self) -> Iterator[list[int]]:
         self._passes += 1
@@ -139,7 +145,7 @@ class Buckets(Sampler[list[int]]):
         self, epoch: int, deals: Sequence[Sequence[int]] = (), skip: int = 0
     ) -> Iterator[list[int]]:
         """The epoch after other world sizes took their `deals`, and this one `skip` steps."""
-        rank, world = rank_and_world()
+        rank, world = ranks_of(self)
         count, lengths = self._count(), self._lengths_in(epoch)
         seed = [self.seed, self.epoch if self._epoch_is_set else epoch]
         rng = np.random.default_rng(seed) if self.shuffle else None

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from stoker._sampling.reader import Reader
+from stoker._sampling.reader import Reader, announcing
 from stoker._sampling.stream_state import StreamState, is_hugging_face
 from stoker._util.torch_private import publish_worker_info
 
@@ -16,6 +16,7 @@ class ForeignReader:
     survives_errors = False
 
     def __init__(self, dataset: Any, reader: Reader) -> None:
+        self._reader = reader
         self._state = StreamState(dataset)
         self._saved: dict[str, Any] = {}
         self._iterator: Iterator[Any] | None = None
@@ -40,10 +41,11 @@ class ForeignReader:
 
     def _next(self) -> Any:
         if self._iterator is None:
-            self._state.load(self._saved)
-            self._iterator = (self._state.carry_on if self._saved else self._state.begin)(
-                self._saved
-            )
+            start = self._state.carry_on if self._saved else self._state.begin
+            with announcing(self._reader):  # It may hold a Stream, and open that lazily.
+                self._state.load(self._saved)
+                self._iterator = start(self._saved)
+                return self._next()
         if not self._state.early:
             return next(self._iterator)
         try:

@@ -33,14 +33,6 @@ class Mix(Dataset[Any]):
     __module__ = "stoker"
     _warned_of_fixed_indices = False
 
-    def __new__(cls, sources: Any = None, *arguments: Any, **options: Any) -> Any:
-        mix = super().__new__(cls)
-        if cls is Mix and sources is not None:
-            named = vars(mix)["_named"] = _named(sources)  # `sources` may be a generator.
-            if any(isinstance(source, IterableDataset) for source in named.values()):
-                return StreamMix(named, *arguments, **options)
-        return mix
-
     def __init__(
         self,
         sources: Iterable[Any] | Mapping[Any, Any],
@@ -51,7 +43,13 @@ class Mix(Dataset[Any]):
         batch_sizes: PerSource | None = None,
         with_source: bool = False,
     ) -> None:
-        named = vars(self).pop("_named", None) or _named(sources)
+        named = _named(sources)
+        if type(self) is Mix and any(isinstance(one, IterableDataset) for one in named.values()):
+            # Not in `__new__`, which would hide these arguments from editors and LightningCLI.
+            streams: Any = self
+            streams.__class__ = StreamMix
+            streams.__init__(named, weights, temperature, length, batch_sizes, with_source)
+            return
         self._names = list(named)
         self._sources = list(named.values())
         self._sizes = [size_of(name, source) for name, source in named.items()]

@@ -1,11 +1,13 @@
 """Which of all the ranks' and workers' copies of a stream is being read."""
 
+import contextlib
 import threading
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from stoker._sampling.samplers import rank_and_world
+from stoker._sampling.samplers import layers, rank_and_world
 
 
 class Reader(NamedTuple):
@@ -30,6 +32,26 @@ announced = _Announced()
 
 def announce_for_process(reader: Reader | None) -> None:
     announced.reader = _Announced.reader = reader
+
+
+@contextlib.contextmanager
+def announcing(reader: Reader | None) -> Iterator[None]:
+    outer, announced.reader = announced.reader, reader
+    try:
+        yield
+    finally:
+        announced.reader = outer
+
+
+def given_ranks_of(splitter: Any) -> tuple[int, int] | None:
+    """The `rank` and `num_replicas` that one of stoker's streams or samplers was given."""
+    return splitter._stoker_given_ranks if hasattr(type(splitter), "_stoker_given_ranks") else None
+
+
+def ranks_of(index_sampler: Any, stream: Any = None) -> tuple[int, int]:
+    """The rank whose share a loader reads, and the number of shares."""
+    given = filter(None, map(given_ranks_of, (stream, *layers(index_sampler))))
+    return next(given, None) or rank_and_world(index_sampler)
 
 
 def current_reader(epoch: int, ranks: tuple[int, int] | None = None) -> Reader:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from stoker._sampling.arguments import whole_number
+from stoker._sampling.arguments import given_ranks, whole_number
 from stoker._sampling.reader import Reader, announced, current_reader
 from stoker._sampling.samplers import rank_and_world
 from stoker._sampling.shard_pieces import MOST_SHARDS
@@ -25,6 +25,7 @@ class SplitStream(IterableDataset[Any]):
     _epoch_is_set = False
     _passes = 0
     _ranks: tuple[int, int] | None = None
+    _stoker_given_ranks: tuple[int, int] | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch's order. Epochs are counted anyway if this is never called."""
@@ -34,6 +35,8 @@ class SplitStream(IterableDataset[Any]):
         reader = current_reader(self._passes, self._ranks)
         if announced.reader is None:
             self._passes += 1
+        if self._stoker_given_ranks is not None:
+            reader = Reader(*self._stoker_given_ranks, *reader[2:])
         return self._stoker_open(reader)
 
     def _epoch_for(self, reader: Reader) -> int:
@@ -65,6 +68,8 @@ class Stream(SplitStream):
     An epoch has every sample once, over all ranks and workers. With a `shuffle_buffer` of that many
     samples in each worker, shards and samples come in a new order each epoch. `read` must give the
     same samples in the same order whenever it is called, each as a new object.
+
+    `rank` and `num_replicas` choose this process's share, as for a `DistributedSampler`.
     """
 
     __module__ = "stoker"
@@ -76,6 +81,8 @@ class Stream(SplitStream):
         *,
         shuffle_buffer: int = 0,
         seed: int = 0,
+        rank: int | None = None,
+        num_replicas: int | None = None,
     ) -> None:
         if isinstance(shards, str | bytes | Mapping) or not isinstance(shards, Iterable):
             raise TypeError(f"shards must be a list, such as of paths, not {shards!r:.100}")
@@ -89,6 +96,7 @@ class Stream(SplitStream):
         self.read = read
         self.shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer, least=0)
         self.seed = whole_number("seed", seed, least=0)
+        self._stoker_given_ranks = given_ranks(rank, num_replicas)
 
     def _stoker_open(self, reader: Reader, lap: int = 0) -> ShardReader:
         return ShardReader(self, reader._replace(epoch=self._epoch_for(reader)), lap)

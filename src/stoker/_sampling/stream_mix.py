@@ -13,8 +13,7 @@ from torch.utils.data import IterableDataset
 from stoker._rng.seeds import mix
 from stoker._sampling.arguments import PerSource, batch_sizes_of, shares_of, size_of, whole_number
 from stoker._sampling.foreign_reader import ForeignReader
-from stoker._sampling.reader import Reader
-from stoker._sampling.samplers import rank_and_world
+from stoker._sampling.reader import Reader, given_ranks_of, ranks_of
 from stoker._sampling.shard_reader import PLACE
 from stoker._sampling.stream import IndexedStream, SplitStream, Stream
 from stoker._util.errors import warn
@@ -29,18 +28,18 @@ class StreamMix(SplitStream):
     def __init__(
         self,
         named: dict[Any, Any],
-        weights: PerSource | None = None,
-        *,
-        temperature: float | None = None,
-        length: int | None = None,
-        batch_sizes: PerSource | None = None,
-        with_source: bool = False,
+        weights: PerSource | None,
+        temperature: float | None,
+        length: int | None,
+        batch_sizes: PerSource | None,
+        with_source: bool,
     ) -> None:
         self._names, self._with_source = list(named), with_source
         self._stoker_sources: list[Any] = [
             source if isinstance(source, IterableDataset) else IndexedStream(source, name, number)
             for number, (name, source) in enumerate(named.items())
         ]
+        self._stoker_given_ranks = _common_ranks(named)
         sizes = [_size_if_known(name, source) for name, source in named.items()]
         if temperature is not None and 0 in sizes:
             name = self._names[sizes.index(0)]
@@ -61,7 +60,7 @@ class StreamMix(SplitStream):
         """This rank's samples in an epoch."""
         if self._length is None:
             raise TypeError("a Mix of streams has no len() unless it is given a length")
-        return math.ceil(self._length / rank_and_world()[1])
+        return math.ceil(self._length / ranks_of(None, self)[1])
 
     def __bool__(self) -> bool:
         return True
@@ -128,6 +127,16 @@ class StreamMix(SplitStream):
         names = [name if isinstance(name, str | int) else None for name in self._names]
         text = repr((names, marks, self._shares, self._length, self._batch_sizes))
         return f"{len(names)} sources, checksum {zlib.crc32(text.encode()):08x} of names and shares"
+
+
+def _common_ranks(named: dict[Any, Any]) -> tuple[int, int] | None:
+    """The `rank` and `num_replicas` that any source was given, which then hold for all."""
+    given = {given_ranks_of(source): name for name, source in named.items()}
+    given.pop(None, None)
+    if len(given) > 1:
+        told = " and ".join(f"source {name!r} has {ranks}" for ranks, name in given.items())
+        raise ValueError(f"the sources of a Mix must agree on (rank, num_replicas), but {told}")
+    return next(iter(given), None)
 
 
 def _size_if_known(name: Any, source: Any) -> int:
