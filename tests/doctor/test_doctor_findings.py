@@ -3,11 +3,14 @@
 import functools
 import linecache
 import sys
+import time
 
 import doctor_cases as cases
 import pytest
+import torch
 from doctor_kit import LOADERS, codes, examine
 
+import stoker
 from stoker._doctor import stalls
 from stoker._doctor.findings import verdict
 
@@ -82,3 +85,21 @@ def test_a_healthy_twin_gives_none(on_both_loaders, name):
         assert report.loaders[0]["batches"]
         assert report.verdict["enough_evidence"] or name.startswith(UNTIMED)
         assert report.findings == [], repr(report)
+
+
+def test_no_workers_flag_is_prescribed_for_a_stream_that_it_would_leave_alone(monkeypatch):
+    monkeypatch.setattr(verdict, "ENOUGH_SECONDS", 0.5)
+
+    def slowly(shard):
+        for number in range(40):
+            time.sleep(0.05)
+            yield number
+
+    class Own(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return slowly(0)
+
+    datasets = Own(), stoker.Stream([0], slowly)
+    jobs = [lambda one=one: list(torch.utils.data.DataLoader(one, 2)) for one in datasets]
+    flags = [report.prescription["flags"] for report in examine(*jobs)]
+    assert ["--workers" in one for one in flags] == [False, True]

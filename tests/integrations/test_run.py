@@ -134,7 +134,7 @@ def test_workers_and_the_cache_reach_loaders_on_either_engine(tmp_path):
     assert done.stdout.splitlines() == [batches] * 3 + ["[0, 1, 2, 3]"], done.stderr
     assert "Files (train.py:20), 2 workers: 16 samples" in done.stderr
     assert done.stderr.count("speedups: np.load 100%; cache: 100% hits") == 2
-    assert "Unsharded gets 1 worker" in done.stderr
+    assert "Unsharded gets num_workers=0" in done.stderr
     assert "served no loader" not in done.stderr
 
 

@@ -86,6 +86,13 @@ def rank_and_world() -> tuple[int, int]:
     return (int(rank), int(world)) if rank.isdecimal() and world.isdecimal() else (0, 1)
 
 
+def _keeps_workers(stream: Any) -> bool:
+    """Whether `stoker run --workers` would leave its loader alone."""
+    from stoker._integrations.split_streams import most_workers  # It imports torch.
+
+    return not most_workers(stream)
+
+
 @careful
 def describe(state: State, watched: WatchedLoader, loader: Any) -> None:
     dataset = shown_dataset(loader)
@@ -107,6 +114,7 @@ def describe(state: State, watched: WatchedLoader, loader: Any) -> None:
         dataset=name if leaf is dataset else f"{name} of {type(leaf).__name__}",
         length=length,
         stream=stream,
+        keeps_workers=stream and _keeps_workers(dataset),
         workers=watched.workers,
         batch_size=batch_size or getattr(batch_sampler, "batch_size", None),
         start_method=method or multiprocessing.get_all_start_methods()[0],

@@ -33,6 +33,8 @@ def prescribe(run: Run, findings: list[Finding]) -> dict[str, Any] | None:
     left: list[str] = []
     for one in reversed(findings):  # The most costly has the last word.
         own = _flags_for(run, one, costs)
+        if own and "--workers" in own and costs and costs.loader.info["keeps_workers"]:
+            own = {flag: value for flag, value in own.items() if flag != "--workers"} or None
         flags |= own or {}
         (left if own is None else mended).insert(0, one.code)
     loaders = run.loaders.values()

@@ -1,7 +1,6 @@
 """The task of `stoker doctor --tune`: timing a script's loaders under one setting after another."""
 
 import itertools
-import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +8,9 @@ from typing import Any
 from stoker._doctor.agent.steps import batch_length
 from stoker._doctor.trials import twins
 from stoker._engine.loader_state import loader_state_of
-from stoker._integrations.workers_flag import may_repeat_in_each_worker
+from stoker._engine.settings import count_workers
+from stoker._integrations.split_streams import most_workers
+from stoker._integrations.workers_flag import workers_for
 from stoker._launch.options import run_options
 from stoker._system.host import available_memory, cores_of_rank
 
@@ -48,12 +49,10 @@ class Tuner:
     def search(self) -> None:
         self.rate = self.measure(self.best)
         own = max(loader.num_workers for loader in self._loaders)
-        most = (
-            1 if any(may_repeat_in_each_worker(one.dataset) for one in self._loaders) else math.inf
-        )
+        most = max(most_workers(loader.dataset) for loader in self._loaders)
         # A leak can be held to a budget only in workers.
-        counts = {min(self.cores, most), *([] if "memory" in run_options() else [0])} - {own}
-        for count in sorted(counts, reverse=True):
+        counts = {int(min(self.cores, most)), *([] if "memory" in run_options() else [0])} - {own}
+        for count in sorted(counts, reverse=True) if most else ():
             self._try(workers=count)
         count = max(self.cores, own)
         while count < min(_MOST_WORKERS, most):
@@ -86,7 +85,10 @@ class Tuner:
         if settings is None:
             twin = twins.on_stoker(loader) if hasattr(loader, "stats") else twins.on_torch(loader)
         else:
-            twin = twins.on_stoker(loader, **settings)
+            wanted = count_workers(settings.get("workers", loader.num_workers))
+            count = workers_for(most_workers(loader.dataset), loader.num_workers, wanted)
+            held = {} if count == wanted else {"workers": count}
+            twin = twins.on_stoker(loader, **settings | held)
         caches = settings is not None and "cache" in settings
         with twins.trial(loader, twin, keeps_cache=caches):
             rate = twins.samples_per_second(twin, loader.batch_size, self._seconds)
