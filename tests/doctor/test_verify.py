@@ -55,6 +55,43 @@ def test_the_loader_and_the_generators_are_left_as_they_were():
     assert torch.equal(torch.cat([*loader, torch.rand(1)]), expected)
 
 
+SEEN = []
+
+
+class Mosaic:
+    def __init__(self):
+        self.recent, self.counts, self.transform = [], {}, OwnState()
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        self.recent.append(index)
+        SEEN.append(index)
+        self.counts[index] = self.counts.get(index, 0) + 1
+        return random.choice(self.recent) + self.counts[index] + len(SEEN) + self.transform[0]
+
+
+def test_each_side_begins_with_the_dataset_as_it_was():
+    dataset = Mosaic()
+    assert stoker.verify(DataLoader(dataset, 4, True))
+    assert (dataset.recent, dataset.counts, SEEN) == ([], {}, [])
+
+
+class Unsplit(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(400))
+
+
+@pytest.mark.parametrize("kind", [DataLoader, stoker.DataLoader])
+def test_what_the_repairs_would_change_is_compared_without_them(kind):
+    dataset = OwnState()
+    sampler = torch.utils.data.DistributedSampler(dataset, 2, 0)
+    assert stoker.verify(kind(dataset, 2, sampler=sampler, num_workers=2))
+    assert sampler.epoch == 0
+    assert stoker.verify(kind(Unsplit(), 4, num_workers=2))
+
+
 def test_a_weighted_mix_is_identical():
     mix = stoker.Mix([range(50), range(100, 103)], [1, 1], length=20)
     assert stoker.verify(loader := stoker.DataLoader(mix, 4, True))

@@ -22,7 +22,7 @@ def tune(command: Sequence[str], run: Run, prescribed: Flags) -> dict[str, Any] 
     variables = {OPTIONS_VARIABLE: json.dumps(options | {"hangs": not run.batches})}
     print("stoker doctor: running the script again, to try settings.", file=sys.stderr, flush=True)
     try:
-        result, *_ = results_of(command, "tune", variables, linger=0)
+        result, *_ = results_of(command, "tune", variables)
     except StokerError as error:
         run.troubles[f"--tune: {error}"] = None
         return None

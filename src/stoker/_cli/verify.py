@@ -8,20 +8,19 @@ from stoker._cli.trials import results_of
 from stoker._launch import target
 from stoker._launch.options import OPTIONS_VARIABLE
 
-_LINGER = 5.0
-
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="stoker verify",
         usage=f"%(prog)s [OPTIONS] {target.FORMS}",
         description="Compare each loader's first batches under torch and under stoker, bit for "
-        "bit, and time both. The script is then stopped.",
+        "bit, and time both. The script is stopped before its first batch.",
     )
     add_sample_flags(parser)
     given, command = target.parse(parser, arguments)
     status = 0
-    for result in results_of(command, "verify", {OPTIONS_VARIABLE: options_text(given)}, _LINGER):
+    for result in results_of(command, "verify", {OPTIONS_VARIABLE: options_text(given)}):
         print(f"stoker verify: {result['text']}", flush=True)
         status |= not result["identical"]
+    print(f"stoker verify: the script was stopped where it {result['stop']}.")
     return status

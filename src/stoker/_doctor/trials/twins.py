@@ -4,6 +4,7 @@ import contextlib
 import copy
 import time
 import warnings
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader as StockLoader
 from stoker._doctor.agent.steps import batch_length
 from stoker._engine.loader_state import loader_state_of
 from stoker._engine.settings import UNTOUCHED, index_sampler_of, options_of, read_settings
-from stoker._inspect.objects import attributes
+from stoker._inspect.objects import attributes, is_library
 from stoker._inspect.walk import walk
 from stoker._loader.data_loader import DataLoader
 from stoker._rng import generators
@@ -23,6 +24,7 @@ from stoker._util import torch_private
 from stoker._util.errors import StokerWarning
 
 _PATIENCE = 25  # Seconds for one batch, where torch's loader might hang.
+_CONTAINERS = list, deque, set, dict, defaultdict, OrderedDict
 
 
 def _twin(loader: Any, kind: Any, workers: int | str | None) -> Any:
@@ -86,13 +88,18 @@ class TorchTwin:
 
 @contextlib.contextmanager
 def trial(loader: Any, twin: Any, keeps_cache: bool = False) -> Iterator[Any]:
-    """A context for a twin's run. Generators and attributes that it changes are put back."""
+    """A context for a twin's run. It puts back generators, attributes and their containers."""
     layers = list(samplers.layers(index_sampler_of(loader)))
     roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn, "samplers": layers}
-    found = [node.value for node in walk(roots | {"own": loader.generator}, budget=2000, share=16)]
+    nodes = list(walk(roots | {"own": loader.generator}, budget=2000, share=16))
+    found = [node.value for node in nodes]
     private = {str(id(one)): one for one in found if generators.is_private(one)}
     owners = [one for one in found if hasattr(type(one), "__getitem__")]
-    before = [(one, copy.copy(one)) for one in map(attributes, [loader.dataset, *owners, *layers])]
+    users = [one for one in found if not is_library(type(one).__module__)]
+    held = [value for one in users for value in attributes(one).values()]
+    held += [node.value for node in nodes if len(node.path) == 1]  # Global variables.
+    held += map(attributes, [loader.dataset, *owners, *users, *layers])
+    before = {id(one): (one, copy.copy(one)) for one in held if type(one) in _CONTAINERS}
     with generators.preserved({**generators.GLOBALS, **private}), warnings.catch_warnings():
         warnings.simplefilter("ignore", StokerWarning)
         warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -104,10 +111,18 @@ def trial(loader: Any, twin: Any, keeps_cache: bool = False) -> Iterator[Any]:
                 torch_private.take_persistent_iterator(twin)
             else:
                 twin.close()
-            for fields, saved in before:
-                for name in fields.keys() - saved.keys():
-                    del fields[name]
-                fields.update(saved)
+            for container, saved in before.values():
+                _put_back(container, saved)
+
+
+def _put_back(container: Any, saved: Any) -> None:
+    if isinstance(container, dict):  # Never emptied, since another thread may be reading it.
+        for key in container.keys() - saved.keys():
+            del container[key]
+        container.update(saved)
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(saved)
 
 
 def samples_per_second(twin: Any, batch_size: int | None, seconds: float) -> float:

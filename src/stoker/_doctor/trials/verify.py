@@ -13,6 +13,7 @@ from stoker._doctor.report.source import plain
 from stoker._doctor.trials import twins
 from stoker._doctor.trials.comparison import FieldDigest, digest_batch, first_difference
 from stoker._engine.settings import options_of
+from stoker._util.errors import StokerError
 
 SECONDS = 10.0
 _MOST_BATCHES = 64
@@ -32,6 +33,7 @@ class Verification:
     stoker_samples_per_second: float | None = None
     speedups: dict[str, int] = field(default_factory=dict)
     slow_paths: dict[str, int] = field(default_factory=dict)
+    refusal: str | None = None  # What stoker raises with its repairs on, where torch goes on.
 
     @property
     def identical(self) -> bool:
@@ -57,6 +59,8 @@ class Verification:
             rates = f"torch {theirs:,.0f} samples/s, stoker {ours:,.0f} samples/s"
             lines.append(f"{rates} ({ours / theirs:.2f}x)")
             lines.append(f"sped up: {', '.join(self.speedups) or 'no step of __getitem__'}")
+        if self.refusal:
+            lines.append(f"with its defaults, stoker raises: {self.refusal}")
         if self.slow_paths:
             lines.append(f"left to the libraries: {', '.join(self.slow_paths)}")
         return plain("\n  ".join(lines))
@@ -92,7 +96,7 @@ def compare(loader: Any, name: str, seconds: float) -> Verification:
     if not result.batches:
         result.outcome, result.difference = "failed", f"raised {error}" if error else "is empty."
         return result
-    twin = twins.on_stoker(loader, seeding="worker", threads=1, on_error="raise")
+    twin = twins.on_stoker(loader, seeding="worker", repair=False, threads=1, on_error="raise")
     options = options_of(loader)
     difference = None
     for _ in range(2 if options["cache"] or options["cache_path"] else 1):  # Then from the cache.
@@ -112,11 +116,13 @@ def compare(loader: Any, name: str, seconds: float) -> Verification:
     if not error:
         with twins.trial(loader, twins.on_torch(loader)) as one:
             rate = twins.samples_per_second(one, loader.batch_size, seconds / 4)
-        with twins.trial(loader, twins.on_stoker(loader)) as one:
-            result.stoker_samples_per_second = twins.samples_per_second(
-                one, loader.batch_size, seconds / 4
-            )
         result.torch_samples_per_second = rate
+        try:
+            with twins.trial(loader, twins.on_stoker(loader)) as one:
+                rate = twins.samples_per_second(one, loader.batch_size, seconds / 4)
+            result.stoker_samples_per_second = rate
+        except StokerError as refusal:
+            result.refusal = str(refusal)
     return result
 
 
