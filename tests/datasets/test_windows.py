@@ -142,3 +142,29 @@ def test_the_batch_hook_steps_aside_for_a_subclass_and_for_odd_keys():
     assert Doubled(np.ones(4), 2)._stoker_batch([0]) is NotImplemented
     for keys in ([0.5], [3], ["a"]):
         assert stoker.Windows(np.ones(4), 2)._stoker_batch(keys) is NotImplemented
+
+
+@pytest.mark.parametrize(
+    ("usual", "slip"),
+    [
+        ("North", "North "),
+        ("North", "NORTH"),
+        ("New York", "new\xa0 york"),
+        (b"north", b" North"),
+        (("North", 1), ("north", 1)),
+    ],
+)
+@pytest.mark.parametrize("row", [0, 2])
+def test_a_misspelt_group_that_gives_no_window_is_refused(usual, slip, row):
+    labels = [slip if number == row else usual for number in range(5)]
+    with pytest.raises(stoker.StokerError) as caught:
+        stoker.Windows(np.arange(5.0), 2, groups=labels)
+    assert f"{slip!r} and {usual!r}" in str(caught.value)
+
+
+def test_labels_that_look_alike_are_series_of_their_own_if_each_gives_a_window():
+    labels = ["a", "a", "A", "A", "short"]
+    windows = stoker.Windows(np.arange(5.0), 2, groups=labels)
+    assert [window.tolist() for window in windows] == [[0, 1], [2, 3]]
+    with pytest.raises(stoker.StokerError, match="2 of the 3 rows"):
+        stoker.Windows(np.arange(5.0), 2, target=0, groups=labels)

@@ -57,7 +57,8 @@ class Windows(Dataset[Any]):
         self._span = self._length + (0 if target is None else horizon)
 
         sizes = np.array([len(values)])
-        numbers = None if read.labels is None else group_numbers(read.labels, len(values))
+        labels = read.labels
+        numbers = None if labels is None else group_numbers(labels, len(values), self._span)
         check_time_order(table, numbers)
         if numbers is not None:
             sizes = np.bincount(numbers, minlength=1)

@@ -32,8 +32,11 @@ def aligned(labels: Any, table: Any) -> Any:
     return labels.loc[table.index]
 
 
-def group_numbers(labels: Any, rows: int) -> np.ndarray:
-    """Each row's group, numbered by first appearance. Missing labels make one group."""
+def group_numbers(labels: Any, rows: int, span: int) -> np.ndarray:
+    """Each row's group, numbered by first appearance. Missing labels make one group.
+
+    `span` is the number of rows that a sample takes.
+    """
     digits = _exact_bits(labels)
     labels = as_list(labels)
     if len(labels) != rows:
@@ -57,7 +60,32 @@ def group_numbers(labels: Any, rows: int) -> np.ndarray:
             f"Windows: groups holds floats such as {large[0]:.0f}, too large to tell neighbouring "
             "ids apart, so series may have merged. Read that column as integers or as text."
         )
+    _check_spelling(list(seen), np.bincount(found, minlength=len(seen)).tolist(), span)
     return found
+
+
+def _check_spelling(labels: list[Any], sizes: list[int], span: int) -> None:
+    """Raise if a group gives no window, and its label looks like a slip for another's."""
+    if not any(0 < size < span for size in sizes):
+        return
+    first: dict[Any, int] = {}
+    for number, label in enumerate(labels):
+        twin = first.setdefault(_loosely(label), number)
+        short, other = sorted((number, twin), key=sizes.__getitem__)
+        if twin != number and 0 < sizes[short] < span:
+            raise StokerError(
+                f"the group labels {labels[short]!r} and {labels[other]!r} differ only in spaces "
+                f"or letter case, and the first has {sizes[short]} of the {span} rows that a "
+                "sample needs. Spell them alike if they are one series, or else number the groups."
+            )
+
+
+def _loosely(label: Any) -> Any:
+    if isinstance(label, tuple):
+        return tuple(map(_loosely, label))
+    if isinstance(label, bytes):
+        return b"".join(label.lower().split())
+    return "".join(label.casefold().split()) if isinstance(label, str) else label
 
 
 def _exact_bits(labels: Any) -> int:
