@@ -105,7 +105,7 @@ def test_a_move_that_was_stopped_is_finished(source, tmp_path, monkeypatch, can_
         patch.setattr(publishing, "_link_or_copy", place_and_stop)
         stoker.pack(source, path, num_workers=0)
     source.check(stoker.pack(source, path, num_workers=0))
-    assert {file.suffix for file in path.iterdir()} == {".arrow", ".json"}
+    assert {file.suffix for file in path.iterdir()} == {".arrow", ".json", ".jsonl"}
 
 
 def test_a_file_with_the_caches_name_is_set_aside(source, tmp_path):
@@ -118,7 +118,7 @@ def test_a_file_with_the_caches_name_is_set_aside(source, tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="modes and owners are POSIX's")
 @pytest.mark.parametrize("opening", ["file", "folder", "owner", "group"])
-def test_a_cache_that_others_can_write_warns_before_it_is_read(source, tmp_path, opening):
+def test_a_cache_that_others_can_write_is_not_used(source, tmp_path, opening):
     file = tmp_path / "cache" / FILE_NAME
     source.check(dataset := stoker.cached(source, file.parent))
     sent = pickle.dumps(dataset)
@@ -135,7 +135,31 @@ def test_a_cache_that_others_can_write_warns_before_it_is_read(source, tmp_path,
         file.chmod(0o664)
         os.chown(file, -1, 0)
         stoker.cached(source, file.parent)  # The group of that name has no other member.
+        file.chmod(0o664)
         os.chown(file, -1, 12345)
     for opened in (lambda: stoker.cached(source, file.parent), lambda: pickle.loads(sent)):
         with pytest.warns(stoker.StokerWarning, match="can write to .*cache.*run code as you"):
-            source.check(opened())
+            dataset = opened()
+        source.reads()
+        source.check(dataset)
+        assert source.reads() == list(range(len(source)))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="modes are POSIX's")
+@pytest.mark.parametrize("kind", ["cached", "cache_path"])
+def test_a_cache_is_private_whatever_the_umask(source, tmp_path, kind):
+    def fill():
+        if kind == "cached":
+            return source.check(stoker.cached(source, folder))
+        list(stoker.DataLoader(source, cache_path=folder))
+
+    folder, umask = tmp_path / "cache", os.umask(0)
+    try:
+        fill()
+    finally:
+        os.umask(umask)
+    assert [path for path in (folder, *folder.iterdir()) if path.stat().st_mode & 0o077] == []
+    [store] = folder.glob("*.stoker-cache")
+    store.chmod(0o644)
+    fill()
+    assert store.stat().st_mode & 0o777 == 0o600

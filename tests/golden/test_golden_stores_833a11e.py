@@ -75,3 +75,18 @@ def test_a_file_cache_serves_every_file():
     loader = stoker.DataLoader(files.Labelled(files.TEXTS), None, cache_path="file-cache")
     assert list(map(tuple, loader)) == files.texts("old")
     assert (loader.stats().cache.hits, loader.stats().cache.misses) == (files.LENGTH, 0)
+
+
+@pytest.mark.parametrize("change", ["label", "file"])
+def test_stores_notice_what_changes_after_their_first_opening(change):
+    stoker.cached(files.Labelled(), "cache-of-files")
+    stoker.pack(files.Labelled(), "pack-of-files")
+    dataset = files.Labelled()
+    if change == "label":
+        dataset.labels[5] = 9
+    else:
+        Path("texts/5.txt").write_text("corrected")
+    with pytest.warns(stoker.StokerWarning, match=r"stale.*(labels|5\.txt) has changed"):
+        assert stoker.cached(dataset, "cache-of-files")[5] == dataset[5]
+    with pytest.raises(stoker.StokerError, match="sample 5 differs"):
+        stoker.pack(dataset, "pack-of-files", num_workers=0)

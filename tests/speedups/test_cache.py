@@ -112,6 +112,17 @@ def test_a_later_run_checks_each_file(load, tmp_path):
     assert (loader.stats().cache.hits, loader.stats().cache.misses) == (7, 1)
 
 
+@pytest.mark.parametrize("name", [".", "files.stoker-cache"])
+def test_a_cache_that_others_can_write_is_not_used(load, tmp_path, name):
+    dataset, path = files(tmp_path, "open"), tmp_path / "cache"
+    expected = list(load(dataset, cache_path=path))
+    (path / name).chmod(0o777)
+    with pytest.warns(stoker.StokerWarning, match="without its cache.*every user can write"):
+        loader = load(dataset, cache_path=path)
+        assert list(loader) == expected
+    assert not (loader.stats().cache and loader.stats().cache.hits)
+
+
 def test_a_file_that_loading_writes_is_read_anew(load, tmp_path):
     (path := tmp_path / "count").write_text("0")
 

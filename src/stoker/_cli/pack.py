@@ -77,13 +77,13 @@ def info_main(arguments: Sequence[str]) -> int:
     options = parser.parse_args(arguments)
 
     from stoker._datasets.packs.fields import Schema
-    from stoker._datasets.packs.manifest import VERSION, read_local
+    from stoker._datasets.packs.manifest import read_local
     from stoker._datasets.packs.object_store import ObjectStore, locate
 
     place, is_url = locate(options.path)
     store = ObjectStore(place) if is_url else None
     manifest = store.read_manifest() if store else read_local(place)
-    print(f"{_printable(place)}: {_summary(manifest)}, format version {VERSION}")
+    print(f"{_printable(place)}: {_summary(manifest)}, format version {manifest.version}")
     if manifest.samples:
         print(f"\nschema of a sample ({manifest.layout.kind}):")
         fields = Schema(manifest.layout).root.leaves()

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from multiprocessing import reduction
 from typing import Any, ClassVar
 
@@ -193,7 +193,7 @@ class NamedFile(SharedFile):
     def open(self) -> OpenFile:
         opened = self._descriptor()
         if opened is None:
-            opened = OpenFile(os.open(self._path, self._flags | _BINARY, 0o666))
+            opened = OpenFile(os.open(self._path, self._flags | _BINARY, 0o600))
             if self._identity not in (None, identity := opened.identity()):
                 raise OSError(errno.ENOENT, "its file was replaced")
             self._identity, self._flags = identity, self._flags & ~(os.O_CREAT | os.O_EXCL)
@@ -247,6 +247,18 @@ class FilePool:
         self._tenants[file] = self._tenants.get(file, 0) + 1
         if shares and self._tenants[file] < total // 4:
             self._spare[os.getpid()] = weakref.ref(file)
+
+
+def replace_file(path: str, pieces: Iterable[bytes], mode: int = 0o600) -> None:
+    """Write a file that appears whole or not at all."""
+    draft = f"{path}.{os.urandom(8).hex()}.stoker-draft"
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.writelines(pieces)
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
 
 
 def next_start(file: OpenFile) -> int:

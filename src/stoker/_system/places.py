@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
 import sys
@@ -9,7 +10,7 @@ import tempfile
 
 import psutil
 
-from stoker._util.errors import StokerError, warn
+from stoker._util.errors import StokerError
 
 
 def scratch_folder() -> str:
@@ -33,28 +34,36 @@ def own_folder(purpose: str) -> str:
     return folder
 
 
-def warn_if_others_can_write(path: str, chooser: str) -> None:
-    """`chooser` is the function or option that was given the cache's folder."""
-    for part in (path, os.path.dirname(path)):
-        if who := _other_writers(os.stat(part)):
-            warn(
-                f"{who} can write to {part}. A cache may hold pickles, so whoever can write to it "
-                f"can run code as you. Give {chooser} a folder that only you can write to."
+def refuse_if_others_can_write(*paths: str) -> None:
+    """Raise a PermissionError if another user can write to a cache's folder or to a file of it."""
+    for path in filter(os.path.exists, paths):
+        if who := _other_writers(os.stat(path)):
+            raise PermissionError(
+                f"{who} can write to {path}. A cache may hold pickles, so whoever can write to it "
+                "can run code as you. Remove it, or choose a folder that only you can write to"
             )
-            return
+
+
+def make_private(path: str, *others: str) -> None:
+    """Make the folder of the cache at `path`, check it, and hide the cache from other users."""
+    os.makedirs(folder := os.path.dirname(path), 0o700, exist_ok=True)
+    refuse_if_others_can_write(folder, path, *others)
+    with contextlib.suppress(OSError):  # It may be new, or on a drive that is only read.
+        if (mode := os.stat(path).st_mode) & 0o077:
+            os.chmod(path, mode & 0o700)
 
 
 def _other_writers(status: os.stat_result) -> str:
     if sys.platform == "win32":  # Its modes say nothing of other users.
         return ""
     if status.st_uid not in (os.geteuid(), 0):
-        return f"Its owner, user {status.st_uid},"
+        return f"its owner, user {status.st_uid},"
     if stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_ISVTX:
         return ""  # As in /tmp, nobody can replace another's file.
     if status.st_mode & stat.S_IWOTH:
-        return "Every user"
+        return "every user"
     if status.st_mode & stat.S_IWGRP and not _is_private_group(status.st_gid):
-        return f"Every member of group {status.st_gid}"
+        return f"every member of group {status.st_gid}"
     return ""
 
 

@@ -250,8 +250,8 @@ def test_what_cannot_be_cached_is_passed_through():
 def test_a_cache_of_another_version_is_replaced(source, tmp_path):
     source.check(stoker.cached(source, tmp_path))
     with (tmp_path / location.FILE_NAME).open("r+b") as file:
-        file.write(b"STOKERCA\2")
-    with pytest.warns(stoker.StokerWarning, match="format version 2"):
+        file.write(b"STOKERCA\3")
+    with pytest.warns(stoker.StokerWarning, match="format version 3"):
         dataset = stoker.cached(source, tmp_path)
     source.check(dataset)
     assert Store.load(dataset._home.store.file).label["length"] == 40

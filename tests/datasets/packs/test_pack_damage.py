@@ -101,8 +101,8 @@ def test_missing_and_newer_files_are_named(path):
     with pytest.raises(stoker.StokerError, match=SHARD):
         stoker.Packed(path)
     document = json.loads((path / manifest.NAME).read_text())
-    (path / manifest.NAME).write_text(json.dumps({**document, "version": 2}))
-    with pytest.raises(stoker.StokerError, match=r"manifest\.json has format version 2, newer"):
+    (path / manifest.NAME).write_text(json.dumps({**document, "version": 3}))
+    with pytest.raises(stoker.StokerError, match=r"manifest\.json has format version 3, newer"):
         stoker.Packed(path)
     with pytest.raises(stoker.StokerError, match=r"no pack at .*nowhere"):
         stoker.Packed(path / "nowhere")

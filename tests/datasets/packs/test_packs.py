@@ -171,14 +171,23 @@ def test_reading_never_unpickles(tmp_path, monkeypatch):
     assert_same(list(stoker.Packed(tmp_path / "pack")), samples)
 
 
+class Killed(Logged):
+    """It is told from outside when to die, since a change of its data would count."""
+
+    def sample(self, index):
+        if os.environ.get("KILL_AT") == str(index):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().sample(index)
+
+
 @pytest.mark.parametrize("exists", [False, True])
 def test_a_killed_pack_is_not_seen_and_resumes(source, tmp_path, exists):
-    path, dataset = tmp_path / "pack", Failing(source.log, length=60, width=100)
+    path, dataset = tmp_path / "pack", Killed(source.log, length=60, width=100)
     if exists:
         path.mkdir()
 
     def die():
-        dataset.stop_at, dataset.kill = 50, True
+        os.environ["KILL_AT"] = "50"
         stoker.pack(dataset, path, num_workers=0)
 
     assert in_child(die) == -signal.SIGKILL
@@ -188,7 +197,7 @@ def test_a_killed_pack_is_not_seen_and_resumes(source, tmp_path, exists):
     source.reads()
     source.check(stoker.pack(dataset, path, num_workers=0))
     assert len(source.reads()) <= 8 + 30
-    assert {file.suffix for file in path.iterdir()} == {".arrow", ".json"}
+    assert {file.suffix for file in path.iterdir()} == {".arrow", ".json", ".jsonl"}
     assert sorted(os.listdir(tmp_path)) == ["log", "pack"]
 
 

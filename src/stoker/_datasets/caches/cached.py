@@ -1,20 +1,25 @@
 """`cached`: a dataset that reads each sample from its slow source once."""
 
+import contextlib
 import operator
 import os
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import psutil
 from torch.utils.data import Dataset, IterableDataset
 
 from stoker._datasets.caches import entry as cache_entry
-from stoker._datasets.caches.location import Home, named_home, reopen, unnamed_home
+from stoker._datasets.caches.location import SOURCES_ENDING, Home, named_home, reopen, unnamed_home
 from stoker._datasets.caches.source import SettingsWatch, SourceReader
 from stoker._datasets.fingerprint.code_digest import code_digest
+from stoker._datasets.fingerprint.opened_files import FileWatch, this_thread
 from stoker._datasets.fingerprint.probe import probe, varying
 from stoker._datasets.fingerprint.sample_digest import sample_digest
+from stoker._datasets.fingerprint.sources import UNSEEN, Survey, lines_of
 from stoker._datasets.keys import position, positions
+from stoker._system import meeting
 from stoker._util.errors import StokerError, warn
 from stoker._util.sizes import format_bytes, parse_bytes
 
@@ -33,9 +38,10 @@ def cached(
 ) -> Dataset[Any]:
     """Wrap a map-style dataset so that each sample is read from it once.
 
-    With `path`, a folder on a local disk, later runs reuse the samples. Without, they last
-    for this run: in RAM where they fit, else in the temporary folder. `transform` is applied
-    after the cache, on every read. Past `limit` (bytes, or "20GB") samples come from `dataset`.
+    With `path`, a folder on a local disk, later runs reuse the samples whose data and files
+    are unchanged. Without, they last for this run: in RAM where they fit, else in the temporary
+    folder. `transform` is applied after the cache, on every read. Past `limit` (bytes, or "20GB")
+    samples come from `dataset`.
     """
     kind = type(dataset)
     if isinstance(dataset, IterableDataset) or not all(
@@ -68,7 +74,8 @@ class Cached(Dataset[Any]):
         self._length = len(self._dataset)
         self._home: Home | None = None
         self._source: SourceReader | None = None
-        self._full = False
+        self._full = self._said_unseen = False
+        self._maker = _birth(os.getpid())
         self._warned: set[str] = set()
         sizes: list[int] = []
 
@@ -76,7 +83,9 @@ class Cached(Dataset[Any]):
             sizes.append(len(cache_entry.encode(sample)))
             return sample
 
-        self._probed = probe(self._dataset, self._length, measure)
+        # Only a store that another run or rank may use has to know what its samples come from.
+        survey = Survey(self._dataset) if self._path or meeting.job() else None
+        self._probed = probe(self._dataset, self._length, measure, survey)
         self._settings = SettingsWatch(self._dataset, self._probed)
         if self._probed.randomness:
             self._warn(f"{self._probed.randomness}, so nothing is cached.", _ADVICE)
@@ -86,10 +95,10 @@ class Cached(Dataset[Any]):
         # Samples of unknown size go to the disk.
         expected = sum(sizes) * self._length // len(sizes) if sizes else 1 << 62
         try:
-            if self._path is None:
-                self._home = unnamed_home(label, min(expected, self._limit or expected))
+            if self._path and survey:
+                self._home = named_home(self._path, label, self._dataset, survey)
             else:
-                self._home = named_home(self._path, label, self._dataset)
+                self._home = unnamed_home(label, min(expected, self._limit or expected), survey)
         except OSError as error:
             self._warn("is read without a cache, since none could be made:", f"{error}.")
 
@@ -126,7 +135,7 @@ class Cached(Dataset[Any]):
 
     def _sample(self, key: Any) -> Any:
         home = self._usable_home()
-        if home is None:
+        if home is None or this_thread.watch:  # Another store has to see the sample's files.
             return self._dataset[key]
         try:
             index = position(operator.index(key), self._length)
@@ -149,7 +158,9 @@ class Cached(Dataset[Any]):
     def _fill(self, home: Home, index: int) -> Any:
         if self._source is None or self._source.pid != os.getpid():
             self._source = SourceReader(self._dataset, self._probed.self_seeded)
-        sample, doubt = self._source.read(index, self._transform is not None)
+        watch = FileWatch() if self._path else None
+        with watch or contextlib.nullcontext():
+            sample, doubt = self._source.read(index, self._transform is not None)
         expected = self._probed.digests.get(index)
         if doubt:
             self._warn("draws random numbers for some samples, which are not cached.", _ADVICE)
@@ -167,15 +178,18 @@ class Cached(Dataset[Any]):
             self._full = True
             self._warn(f"{varying(index)}. Its cache is given up.", _ADVICE)
         elif not self._full:
-            self._keep(home, index, entry)
+            self._keep(home, index, entry, lines_of(index, watch) if watch else [])
         return sample
 
-    def _keep(self, home: Home, index: int, entry: bytes) -> None:
+    def _keep(self, home: Home, index: int, entry: bytes, lines: list[bytes]) -> None:
         limit = home.room if self._limit is None else self._limit
         if self._path is None and home.place == "memory":
             limit = min(limit, home.room)
+        if self._said_unseen and UNSEEN in lines:
+            lines.remove(UNSEEN)
         try:
-            if home.store.put(index, entry, limit):
+            if home.store.put(index, entry, limit, home.address + SOURCES_ENDING, b"".join(lines)):
+                self._said_unseen |= UNSEEN in lines
                 return
             reason = "" if limit == self._limit else f"it may take {format_bytes(limit)}"
         except OSError as error:
@@ -211,7 +225,9 @@ class Cached(Dataset[Any]):
         where, start = state.pop("_where", None), state.pop("_start", 0)
         vars(self).update(state)
         if where:
-            store = reopen(where[3], start, "id", where[0])
+            # Once the process that checked the store's sources has ended, this is a later run.
+            is_same_run = "_maker" in state and self._maker == _birth(self._maker[0])
+            store = reopen(where[3], start, "id", where[0]) if is_same_run else None
             if store is None:
                 self._attach()
             else:
@@ -220,6 +236,13 @@ class Cached(Dataset[Any]):
     def __repr__(self) -> str:
         place = self._home.place if self._home else "no cache"
         return f"<stoker.cached: {type(self._dataset).__name__}, {place}>"
+
+
+def _birth(pid: int) -> tuple[int, float | None]:
+    try:
+        return pid, psutil.Process(pid).create_time()
+    except psutil.Error:
+        return pid, None
 
 
 def _send_to_child(dataset: Cached) -> Any:

@@ -15,13 +15,15 @@ from filelock import FileLock
 
 from stoker._datasets.caches.owner import other_dataset
 from stoker._datasets.caches.store import Store, is_stokers, overhead
+from stoker._datasets.fingerprint.sources import SourceChanges, Survey, kept_lines
 from stoker._system import meeting, memfd
-from stoker._system.files import FilePool, NamedFile, UnnamedFile
+from stoker._system.files import FilePool, NamedFile, UnnamedFile, WriteLock, replace_file
 from stoker._system.host import available_memory
-from stoker._system.places import scratch_folder, warn_if_others_can_write
+from stoker._system.places import make_private, refuse_if_others_can_write, scratch_folder
 from stoker._util.errors import warn
 
 FILE_NAME = "samples.stoker-cache"
+SOURCES_ENDING = ".sources"
 _made: collections.Counter[str] = collections.Counter()
 
 
@@ -34,18 +36,20 @@ class Home(NamedTuple):
     address: str  # a path by which another process of this host may open the file
 
 
-def named_home(folder: str, label: dict[str, Any], dataset: Any) -> Home:
+def named_home(folder: str, label: dict[str, Any], dataset: Any, survey: Survey) -> Home:
     """The store in `folder`. One that another dataset left there is replaced, with a warning."""
     path = os.path.join(folder, FILE_NAME)
-    os.makedirs(folder, exist_ok=True)
+    make_private(path, path + SOURCES_ENDING)
     writable = os.access(folder, os.W_OK)
-    with FileLock(path + ".lock") if writable else contextlib.nullcontext():
-        store = _stored(path, label, dataset, writable) or _create(path, label)
+    with FileLock(path + ".lock", mode=0o600) if writable else contextlib.nullcontext():
+        store = _stored(path, label, dataset, survey, writable) or _create(path, label, survey)
     return Home(store, folder, store.file.size() + shutil.disk_usage(folder).free * 9 // 10, path)
 
 
-def _stored(path: str, label: dict[str, Any], dataset: Any, writable: bool) -> Store | None:
-    """The store at `path` if it is this dataset's. Otherwise the path is cleared."""
+def _stored(
+    path: str, label: dict[str, Any], dataset: Any, survey: Survey, writable: bool
+) -> Store | None:
+    """The store at `path`, less its stale samples, if it is this dataset's. Else it is removed."""
     folder, file = os.path.dirname(path), NamedFile(path, os.O_RDWR if writable else os.O_RDONLY)
     try:
         store = Store.load(file)
@@ -54,13 +58,16 @@ def _stored(path: str, label: dict[str, Any], dataset: Any, writable: bool) -> S
     except ValueError as error:
         problem = str(error)
     else:
-        warn_if_others_can_write(path, "cached()")
-        if not (difference := other_dataset(store, label, dataset, folder)):
-            if writable and store.label["code"] != label["code"]:
-                samples = {**store.label["samples"], **label["samples"]}
-                store.relabel({"code": label["code"], "samples": samples})
+        refuse_if_others_can_write(path)  # It may have appeared since the first look.
+        changes, sources = SourceChanges(), path + SOURCES_ENDING
+        if store.version > 1:
+            changes = survey.changes(sources, store.label["id"])
+        difference = other_dataset(store, label, dataset, folder, changes)
+        if not difference and (writable or not changes.reason):
+            if writable:
+                _bring_up_to_date(store, label, survey, changes, sources)
             return store
-        problem = f"is stale: another dataset made it ({difference})"
+        problem = f"is stale: another dataset made it ({difference or changes.reason})"
         del store
     proven = is_stokers(bytes(file.view[: overhead(0)]))
     del file  # Windows removes no file that is open.
@@ -73,22 +80,39 @@ def _stored(path: str, label: dict[str, Any], dataset: Any, writable: bool) -> S
     return None
 
 
-def _create(path: str, label: dict[str, Any]) -> Store:
+def _bring_up_to_date(
+    store: Store, label: dict[str, Any], survey: Survey, changes: SourceChanges, sources: str
+) -> None:
+    if changes.indices or store.version == 1:
+        with WriteLock(store.file.open()):  # No process adds a sample meanwhile.
+            store.forget(changes.indices or [])
+            lines = kept_lines(sources, changes) if changes.indices else survey.adopted()
+            replace_file(sources, survey.record(lines, store.label["id"]))
+    samples = {**store.label["samples"], **label["samples"]}
+    if store.version == 1 or changes.indices or store.label["code"] != label["code"]:
+        store.relabel({"code": label["code"], "samples": samples})
+
+
+def _create(path: str, label: dict[str, Any], survey: Survey) -> Store:
     file = NamedFile(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
     file.open()
     try:
-        return Store.create(file, label)
+        store = Store.create(file, label)
+        replace_file(path + SOURCES_ENDING, survey.record(owner=store.label["id"]))
     except OSError:
         _remove(path)
         raise
+    return store
 
 
-def unnamed_home(label: dict[str, Any], expected_bytes: int) -> Home:
+def unnamed_home(label: dict[str, Any], expected_bytes: int, survey: Survey | None) -> Home:
     """A store that vanishes with its last user. The ranks of a host get the same one."""
     job = meeting.job()
-    if job is None or not label["samples"]:
+    if job is None or survey is None or not label["samples"]:
         return _unnamed(_new_unnamed(label, expected_bytes))
-    key = xxhash.xxh3_128_hexdigest(json.dumps([job, label]).encode())
+    key = xxhash.xxh3_128_hexdigest(
+        json.dumps([job, label, survey.digests], sort_keys=True).encode()
+    )
     _made[key] += 1  # A rank's second cache of such a dataset meets the other ranks' second.
     name = f"{key}-{_made[key]}"
     make = functools.partial(_new_unnamed, {**label, "meeting": name}, expected_bytes)
@@ -107,7 +131,7 @@ def reopen(address: str, start: int, field: str, value: str) -> Store | None:
             file = NamedFile(address, os.O_RDWR) if named else UnnamedFile.reopen(address)
             if (store := Store.load(file, start)).label.get(field) == value:
                 if named:
-                    warn_if_others_can_write(address, "cached()")
+                    refuse_if_others_can_write(address, os.path.dirname(address))
                 return store
     return None
 

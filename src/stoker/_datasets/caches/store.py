@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest as checksum
 
 from stoker._system.files import SharedFile, WriteLock
 
-VERSION = 1
+VERSION = 2  # Version 1 had no record of its sources beside it.
 _MAGIC = b"STOKERCA"
 _HEADER = struct.Struct("<8sIIQQ")  # magic, version, retired, the label's size and checksum
 _RETIRED_AT = 12
@@ -46,6 +46,7 @@ class Store:
         self._entries_at = start + overhead(label["length"])
         self._shares_file = bool(label.get("shares_file"))
         self._retired = False
+        self.version = VERSION
 
     @classmethod
     def create(cls, file: SharedFile, label: dict[str, Any]) -> Store:
@@ -67,13 +68,15 @@ class Store:
         head = head if len(head) == _SLOTS_AT else bytes(_SLOTS_AT)
         magic, version, retired, size, expected = _HEADER.unpack_from(head)
         text = head[_HEADER.size : _HEADER.size + size]
-        if magic == _MAGIC and version != VERSION:
+        if magic == _MAGIC and version not in (1, VERSION):
             raise ValueError(f"has format version {version}, and this stoker reads {VERSION}")
         if magic != _MAGIC or checksum(text) != expected:
             raise ValueError("has a damaged header")
         if retired:
             raise ValueError("was given up, because its dataset did not repeat its samples")
-        return cls(file, json.loads(text), start)
+        store = cls(file, json.loads(text), start)
+        store.version = version
+        return store
 
     def relabel(self, changes: dict[str, Any]) -> None:
         self.label = {**self.label, **changes}
@@ -109,8 +112,10 @@ class Store:
             entries.append(entry)
         return entries
 
-    def put(self, index: int, entry: bytes, limit: int) -> bool:
-        """Add an entry. False means that the store would outgrow `limit`."""
+    def put(
+        self, index: int, entry: bytes, limit: int, sources: str = "", lines: bytes = b""
+    ) -> bool:
+        """Add an entry, after its `lines` in the file `sources`. False if it would pass `limit`."""
         if self._retired:
             return True
         opened, digest, start = self.file.open(), checksum(entry, index), self.start
@@ -122,12 +127,22 @@ class Store:
                 taken = before + len(entry)
             if self._entries_at - start + taken > limit:
                 return False
+            if lines:
+                with open(sources, "r+b") as record:
+                    record.seek(0, os.SEEK_END)
+                    record.write(lines)
             opened.write_at(offset, entry)
             slot = _SLOT.pack(offset, len(entry), digest)
             opened.write_at(start + _SLOTS_AT + _SLOT.size * index, slot)
             if self._shares_file:
                 opened.write_at(start + _TAKEN_AT, taken.to_bytes(8, "little"))
         return True
+
+    def forget(self, indices: list[int]) -> None:
+        """Empty these slots. The caller holds the file's WriteLock."""
+        opened, slots_at = self.file.open(), self.start + _SLOTS_AT
+        for index in indices:
+            opened.write_at(slots_at + _SLOT.size * index, bytes(_SLOT.size))
 
     def retire(self) -> None:
         """Stop every process, and every later run, from serving what is here."""

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from stoker._datasets.fingerprint.attribute_watch import AttributeWatch
 from stoker._datasets.fingerprint.draw_watch import DrawWatch, drawing
 from stoker._datasets.fingerprint.sample_digest import sample_digest
+from stoker._datasets.fingerprint.sources import Survey
 from stoker._rng.generators import globals_preserved
 
 # Both ends, and places between that follow no period which a dataset is likely to have.
@@ -33,7 +34,9 @@ class ProbeResult:
     restless: frozenset[str] = frozenset()
 
 
-def probe(dataset: Any, length: int, convert: Callable[[Any], Any]) -> ProbeResult:
+def probe(
+    dataset: Any, length: int, convert: Callable[[Any], Any], survey: Survey | None = None
+) -> ProbeResult:
     """Digest a few of the first `length` samples, after `convert`, except those that raise."""
     indices = sorted({round(place * (length - 1)) for place in _PLACES}) if length else []
     source = _stand_in(dataset, {})
@@ -42,7 +45,8 @@ def probe(dataset: Any, length: int, convert: Callable[[Any], Any]) -> ProbeResu
     def read(index: int) -> tuple[str | None, frozenset[str]]:
         before = generators.states()
         try:
-            sample = source[index]
+            with survey.watching(index) if survey else contextlib.nullcontext():
+                sample = source[index]
             moved = generators.moved_since(before)
             return sample_digest(convert(sample)), moved
         except Exception:  # The loader reports it when its turn comes.
@@ -66,6 +70,8 @@ def probe(dataset: Any, length: int, convert: Callable[[Any], Any]) -> ProbeResu
                 break
             findings.digests[index] = digest
     findings.restless = attributes.changed()
+    if survey:
+        survey.settle(source)
     return findings
 
 

@@ -33,8 +33,8 @@ PROGRESS = "progress.json"
 MARK = ".stoker-draft"  # An empty file, made first, which proves whose the folder is.
 _UPLOADS = "uploads"  # The names of the shards whose upload has begun.
 _OWN_NAME = re.compile(
-    r"shard-\d{5,}(-1)?\.arrow|journal-\d+|writing|"
-    + "|".join(map(re.escape, (PROGRESS, MARK, _UPLOADS, manifest.NAME)))
+    r"shard-\d{5,}(-1)?\.arrow|journal-\d+|writing|sources\.jsonl\.\w+\.stoker-draft|"
+    + "|".join(map(re.escape, (PROGRESS, MARK, _UPLOADS, manifest.NAME, manifest.SOURCES)))
 )
 _FRAME = struct.Struct("<QQII")  # checksum and size of the rest, samples, size of the layout
 
@@ -50,11 +50,18 @@ def make_frame(samples: list[Any]) -> bytes:
     return _FRAME.pack(xxh3_64_intdigest(body, count), len(body), count, len(text)) + body
 
 
+def samples_in(frame: bytes) -> list[Any]:
+    """The samples of a frame, as a pack would give them."""
+    data = memoryview(frame)[_FRAME.size + _FRAME.unpack_from(frame)[3] :]
+    return [from_json(*to_json(plain)) for plain in marshal.loads(data)]
+
+
 class Draft:
     """The folder of an unfinished pack. Opening it keeps what an earlier attempt left intact."""
 
     def __init__(self, folder: str) -> None:
-        self.folder = folder
+        self.folder, self.version = folder, manifest.VERSION
+        self.sources = self._path(manifest.SOURCES)
         self.about: dict[str, Any] = {}  # the dataset that the stored samples came from
         self._shards: list[tuple[ShardInfo, SampleLayout]] = []
         self._layout: SampleLayout | None = None
@@ -68,7 +75,7 @@ class Draft:
         try:
             with open(path, "rb") as file:
                 progress = manifest.unseal(file.read(), path)
-            self.about = progress["about"]
+            self.about, self.version = progress["about"], progress["version"]
             for entry in progress["shards"]:
                 info = manifest.parse_shard(entry)
                 verify(self._path(info.file), info, info.file)
@@ -114,8 +121,11 @@ class Draft:
             return name in uploads.read().split()
         return False
 
-    def add(self, frame: bytes) -> int:
-        """Journal a frame, and return how many samples it has."""
+    def add(self, frame: bytes, lines: bytes = b"") -> int:
+        """Journal a frame, after the lines of its sources, and return how many samples it has."""
+        if lines:
+            with open(self.sources, "ab") as sources:
+                sources.write(lines)
         _, _, count, layout_size = _FRAME.unpack_from(frame)
         with open(self._journal, "ab") as journal:
             journal.write(frame)
@@ -139,7 +149,7 @@ class Draft:
                 self._save()
                 os.unlink(self._path(info.file))
         done = Manifest(layout, tuple(info for info, _ in self._shards), self.about["code"])
-        self._keep_only(PROGRESS, *(info.file for info in done.shards))
+        self._keep_only(PROGRESS, manifest.SOURCES, *(info.file for info in done.shards))
         self._write(manifest.NAME, done.to_bytes())
         return done
 

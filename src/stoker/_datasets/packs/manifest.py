@@ -12,7 +12,8 @@ from stoker._util.errors import StokerError
 
 NAME = "manifest.json"
 FORMAT = "stoker-pack"
-VERSION = 1
+SOURCES = "sources.jsonl"
+VERSION = 2  # Version 1 had no record of its sources.
 CHUNK = 1 << 20
 LARGEST = 1 << 28  # bytes; a pack of ten terabytes has a manifest of a third of this
 _SHARD_NAME = re.compile(r"shard-\d+(-\d+)?\.arrow", re.ASCII)
@@ -44,6 +45,7 @@ class Manifest(NamedTuple):
     layout: SampleLayout
     shards: tuple[ShardInfo, ...]
     code: str  # a digest of the code of the dataset that was packed
+    version: int = VERSION
 
     @property
     def samples(self) -> int:
@@ -85,7 +87,7 @@ def unseal(data: bytes, where: str) -> dict[str, Any]:
             f"{where} has format version {version}, newer than this stoker's {VERSION}: "
             "update your checkout of stoker, and install it again"
         )
-    if document.pop("checksum", None) != _body_checksum(document) or version != VERSION:
+    if document.pop("checksum", None) != _body_checksum(document) or version not in (1, VERSION):
         raise StokerError(f"{where} is corrupt: its checksum does not match")
     return document
 
@@ -98,7 +100,8 @@ def parse(data: bytes, where: str) -> Manifest:
     document = unseal(data, where)
     try:
         shards = tuple(map(parse_shard, document["shards"]))
-        manifest = Manifest(from_document(document["layout"]), shards, str(document["code"]))
+        layout, code = from_document(document["layout"]), str(document["code"])
+        manifest = Manifest(layout, shards, code, document["version"])
         if not document["samples"] == manifest.samples < 2**63:
             raise ValueError("its shards do not add up to its number of samples")
     except (ValueError, TypeError, KeyError, AttributeError, SyntaxError, RecursionError) as error:

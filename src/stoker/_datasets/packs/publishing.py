@@ -35,8 +35,9 @@ def _taken(place: str, detail: str = "") -> StokerError:
 
 
 def _is_copy(path: str, shard: str) -> bool:
-    """Whether `path` is a link to a shard of the draft, or a copy of its beginning."""
-    if not (shard.endswith(".arrow") and os.path.isfile(shard) and os.path.isfile(path)):
+    """Whether `path` is a link to a file of the draft, or a copy of its beginning."""
+    is_data = shard.endswith((".arrow", manifest.SOURCES))
+    if not (is_data and os.path.isfile(shard) and os.path.isfile(path)):
         return False
     with open(path, "rb") as copy, open(shard, "rb") as original:
         while chunk := copy.read(manifest.CHUNK):

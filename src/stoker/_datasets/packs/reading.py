@@ -1,27 +1,56 @@
 """The parallel reading of a dataset into frames, which are batches as a draft journals them."""
 
+import contextlib
 import itertools
+import threading
 import time
-from collections.abc import Generator, Iterator
-from typing import Any, Literal
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.utils.data import Dataset, IterableDataset
+from tqdm.auto import tqdm
 
 from stoker._datasets.fingerprint.draw_watch import DrawWatch, drawing
+from stoker._datasets.fingerprint.opened_files import FileWatch
+from stoker._datasets.fingerprint.sources import Survey, lines_of
 from stoker._datasets.packs.draft import make_frame
 from stoker._datasets.packs.plain import to_plain
 from stoker._loader.data_loader import DataLoader
 from stoker._rng import reseeds
+from stoker._sampling.reader import Reader, announcing
+from stoker._sampling.stream import SplitStream
 from stoker._util.errors import warn
 
-Frames = Generator[bytes, None, None]
+Frames = Generator[tuple[bytes, bytes], None, None]  # each with the lines of its sources
 Workers = int | Literal["auto"]
 
 _FRAME_BYTES = 1 << 21
 _FRAME_SECONDS = 0.25  # A kill loses the frames in flight, and the progress bar moves by frames.
 _MOST_SAMPLES = 1024
 _WATCHED_READS = 4
+
+
+class ProgressBar(tqdm):
+    """A tqdm without its monitor thread, which forks would cross, or its lock in /dev/shm."""
+
+    monitor_interval = 0
+    _lock = threading.RLock()
+
+
+class Reading(NamedTuple):
+    """A dataset, and how `pack` was told to read it."""
+
+    dataset: Any
+    survey: Survey
+    num_workers: Workers
+    threads: int
+
+    def frames(self, indices: Sequence[int]) -> Frames:
+        """The samples at `indices`, in order, or all those of a stream."""
+        if is_stream(self.dataset):
+            return _stream_frames(self.dataset, self.survey)
+        return _frames(self.dataset, indices, self.num_workers, self.threads)
 
 
 def is_stream(dataset: Any) -> bool:
@@ -44,7 +73,9 @@ class DatasetToPack(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         read = self._watch if self._watched < _WATCHED_READS else self.dataset.__getitem__
-        return to_plain(read(index), f"dataset[{index}]")
+        with FileWatch() as watch:  # An image may be read only as it is converted.
+            plain = to_plain(read(index), f"dataset[{index}]")
+        return plain, lines_of(index, watch)
 
     def _watch(self, index: int) -> Any:
         self._watched += 1
@@ -64,16 +95,14 @@ class DatasetToPack(Dataset[Any]):
 class _GrowingBatchSampler:
     """A batch sampler whose batches grow while their frames stay small and quick."""
 
-    def __init__(self, start: int, stop: int, least: int) -> None:
-        self._start, self._stop, self._least = start, stop, least
+    def __init__(self, indices: Sequence[int], least: int) -> None:
+        self._indices, self._least = indices, least
         self.size, self._since = least, time.monotonic()
 
     def __iter__(self) -> Iterator[list[int]]:
-        start = self._start
-        while start < self._stop:
-            stop = min(start + self.size, self._stop)
-            yield list(range(start, stop))
-            start = stop
+        indices = iter(self._indices)
+        while batch := list(itertools.islice(indices, self.size)):
+            yield batch
 
     def note(self, samples: int, frame_bytes: int) -> None:
         seconds, self._since = time.monotonic() - self._since, time.monotonic()
@@ -81,15 +110,15 @@ class _GrowingBatchSampler:
         self.size = max(self._least, min(int(samples * room), _MOST_SAMPLES))
 
 
-def _frame(samples: list[Any]) -> tuple[int, bytes]:
-    return len(samples), make_frame(samples)
+def _frame(samples: list[Any]) -> tuple[int, bytes, bytes]:
+    lines = dict.fromkeys(line for _, own in samples for line in own)
+    return len(samples), make_frame([plain for plain, _ in samples]), b"".join(lines)
 
 
-def frames(dataset: Any, start: int, num_workers: Workers, threads: int) -> Frames:
-    """The samples from `start` on, in order."""
-    if start == len(dataset):
+def _frames(dataset: Any, indices: Sequence[int], num_workers: Workers, threads: int) -> Frames:
+    if not indices:
         return
-    batches = _GrowingBatchSampler(start, len(dataset), threads)
+    batches = _GrowingBatchSampler(indices, threads)
     with DataLoader(
         DatasetToPack(dataset),
         batch_sampler=batches,
@@ -98,15 +127,33 @@ def frames(dataset: Any, start: int, num_workers: Workers, threads: int) -> Fram
         threads=threads,
         generator=torch.Generator().manual_seed(torch.initial_seed()),  # not the caller's stream
     ) as loader:
-        for count, frame in loader:
+        for count, frame, lines in loader:
             batches.note(count, len(frame))
-            yield frame
+            yield frame, lines
 
 
-def stream_frames(samples: Any) -> Frames:
-    """A stream is read in this process, as only it knows how it would be split."""
-    batches = _GrowingBatchSampler(0, 0, 1)
-    plain = (to_plain(sample, f"dataset[{n}]") for n, sample in enumerate(samples))
-    while batch := list(itertools.islice(plain, batches.size)):
-        yield (frame := make_frame(batch))
-        batches.note(len(batch), len(frame))
+@contextlib.contextmanager
+def whole_stream(stream: Any) -> Iterator[Iterator[Any]]:
+    """All of a stream's first epoch, and not the share of this rank."""
+    with announcing(Reader()):  # It may hold a stream of stoker's.
+        is_own = getattr(type(stream), "__iter__", None) is SplitStream.__iter__
+        yield stream._stoker_open(Reader()) if is_own else iter(stream)
+
+
+def _stream_frames(stream: Any, survey: Survey) -> Frames:
+    """A stream is read in this process, as only it knows how it would be split.
+
+    Its files go to `survey`, under the index -1, since any sample may draw on them.
+    """
+    batches = _GrowingBatchSampler((), 1)
+    with contextlib.ExitStack() as held:
+        with survey.watching(-1):
+            samples = held.enter_context(whole_stream(stream))
+        plain = (to_plain(sample, f"dataset[{n}]") for n, sample in enumerate(samples))
+        while True:
+            with survey.watching(-1):
+                batch = list(itertools.islice(plain, batches.size))
+            if not batch:
+                return
+            yield (frame := make_frame(batch)), b""
+            batches.note(len(batch), len(frame))

@@ -18,7 +18,7 @@ from stoker._speedups.cache.file_cache import FileCache
 from stoker._speedups.cache.hash_table import HashTable
 from stoker._system import host, meeting
 from stoker._system.files import UnnamedFile
-from stoker._system.places import warn_if_others_can_write
+from stoker._system.places import make_private, refuse_if_others_can_write
 from stoker._util.errors import warn
 from stoker._util.sizes import parse_bytes
 
@@ -112,13 +112,13 @@ def _in_memory(job: str | None, purpose: str) -> HashTable:
 
 def _in_folder(folder: str) -> HashTable:
     path = os.path.join(folder, FILE_NAME)
-    os.makedirs(folder, exist_ok=True)
-    with FileLock(f"{path}.lock"):
+    make_private(path)
+    with FileLock(f"{path}.lock", mode=0o600):
         # Workers get the descriptor, so it is no matter to them what becomes of the name.
         with contextlib.suppress(FileNotFoundError):
             file = UnnamedFile(os.open(path, os.O_RDWR))
+            refuse_if_others_can_write(path)  # It may have appeared since the first look.
             if (fault := HashTable.fault(file)) is None:
-                warn_if_others_can_write(path, "cache_path")
                 return HashTable(file, on_disk=True)
             warn(f"The cache in {folder} {fault}. It is not used, and is filled anew.")
         descriptor, draft = tempfile.mkstemp(prefix=f"{FILE_NAME}.", dir=folder)  # For one user.

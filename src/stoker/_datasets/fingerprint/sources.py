@@ -1,0 +1,209 @@
+"""The record of what a store's samples were made from, and the check of what has changed since.
+
+The record is a file of JSON lines: a head with the digests of the dataset's data, and then a line
+for each file that a sample read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from stoker._datasets.fingerprint.opened_files import (
+    ABSENT,
+    NO_SOURCE,
+    FileWatch,
+    Stamp,
+    stamp_of,
+)
+from stoker._datasets.fingerprint.plain_data import PlainData
+from stoker._rng.generators import globals_preserved
+
+_FORMAT = {"format": "stoker-sources", "version": 1}
+UNSEEN = b"[]\n"  # The line which says that samples read files whose names are not known.
+_FEW = 64
+_AT_ONCE = 1 << 14
+_SLOW_SECONDS = 1e-4  # for a `stat`; above it, threads overlap the waits
+
+
+class SourceChanges(NamedTuple):
+    """What differs from a record, and the samples that it may bear on. None means all."""
+
+    reason: str = ""
+    indices: list[int] | None = None
+
+
+def lines_of(index: int, watch: FileWatch) -> list[bytes]:
+    lines = [b"%s\n" % json.dumps([index, p, *stamp]).encode() for p, stamp in watch.stamps.items()]
+    return [*lines, UNSEEN] if watch.missed_some else lines
+
+
+class Survey:
+    """What a dataset holds before it is read, and what the trial reads of it open."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._since, self._data = time.time_ns(), PlainData(dataset)
+        self.digests: dict[str, str | None] = dict(self._data.digests)
+        self._source = dataset  # What trial reads go to.
+        self.lines: list[bytes] = []
+        self._written: set[str] = set()
+        self._failures = self._successes = 0
+        few = (text for run in self._data.texts if len(run) <= _FEW for text in run)
+        stamps = {p: stamp_of(p) for p in {*_like_paths(few), *self._data.held_files}}
+        self._files = {path: stamp for path, stamp in stamps.items() if stamp and stamp[0] >= 0}
+
+    @contextlib.contextmanager
+    def watching(self, index: int) -> Iterator[FileWatch]:
+        watch = FileWatch()
+        self._failures += 1
+        try:
+            with watch:
+                yield watch
+            self._failures, self._successes = self._failures - 1, self._successes + 1
+        finally:
+            self.lines += lines_of(index, watch)
+            self._written.update(map(os.path.abspath, watch.written))
+
+    def settle(self, source: Any) -> None:
+        """Call after reading. What that changed is a counter, a memo or a handle, and no data."""
+        self._source = source
+        for name, digest in PlainData(source).digests.items():
+            if name not in self._data.tables and digest != self._data.digests.get(name):
+                self.digests[name] = None
+        for name, text in self._data.lone_texts.items():
+            if (
+                self._written and os.path.abspath(text) in self._written
+            ):  # A log of one run or rank.
+                self.digests[name] = None
+
+    def record(self, lines: Iterable[bytes] = (), owner: str = "") -> Iterator[bytes]:
+        """The lines of a record of this survey, with these further ones."""
+        head = {"owner": owner, "since": self._since, "data": self.digests, "files": self._files}
+        yield b"%s\n" % json.dumps(_FORMAT | head).encode()
+        yield from dict.fromkeys(self.lines)
+        yield from lines
+
+    def adopted(self) -> list[bytes]:
+        """The lines for samples that were stored without a record."""
+        return [UNSEEN] if self.lines else []
+
+    def changes(self, path: str, owner: str = "") -> SourceChanges:
+        """Compare the dataset, and each file, with the record at `path`."""
+        try:
+            with open(path, "rb") as lines:
+                head = json.loads(next(lines))
+                if head | _FORMAT != head or head["owner"] != owner:
+                    raise ValueError("it is another store's")
+                if name := _other_data(head["data"], self.digests):
+                    return SourceChanges(f"{name} has changed")
+                return self._file_changes(head, lines)
+        except (OSError, ValueError, TypeError, LookupError, StopIteration):
+            return SourceChanges("the record of its sources is missing or damaged")
+
+    def _file_changes(self, head: dict[str, Any], lines: Iterator[bytes]) -> SourceChanges:
+        changed: dict[str, list[int]] = {}
+        seen: set[int] = set()  # Hashes of the paths that samples read, which take less room.
+        has_unseen, folder = False, os.getcwd()
+        while rows := json.loads(b"[%s]" % b",".join(itertools.islice(lines, _AT_ONCE))):
+            has_unseen |= [] in rows
+            stamps = _stamps(list({row[1] for row in rows if row}))
+            seen.update(hash(os.path.normpath(os.path.join(folder, path))) for path in stamps)
+            for index, path, *stamp in filter(None, rows):
+                if self._differs(path, stamp, stamps[path]):
+                    changed.setdefault(path, []).append(index)
+        shared = (p for p, stamp in head["files"].items() if self._differs(p, stamp, stamp_of(p)))
+        for path in itertools.chain(shared, self._newer(head["since"]) if has_unseen else ()):
+            if hash(whole := os.path.abspath(path)) not in seen and whole not in self._written:
+                return SourceChanges(f"{path} has changed")
+        if not changed:
+            return SourceChanges()
+        more = f" and {len(changed) - 1:,} more files have" if len(changed) > 1 else " has"
+        indices = sorted(set(itertools.chain.from_iterable(changed.values())))
+        is_local = indices[0] >= 0 and self._opens_each_time(changed)
+        return SourceChanges(f"{next(iter(changed))}{more} changed", indices if is_local else None)
+
+    def _differs(self, path: str, then: list[int], now: Stamp | None) -> bool:
+        # A dataset that can read nothing has lost its drive, and the store is all that is left.
+        is_away = now == ABSENT and self._failures and not self._successes
+        return not (is_away or now == tuple(then) or os.path.abspath(path) in self._written)
+
+    def _opens_each_time(self, changed: dict[str, list[int]]) -> bool:
+        """A file that a second read does not open was remembered, and any sample may draw on it."""
+        kinds = {re.sub(r"\d+", "", path): path for path in changed}  # One of each numbered series.
+        for path in kinds.values() if len(kinds) <= _FEW else ():
+            for _ in range(2):
+                index = changed[path][0]
+                with (
+                    globals_preserved(),
+                    contextlib.suppress(Exception),
+                    self.watching(index) as watch,
+                ):
+                    self._source[index]
+            if path not in watch.stamps:
+                return False
+        return len(kinds) <= _FEW
+
+    def _newer(self, since: int) -> Iterator[str]:
+        """The changed files that the dataset names, or whose folder and ending it names."""
+        texts = {*itertools.chain(self._data.literals, *self._data.texts)}
+        endings = {"." + text.rpartition(".")[2][:16].lower() for text in texts} | {""}
+        named = _stamps([text for text in texts if text.strip("./\\") and len(text) < 4096])
+        folders = {os.path.abspath(p) for p, stamp in named.items() if stamp and stamp[0] == -2}
+        inside = [
+            os.path.join(folder, name)
+            for root in folders
+            for folder, _, names in os.walk(root)
+            for name in names
+            if os.path.splitext(name)[1].lower() in endings
+        ]
+        for path, stamp in (named | _stamps(inside)).items():
+            if stamp and stamp[0] >= 0 and stamp[2] > since and not NO_SOURCE.search(path):
+                yield path
+
+
+def kept_lines(path: str, changes: SourceChanges) -> Iterator[bytes]:
+    """The lines of the record at `path` that `changes` leave true."""
+    if changes.indices is not None:
+        gone = {b"[%d" % index for index in changes.indices}
+        with open(path, "rb") as lines:
+            rest = itertools.islice(lines, 1, None)
+            yield from (line for line in rest if line.partition(b",")[0] not in gone)
+
+
+def _other_data(then: dict[str, str | None], now: dict[str, str | None]) -> str:
+    """The name of a value that differs, apart from those that reading changes."""
+    restless = {name for side in (then, now) for name, digest in side.items() if digest is None}
+    # Such a value may gain and lose parts, and the items of such a list may move.
+    parts = tuple(name + mark for name in restless for mark in ".[")
+    items = tuple(f"{name}[{digit}" for name in restless for digit in range(10))
+    for name in {**then, **now}:
+        differs = name not in restless and then.get(name) != now.get(name)
+        if differs and not name.startswith(items if name in then and name in now else parts):
+            return name
+    return ""
+
+
+def _like_paths(texts: Iterable[str]) -> Iterator[str]:
+    for text in texts:
+        if len(text) < 4096 and re.search(r"[./\\]", text) and not NO_SOURCE.search(text):
+            yield text
+
+
+def _stamps(paths: list[str]) -> dict[str, Stamp | None]:
+    began = time.perf_counter()
+    stamps: dict[str, Stamp | None] = {}
+    for count, path in enumerate(paths):
+        if count % _FEW == 8 and time.perf_counter() - began > count * _SLOW_SECONDS:
+            with ThreadPoolExecutor(32) as pool:
+                return stamps | dict(
+                    zip(paths[count:], pool.map(stamp_of, paths[count:]), strict=True)
+                )
+        stamps[path] = stamp_of(path)
+    return stamps
