@@ -85,7 +85,9 @@ def facts(value):
         return type(value), value.dtype, value.shape, value.strides, value.flags.num, data
     if isinstance(value, Image.Image):
         names = sorted(vars(value))
-        return type(value), value.mode, value.size, value.format, value.info, value.tobytes(), names
+        # Pillow keeps a fourth byte with each RGB pixel, and this shows it.
+        data = value.tobytes("raw", "RGBX") if value.mode == "RGB" else value.tobytes()
+        return type(value), value.mode, value.size, value.format, value.info, data, names
     if isinstance(value, dict):
         return type(value), [(key, facts(item)) for key, item in value.items()]
     if isinstance(value, list | tuple):

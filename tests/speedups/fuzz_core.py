@@ -79,7 +79,7 @@ def fuzz_jpeg(rng):
     height, width, channels = shape or (side(rng), side(rng), 3)
     if height * width > Image.MAX_IMAGE_PIXELS or channels == 4:
         return
-    is_accepted = not native.inspect_jpeg(data, (width, height), channels)
+    is_accepted = native.inspect_jpeg(data, (width, height), channels) >= 0
     seen["accepted file" if is_accepted else "refused file"] += 1
     assert not (is_accepted and shape and expected is None), "Pillow raises for this file"
     left, right = sorted(rng.sample(range(width + 1), 2))

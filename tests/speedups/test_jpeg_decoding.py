@@ -56,7 +56,7 @@ def test_damaged_data_gives_pillows_pixels_or_none():
         scan += data[scan + 1]
         data = data[:scan] + damaged(rng, data[scan:])
         image = Image.open(io.BytesIO(data))
-        if not native.inspect_jpeg(data, image.size, len(image.mode)):
+        if native.inspect_jpeg(data, image.size, len(image.mode)) >= 0:
             pixels, box = decoded_part(rng, data, image)
             outcomes.add(pixels is None)
             assert pixels is None or pixels.tobytes() == image.crop(box).tobytes(), seed

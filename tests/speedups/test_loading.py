@@ -1,5 +1,7 @@
 """The speedups as a loader's user meets them."""
 
+import functools
+import itertools
 import random
 import re
 import subprocess
@@ -13,7 +15,8 @@ import pytest
 import torch
 from PIL import Image, ImageFile
 from speedups_kit import encoded, facts, picture, write_folder
-from torch.utils.data import ConcatDataset, Subset, default_collate
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import ConcatDataset, IterableDataset, StackDataset, Subset, default_collate
 
 import stoker
 from stoker._speedups import native, paths
@@ -215,7 +218,7 @@ def test_a_damaged_file_raises_inside_the_users_own_try(load, tmp_path, workers)
 
 @pytest.mark.parametrize("is_split", [False, True])
 def test_rows_are_written_in_place_through_torchs_wrappers(load, folder, is_split):
-    pictures = ImageFolder(folder, recipe(side=300 if is_split else 64), loader=seed_and_load)
+    pictures = ImageFolder(folder, recipe(False, 300 if is_split else 64))
     dataset = Subset(ConcatDataset([pictures] * 3), range(3, 53))
     assert assert_as_stock(load(dataset, batch_size=16), 1)[IN_PLACE] > len(dataset) / 2
 
@@ -268,6 +271,41 @@ def recipe_as_target_transform(folder):
     return dataset
 
 
+class Made(IterableDataset):
+    def __init__(self, make, *arguments):
+        self.make, self.arguments = make, arguments
+
+    def __iter__(self):
+        return itertools.islice(self.make(*self.arguments), 60)
+
+
+class Remembered(ImageFolder):
+    __getitem__ = functools.cache(ImageFolder.__getitem__)
+
+
+def two_folders(folder):
+    first, second = ImageFolder(folder, recipe(False)), ImageFolder(folder, recipe(False))
+    second.samples.reverse()
+    second.transform = first.transform
+    return first, second
+
+
+def recipe_within_another(folder):
+    inner = ImageFolder(folder, recipe(False))
+    outer = ImageFolder(folder, transforms.Compose([inner.transform, Lagging(torch.as_tensor)]))
+    return ConcatDataset([Subset(inner, [0, 1]), outer])
+
+
+def recipe_that_is_wrapped_midway(folder):
+    def label(number):
+        if number and type(dataset.transform) is transforms.Compose:
+            dataset.transform = Lagging(dataset.transform)
+        return number
+
+    dataset = ImageFolder(folder, recipe(False), label)
+    return Subset(dataset, range(2, COUNT))
+
+
 def recipe_as_loader(folder):
     steps = transforms.Compose([seed_and_load, *recipe().transforms])
     return ImageFolder(folder, Lagging(torch.as_tensor), loader=steps)
@@ -286,15 +324,36 @@ def recipe_as_loader(folder):
         two_uses_of_one_recipe,
         recipe_as_target_transform,
         recipe_as_loader,
+        recipe_within_another,
+        recipe_that_is_wrapped_midway,
+        lambda folder: Made(zip, *two_folders(folder)),
+        lambda folder: Made(itertools.cycle, ImageFolder(folder, recipe(False))),
+        lambda folder: StackDataset(*two_folders(folder)),
+        lambda folder: Subset(Remembered(folder, recipe(False)), [*range(6)] * 8),
     ],
 )
 @pytest.mark.many_cases
 def test_a_dataset_may_keep_or_change_its_tensors(load, folder, make):
     ours = load(make(folder), 1)
     # Each batch is overwritten and dropped, so that its memory serves a later one.
-    delivered = [(facts(batch), batch[0].fill_(9))[0] for batch in ours]
+    delivered = [(facts(batch), tree_leaves(batch)[0].fill_(9))[0] for batch in ours]
     is_same = delivered == list(map(facts, torch.utils.data.DataLoader(make(folder), 4)))
     assert is_same and ours.stats().speedups["to tensor"]
+
+
+@pytest.mark.parametrize("owner", [ImageFolder, Subset])
+def test_a_patched_getitem_may_keep_its_tensors(load, folder, monkeypatch, owner):
+    def lagging(self, index):
+        kept.append(original(self, index))
+        return kept[len(kept) // 2]
+
+    kept, original = [], owner.__getitem__
+    dataset = ConcatDataset([Subset(ImageFolder(folder, recipe(False)), range(COUNT))] * 3)
+    monkeypatch.setattr(owner, "__getitem__", lagging)
+    ours = load(dataset, 1, multiprocessing_context="fork")
+    delivered = [(facts(batch), batch[0].fill_(9))[0] for batch in ours]
+    is_same = delivered == list(map(facts, torch.utils.data.DataLoader(dataset, 4)))
+    assert is_same and IN_PLACE not in ours.stats().speedups
 
 
 def test_a_collate_fn_may_keep_its_samples(load, folder):

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
-from speedups_kit import any_file, encoded, picture, same_with_speedups, side
+from speedups_kit import any_file, encoded, outcome, picture, same_with_speedups, side
 
 from stoker._speedups import native, paths
 from stoker._speedups.session import Speedups
@@ -133,3 +133,20 @@ def test_an_operation_that_goes_wrong_is_switched_off(monkeypatch):
         blurred = session.load(lambda _: opened().filter(ImageFilter.GaussianBlur(1)), None)
     assert blurred.tobytes() == expected
     assert list(session.take_usage().switched_off) == ["blur"]
+
+
+@pytest.mark.parametrize("name", ["histogram", "colour jitter"])
+def test_other_paths_are_checked_again_too(monkeypatch, name):
+    from stoker._speedups import jitter
+
+    def work():
+        return opened().histogram(), v1.ColorJitter(0.4)(opened())
+
+    assert name in same_with_speedups(work)
+    monkeypatch.setattr(paths, "CHECKED_EVERY", 1)
+    if name == "histogram":
+        monkeypatch.setattr(native, "histogram", lambda pixels: [0] * 768)
+    else:
+        monkeypatch.setattr(jitter, "_jitter", lambda transform, image: image)
+    result, usage = outcome(work, True)
+    assert result == outcome(work, False)[0] and list(usage.switched_off) == [name]

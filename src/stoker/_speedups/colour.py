@@ -6,9 +6,10 @@ import numpy as np
 from PIL import Image, ImageEnhance
 
 from stoker._speedups import hooks, native, pillow, scope
-from stoker._speedups.operations import Operation, as_image, pixels_of
+from stoker._speedups.operations import Operation, as_image, stored_plan
 from stoker._speedups.paths import FastPath
 from stoker._speedups.plans import CHANNELS, noise
+from stoker._speedups.watches import Calls, Watch
 
 _MOST_ALPHA = 1e6
 
@@ -24,17 +25,24 @@ def _mean_grey(pixels: np.ndarray) -> np.ndarray:
     return np.full(pixels.shape, int(int(grey.sum(dtype=np.uint64)) / grey.size + 0.5), np.uint8)
 
 
+def _blended_filler(first: int, second: int, alpha: float) -> int:
+    return int(native.blend(np.full(1, first, np.uint8), np.full(1, second, np.uint8), alpha)[0])
+
+
 def _examples() -> list[tuple[np.ndarray]]:
     return [(noise(1),), (noise(3),)]
 
 
 GREY = Operation("grey", native.grey, lambda image: image.convert("L"), lambda: [(noise(3),)])
-BLEND = Operation("blend", native.blend, Image.blend, _every_pair)
+BLEND = Operation(
+    "blend", native.blend, lambda *given: Image.blend(*given), _every_pair, filler=_blended_filler
+)
 TABLE = Operation(
     "table",
     native.replace_values,
     lambda image, tables: image.point(list(tables)),
     lambda: [(noise(count), noise(count, 16, 16).tobytes()) for count in (1, 3)],
+    filler=0,
 )
 # An enhancer blends the image with a second one, which these two make.
 BLACK = Operation(
@@ -42,6 +50,7 @@ BLACK = Operation(
     lambda pixels: np.zeros(pixels.shape, np.uint8),
     lambda image: ImageEnhance.Brightness(image).degenerate,
     _examples,
+    filler=0,
     keeps_info=False,
 )
 MEAN_GREY = Operation(
@@ -49,6 +58,7 @@ MEAN_GREY = Operation(
     _mean_grey,
     lambda image: ImageEnhance.Contrast(image).degenerate,
     _examples,
+    methods="__getattr__ _getmean _getsum _getcount",  # Of `ImageStat.Stat` in Pillow 10.
     keeps_info=False,
 )
 HISTOGRAM = FastPath(
@@ -56,6 +66,7 @@ HISTOGRAM = FastPath(
     "Pillow",
     lambda: all(native.histogram(one) == as_image(one).histogram() for (one,) in _examples()),
 )
+_HISTOGRAM_CALLS = Watch(Calls(classes=(Image.Image,), methods="histogram"))
 
 
 def _blend(im1: Any, im2: Any, alpha: Any) -> Any:
@@ -78,10 +89,16 @@ def _point(self: Image.Image, lut: Any) -> Any:
 
 
 def _histogram(self: Image.Image) -> Any:
-    if (pixels := pixels_of(self)) is None or not HISTOGRAM.is_on():
+    if (plan := stored_plan(self)) is None or not (_HISTOGRAM_CALLS.holds() and HISTOGRAM.is_on()):
         return NotImplemented
+    counts = native.histogram(plan.array)
+    if HISTOGRAM.is_due():
+        with scope.libraries_alone():
+            if (expected := as_image(plan.array).histogram()) != counts:
+                HISTOGRAM.switch_off()
+                return expected
     scope.take(HISTOGRAM.name)
-    return native.histogram(pixels)
+    return counts
 
 
 def _start(enhancer: Any, image: Any, operation: Operation) -> Any:

@@ -3,20 +3,19 @@
 import functools
 import sys
 from collections.abc import Hashable
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset, Subset
-from torchvision.datasets import DatasetFolder
 
 from stoker._speedups import conversions, deferred, geometry, pillow, scope
-from stoker._speedups.draws import global_draws
+from stoker._speedups.draws import DRAWS, global_draws
+from stoker._speedups.pillow_state import PLAIN_IMAGES
 from stoker._speedups.plans import Plan
-from stoker._speedups.session import Speedups
 from stoker._speedups.torch_state import is_customised
+from stoker._speedups.watches import Calls, Entry, Watch, has_own_methods
 
 _V1, _V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2"
 # Transforms that turn an image into a tensor, and those that then replace each value by another.
@@ -40,8 +39,7 @@ _POINTWISE = {
     f"{_V2}._type_conversion.ToPureTensor": (),
 }
 _PLAIN_SETTINGS = frozenset({bool, int, float, torch.dtype, np.float32, np.float64})
-# Code that hands a transform's result on, and neither keeps it nor looks at it.
-_PASSES_ON = {Subset.__getitem__.__code__, ConcatDataset.__getitem__.__code__}
+_METHODS = "__call__ _call_impl _compiled_call_impl forward _transformed_types"
 
 
 class _Fusion(NamedTuple):
@@ -49,17 +47,38 @@ class _Fusion(NamedTuple):
 
     shortcuts: tuple[geometry.Shortcut | None, ...]  # For each one ahead of the converter.
     attributes: tuple[tuple[str, ...], ...]  # For the converter and those after it.
+    watch: Watch  # On all that they skip.
+
+
+def kernels(function: Any) -> list[Entry]:
+    """Where a function of `v2.functional` finds its kernels for a picture."""
+    registry = getattr(sys.modules.get(f"{_V2}.functional._utils"), "_KERNEL_REGISTRY", {})
+    if function not in registry:
+        return []
+    kinds = Image.Image, torch.Tensor, sys.modules["torchvision.tv_tensors"].Image
+    return [Entry(registry, function), *(Entry(registry[function], kind) for kind in kinds)]
+
+
+def _name(kind: type) -> str:
+    """The name under which a class is found, if it is. Any class can call itself anything."""
+    is_found = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
+    return f"{kind.__module__}.{kind.__qualname__}" if is_found else ""
 
 
 @functools.lru_cache(maxsize=256)
 def _fusion(kinds: tuple[type, ...]) -> _Fusion | None:
-    names = [f"{kind.__module__}.{kind.__qualname__}" for kind in kinds]
+    names = list(map(_name, kinds))
     converter = next((at for at, name in enumerate(names) if name in _CONVERTERS), len(names))
     shortcuts = tuple(map(geometry.SHORTCUTS.get, names[:converter]))
-    if converter == len(names):
-        return _Fusion(shortcuts, ()) if any(shortcuts) else None
-    after = takewhile(_POINTWISE.__contains__, names[converter + 1 :])
-    return _Fusion(shortcuts, (_CONVERTERS[names[converter]], *(_POINTWISE[n] for n in after)))
+    attributes = [_CONVERTERS[name] for name in names[converter : converter + 1]]
+    attributes += map(
+        _POINTWISE.__getitem__, takewhile(_POINTWISE.__contains__, names[converter + 1 :])
+    )
+    fused = tuple(compress(kinds, [*shortcuts, *(True for _ in attributes)]))
+    if not fused:
+        return None
+    calls = Calls(classes=(*fused, Image.Image, torch.Tensor), methods=_METHODS, kernels=kernels)
+    return _Fusion(shortcuts, tuple(attributes), Watch(calls, DRAWS, *PLAIN_IMAGES.calls))
 
 
 def _settings(transform: Any, attributes: tuple[str, ...]) -> Hashable | None:
@@ -81,34 +100,46 @@ def _settings(transform: Any, attributes: tuple[str, ...]) -> Hashable | None:
 
 def run(transforms: Any, value: Any) -> Any:
     """What `Compose` makes of one value, or NotImplemented if there is nothing to fuse."""
+    sample: Any = scope.current.sample
+    # Only the sample's first `Compose` can claim its row, even if that one is called again.
+    rows = sample.rows if transforms is sample.last_transforms else None
+    sample.rows = None
     if type(transforms) not in (list, tuple):
         return NotImplemented
     if (fusion := _fusion(tuple(map(type, transforms)))) is None:
         return NotImplemented
-    value, done = _fused(transforms, fusion, value)
+    value, done = _fused(transforms, fusion, value, rows)
     for transform in transforms[done:]:
         value = transform(value)
     return value
 
 
-def _fused(transforms: Any, fusion: _Fusion, value: Any) -> tuple[Any, int]:
+def _fused(
+    transforms: Any, fusion: _Fusion, value: Any, rows: scope.FillingBatch | None
+) -> tuple[Any, int]:
     """A result, and the position of the first transform that it has not been through."""
     plan = None  # While there is one, `value` only lends its `info` to the image.
+    holds = False  # Any transform that is called may patch something, so it is then asked again.
     for transform, shortcut in zip(transforms, fusion.shortcuts, strict=False):
         if shortcut and (given := plan or _plain_plan(value)) and not is_customised(transform):
-            draws = global_draws()
+            draws = global_draws() if (holds := holds or fusion.watch.holds()) else None
             if draws and (result := geometry.apply(shortcut, transform, given, draws)):
                 if result is not given:  # Else the library returns the very image.
                     plan, value = result, Image.Image() if geometry.pads(transform) else value
                 continue
-        plan, value = None, transform(value if plan is None else deferred.derive(value, plan))
+        value = transform(value if plan is None else deferred.derive(value, plan))
+        plan, holds = None, False
     converter = len(fusion.shortcuts)
     steps = transforms[converter:]
-    if isinstance(value, Image.Image) and (
-        settings := tuple(takewhile(bool, map(_settings, steps, fusion.attributes)))
+    if (
+        fusion.attributes
+        and isinstance(value, Image.Image)
+        and (holds or fusion.watch.holds())
+        and (settings := tuple(takewhile(bool, map(_settings, steps, fusion.attributes))))
     ):
-        rows = _rows(transforms) if len(settings) == len(steps) else None
-        tensor = conversions.convert(plan or value, steps[: len(settings)], settings, rows)
+        rows = rows if len(settings) == len(steps) else None
+        source = plan or _plain_plan(value) or value
+        tensor = conversions.convert(source, steps[: len(settings)], settings, rows)
         if tensor is not NotImplemented:
             return tensor, converter + len(settings)
     return value if plan is None else deferred.derive(value, plan), converter
@@ -116,28 +147,6 @@ def _fused(transforms: Any, fusion: _Fusion, value: Any) -> tuple[Any, int]:
 
 def _plain_plan(value: Any) -> Plan | None:
     """The plan of a deferred image on which only its pixels bear."""
-    is_plain = type(value) is Image.Image and "transparency" not in value.info
-    return deferred.plan_of(value) if is_plain and pillow.CAN_REPLAY else None
-
-
-def _rows(transforms: Any) -> scope.FillingBatch | None:
-    """The batch, if the result of this `Compose` is sure to go there and nowhere else.
-
-    A tensor in a batch's memory must never reach the user's code, which might keep it.
-    """
-    sample = scope.current.sample
-    if sample is None or sample.rows is None:
+    if type(value) is not Image.Image or "transparency" in value.info or has_own_methods(value):
         return None
-    # Above `_fused`, `run`, the hook, and the `Compose` that it is in.
-    frame: Any = sys._getframe(5)
-    if frame.f_code is not DatasetFolder.__getitem__.__code__:
-        return None
-    if frame.f_globals is not vars(sys.modules[DatasetFolder.__module__]):
-        return None
-    folder = frame.f_locals["self"]
-    users = folder.transform, folder.loader, folder.target_transform
-    if [getattr(user, "transforms", None) is transforms for user in users] != [True, False, False]:
-        return None
-    while (frame := frame.f_back).f_code in _PASSES_ON:
-        pass
-    return sample.rows if frame.f_code is Speedups._load.__code__ else None
+    return deferred.plan_of(value) if pillow.CAN_REPLAY else None

@@ -1,11 +1,12 @@
 """Deferred images: real Pillow images whose pixels are computed when something first needs them.
 
-Such an image has a plan, and lacks the attribute in which Pillow keeps its pixels. While a sample
-is loading, a descriptor on the class supplies that attribute. When the sample is done, each
-deferred image that is still alive gets its pixels.
+In the place of its pixels such an image has a plan. While a sample is loading, a descriptor on the
+class exchanges the one for the other. When the sample is done, all that still holds a plan gets
+its pixels.
 """
 
 import functools
+import gc
 import weakref
 from typing import Any
 
@@ -13,66 +14,120 @@ import numpy as np
 from PIL import Image
 
 from stoker._speedups import hooks, native, scope
-from stoker._speedups.plans import CHANNELS, Plan, render
+from stoker._speedups.plans import CHANNELS, Plan, core_of, render
 
 _PIXELS = "_im" if isinstance(vars(Image.Image).get("im"), property) else "im"
-_PLAN = "_stoker_plan"
+
+
+class _Pending:
+    """Pixels that are still to come. Whatever shares this object will share them."""
+
+    __slots__ = ("__weakref__", "_cores", "mode", "plan", "size")
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan: Plan | None = plan
+        self.mode, self.size = plan.mode, plan.size
+        self._cores: list[Any] = []
+
+    def core(self) -> Any:
+        if (plan := self.plan) is not None:
+            self._cores.append(core_of(plan))
+            self.plan = None
+        return self._cores[0]  # Another thread may have been faster.
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.core().__reduce_ex__(protocol)
 
 
 def plan_of(image: Image.Image) -> Plan | None:
-    attributes = vars(image)
-    return None if _PIXELS in attributes else attributes.get(_PLAN)
+    pixels = vars(image).get(_PIXELS)
+    return pixels.plan if type(pixels) is _Pending else None
 
 
-def defer(image: Image.Image, plan: Plan) -> Image.Image:
-    """Replace an image's pixels by a plan."""
+def _finish_later(function: Any, *arguments: Any) -> None:
     sample = scope.current.sample
     assert sample is not None
-    sample.unfinished.append(functools.partial(_finish, weakref.ref(image)))
-    attributes = vars(image)
-    attributes[_PLAN] = plan
-    del attributes[_PIXELS]
-    return image
+    sample.unfinished.append(functools.partial(function, *arguments))
+
+
+def defer(image: Image.Image, plan: Plan) -> None:
+    """Replace an image's pixels by a plan."""
+    pending = _Pending(plan)
+    _finish_later(_finish, weakref.ref(image), weakref.ref(pending))
+    vars(image)[_PIXELS] = pending
 
 
 def replace_plan(image: Image.Image, plan: Plan) -> None:
     """Give an image that is still deferred another plan for the same pixels."""
     if plan_of(image) is not None:
-        vars(image)[_PLAN] = plan
+        vars(image)[_PIXELS].plan = plan
 
 
 def derive(parent: Image.Image, plan: Plan) -> Image.Image:
     """A new image with this plan, and with what Pillow's operations carry over from `parent`."""
-    return defer(parent._new(plan), plan)  # type: ignore[arg-type]  # It reads only mode and size.
+    pending = _Pending(plan)
+    image = parent._new(pending)  # type: ignore[arg-type]  # It reads only mode and size.
+    _finish_later(_finish, weakref.ref(image), weakref.ref(pending))
+    return image
 
 
 def packed_pixels(plan: Plan) -> np.ndarray:
     return native.pack(render(plan), CHANNELS[plan.mode])
 
 
-def _compute(image: Image.Image) -> None:
-    attributes = vars(image)
-    if (plan := plan_of(image)) is not None:
-        computed = Image.new(plan.mode, plan.size, None)
-        computed.frombytes(packed_pixels(plan).data.cast("B"))  # type: ignore[arg-type]
-        attributes.setdefault(_PIXELS, computed.im)  # Another thread may have been faster.
-    attributes.pop(_PLAN, None)
+def _settle(attributes: dict[str, Any]) -> None:
+    if type(pixels := attributes.get(_PIXELS)) is _Pending:
+        attributes[_PIXELS] = pixels.core()
 
 
-def _finish(reference: "weakref.ref[Image.Image]") -> None:
-    if (image := reference()) is not None:
-        _compute(image)
+def _finish(image: "weakref.ref[Image.Image]", pending: "weakref.ref[_Pending]") -> None:
+    if (alive := image()) is not None:
+        _settle(vars(alive))
+    # If it lives on, the image's `__dict__` has been copied, most likely to a young object.
+    for generation in (0, 1, 2):
+        if pending() is None:
+            return
+        for holder in gc.get_objects(generation):
+            attributes = vars(holder) if issubclass(type(holder), Image.Image) else holder
+            if type(attributes) is dict and attributes.get(_PIXELS, 0) is pending():
+                _settle(attributes)
+
+
+class Access:
+    """What `load` gives for a deferred image. Pillow's own access is made on first use."""
+
+    def __init__(self, image: Image.Image) -> None:
+        self._pixels, self._is_readonly = vars(image)[_PIXELS], image.readonly
+        _finish_later(lambda access: access() and access()._real(), weakref.ref(self))
+
+    def _real(self) -> Any:
+        if type(pixels := self._pixels) is _Pending:
+            pixels = self._pixels = pixels.core().pixel_access(self._is_readonly)
+        return pixels
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._real()[place]
+
+    def __setitem__(self, place: Any, colour: Any) -> None:
+        self._real()[place] = colour
 
 
 class _OnDemand:
-    """The descriptor. Python asks it only for an image that lacks the attribute."""
+    """The descriptor."""
 
     def __get__(self, image: Image.Image | None, kind: type) -> Any:
-        if image is not None:
-            _compute(image)
-            if _PIXELS in vars(image):
-                return vars(image)[_PIXELS]
-        raise AttributeError(f"{kind.__name__!r} object has no attribute {_PIXELS!r}")
+        if image is None or _PIXELS not in (attributes := image.__dict__):
+            raise AttributeError(f"{kind.__name__!r} object has no attribute {_PIXELS!r}")
+        if type(attributes[_PIXELS]) is _Pending:
+            _settle(attributes)
+        return attributes[_PIXELS]
+
+    def __set__(self, image: Image.Image, pixels: Any) -> None:
+        image.__dict__[_PIXELS] = pixels
+
+    def __delete__(self, image: Image.Image) -> None:
+        if image.__dict__.pop(_PIXELS, self) is self:
+            raise AttributeError(_PIXELS)
 
     def apply(self) -> None:
         setattr(Image.Image, _PIXELS, self)

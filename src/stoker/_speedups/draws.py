@@ -7,8 +7,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from stoker._speedups.torch_state import calls_are_redirected
+from stoker._speedups.watches import Calls
 
 _RANDOM_FUNCTIONS = ("rand", "randint", "randn", "randperm", "random_", "uniform_", "normal_")
+# What the draws here call, and the operators that a transform applies to a drawn number.
+DRAWS = Calls(classes=(torch.Tensor,), methods="uniform_ random_ exp_ __lt__ __ge__ __bool__")
 
 
 class ScalarDraws:

@@ -7,6 +7,7 @@ from PIL import Image, ImageFilter
 from stoker._speedups import hooks, native, pillow, scope
 from stoker._speedups.operations import Operation
 from stoker._speedups.plans import CHANNELS, noise
+from stoker._speedups.watches import has_own_methods
 
 _RESAMPLINGS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
 _SMOOTH_KERNEL = ((3, 3), 13, 0, (1, 1, 1, 1, 5, 1, 1, 1, 1))
@@ -29,6 +30,7 @@ BLUR = Operation(
     native.blur,
     lambda image, sigma: image.filter(ImageFilter.GaussianBlur(sigma)),
     lambda: [(noise(3), 0.3), (noise(3), 1.7), (noise(1), 2), (noise(1), 23.1)],
+    filler=lambda filler, sigma: filler,
     is_costly=True,
 )
 SMOOTH = Operation(
@@ -36,6 +38,7 @@ SMOOTH = Operation(
     native.smooth,
     lambda image: image.filter(ImageFilter.SMOOTH),
     lambda: [(noise(1),), (noise(3),)],
+    filler=lambda filler: None if filler else 0,  # Pillow copies the border, and clears the rest.
     is_costly=True,
 )
 AFFINE = Operation(
@@ -54,7 +57,7 @@ def _filter(self: Image.Image, filter: Any) -> Any:
         return SMOOTH((self,))
     if type(filter) is not ImageFilter.GaussianBlur or not isinstance(filter.radius, int | float):
         return scope.decline("filter other than a Gaussian blur with one radius")
-    is_usual = _LEAST_SIGMA <= filter.radius <= native.MOST_SIGMA
+    is_usual = _LEAST_SIGMA <= filter.radius <= native.MOST_SIGMA and not has_own_methods(filter)
     return BLUR((self,), filter.radius) if is_usual else NotImplemented
 
 
@@ -75,7 +78,8 @@ def _transform(
     if fill is None or self.width * self.height > _MOST_PIXELS:
         return NotImplemented
     fill = (fill * 3)[: CHANNELS[self.mode]]
-    return AFFINE((self,), tuple(size), tuple(data), resample, fill)
+    filler = 255 if type(fillcolor) is tuple else 0
+    return AFFINE((self,), tuple(size), tuple(data), resample, fill, filler=filler)
 
 
 hooks.hook(Image, "Image.filter", _filter)

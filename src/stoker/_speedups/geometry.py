@@ -5,6 +5,7 @@ A shortcut returns None, before it draws, for a setting that it leaves to the li
 the plan that it was given only where the library would return the image that it was given.
 """
 
+import copy
 import ctypes
 import functools
 from collections.abc import Callable
@@ -127,6 +128,8 @@ def _agrees(shortcut: Shortcut, transform: Any, plan: Plan, seed: int | None) ->
         width, height = min(width, _LONGEST_TEST_SIDE), min(height, _LONGEST_TEST_SIDE)
     made_up = Stored(noise(CHANNELS[plan.mode], height, width), ())
     trial = Trial(seed)
+    if seed is not None and "p" in vars(transform):  # A flip must show both of its outcomes.
+        (transform := copy.copy(transform)).p = 0.5
     with scope.libraries_alone():
         if (ours := shortcut(transform, made_up, trial.draws)) is None:
             return True

@@ -13,7 +13,8 @@ import types
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from stoker._speedups import paths, scope
+from stoker._inspect.libraries import is_own
+from stoker._speedups import paths, scope, watches
 
 # A library's module -> ours, which hook it. Ours are imported only after the library is.
 _ADAPTERS = {
@@ -46,7 +47,7 @@ class Hook:
 
     def __init__(self, function: types.FunctionType, fast: Callable[..., Any]) -> None:
         self._function = function
-        self._plain = function.__code__
+        self._plain = watches.plain_codes[function] = function.__code__
         self.original = _copy(function)
         self._hooked = _forwarding_code(self.original, fast)
 
@@ -108,8 +109,9 @@ def own_function(module: types.ModuleType, name: str) -> types.FunctionType | No
     found: Any = module
     for part in name.split("."):
         found = getattr(found, part, None)
-    is_own = isinstance(found, types.FunctionType) and found.__globals__ is vars(module)
-    return found if is_own and not found.__closure__ else None
+    if type(found) is not types.FunctionType or found.__globals__ is not vars(module):
+        return None
+    return found if found.__qualname__ == name and is_own(found) and not found.__closure__ else None
 
 
 def hook(module: types.ModuleType, name: str, fast: Callable[..., Any]) -> Any:

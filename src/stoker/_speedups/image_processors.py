@@ -3,10 +3,18 @@
 import functools
 from typing import Any
 
+import torch
 from PIL import Image
 from transformers import image_processing_backends
 
 from stoker._speedups import conversions, hooks
+from stoker._speedups.watches import Calls, Watch, has_own_methods
+
+
+@functools.lru_cache(maxsize=64)
+def _watch(kind: type) -> Watch:
+    classes = kind, Image.Image, torch.Tensor
+    return Watch(Calls((_PROCESS_IMAGE,), classes, inside=("transformers.image_", "PIL.")))
 
 
 def _process_image(
@@ -20,8 +28,11 @@ def _process_image(
         or input_data_format is not None
     ):
         return NotImplemented
+    kind: type = type(self)
+    if has_own_methods(self) or not _watch(kind).holds():
+        return NotImplemented
     step = functools.partial(_PROCESS_IMAGE, self, do_convert_rgb=do_convert_rgb, **kwargs)
-    return conversions.convert(image, [step], (type(self).__qualname__, do_convert_rgb), None)
+    return conversions.convert(image, [step], (kind, do_convert_rgb), None)
 
 
 _PROCESS_IMAGE: Any = hooks.hook(

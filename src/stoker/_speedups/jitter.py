@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torchvision.transforms import _functional_pil, functional, transforms
 
@@ -11,7 +12,8 @@ from stoker._speedups.draws import Trial
 from stoker._speedups.operations import Operation, as_image
 from stoker._speedups.paths import FastPath
 from stoker._speedups.plans import noise
-from stoker._speedups.torch_state import is_customised
+from stoker._speedups.torch_state import calls_are_redirected, is_customised
+from stoker._speedups.watches import Calls, Watch
 
 _STEPS = ("adjust_brightness", "adjust_contrast", "adjust_saturation", "adjust_hue")
 
@@ -23,8 +25,9 @@ def _shift_hue(rgb: np.ndarray, factor: float) -> np.ndarray:
 HUE = Operation(
     "hue",
     _shift_hue,
-    _functional_pil.adjust_hue,
+    lambda image, factor: _functional_pil.adjust_hue(image, factor),
     lambda: [(noise(3, 64, 64), 0.1), (noise(3, 64, 64, seed=1), -0.37)],
+    filler=0,
     is_costly=True,
     keeps_info=False,
 )
@@ -45,15 +48,17 @@ def _jitter(transform: Any, image: Image.Image) -> Image.Image:
     return image
 
 
+def _agrees(transform: Any, seed: int | None) -> bool:
+    """Whether the library makes the same of noise, and then draws the same next number."""
+    image, results = as_image(noise(3, 5, 7)), []
+    for function in (_jitter, _FORWARD):
+        with scope.libraries_alone(), Trial(seed):
+            results.append((function(transform, image), torch.rand(1, device="cpu").item()))
+    return results[0] == results[1]
+
+
 def _self_test() -> bool:
-    transform, image = transforms.ColorJitter(0.4, 0.4, 0.4, 0.2), as_image(noise(3, 5, 7))
-    for seed in range(2):
-        with Trial(seed):
-            ours = _jitter(transform, image)
-        with Trial(seed):
-            if transform(image) != ours:
-                return False
-    return True
+    return all(_agrees(transforms.ColorJitter(0.4, 0.4, 0.4, 0.2), seed) for seed in range(2))
 
 
 JITTER = FastPath("colour jitter", "torchvision", _self_test)
@@ -62,11 +67,19 @@ JITTER = FastPath("colour jitter", "torchvision", _self_test)
 def _forward(self: Any, img: Any) -> Any:
     if type(self) is not transforms.ColorJitter or not isinstance(img, Image.Image):
         return NotImplemented
-    if is_customised(self) or not JITTER.is_on():
+    if is_customised(self) or calls_are_redirected() or not (_WATCH.holds() and JITTER.is_on()):
+        return NotImplemented
+    if JITTER.is_due() and not _agrees(self, None):
+        JITTER.switch_off()
         return NotImplemented
     scope.take(JITTER.name)
     return _jitter(self, img)
 
 
 hooks.hook(_functional_pil, "adjust_hue", _adjust_hue)
-hooks.hook(transforms, "ColorJitter.forward", _forward)
+_FORWARD = hooks.hook(transforms, "ColorJitter.forward", _forward)
+_WATCH = Watch(
+    Calls(
+        (_FORWARD, _jitter), (transforms.ColorJitter, torch.Tensor, Image.Image), "__iter__ __eq__"
+    )
+)

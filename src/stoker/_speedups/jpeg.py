@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image
 
-from stoker._speedups import hooks, native, scope
+from stoker._speedups import native, scope
 from stoker._speedups.cache.client import CacheClient
 from stoker._speedups.cache.pillow import key_of
 from stoker._speedups.paths import FastPath
@@ -30,6 +30,7 @@ from stoker._speedups.plans import (
 # Colour is interpolated from neighbouring columns, and by another rule in very narrow images.
 _MARGIN, _LEAST_WIDTH = 2, 16
 _READ_BYTES = 1 << 18
+_MARKER_BYTES = 2
 _MOST_READS = 256  # 64 MiB.
 _REASONS = {
     native.JPEG_DAMAGED: "damaged JPEG file",
@@ -109,6 +110,7 @@ def _cached_plan(cache: CacheClient, image: Any, paths: tuple[FastPath, ...]) ->
     if (key := key_of(cache, image, "stoker")) is None:
         return _plan(image, paths)
     if (reader := cache.pixel_reader(key)) is not None:
+        image.fp.seek(0, io.SEEK_END)
         return _CachedPixels(image, reader, paths)
     if (plan := _plan(image, paths)) is None or not cache.admits_pixels(math.prod(shape)):
         return plan
@@ -121,9 +123,14 @@ def _plan(image: Any, paths: tuple[FastPath, ...]) -> Jpeg | None:
     file.seek(0)
     blocks = iter(functools.partial(file.read, _READ_BYTES), b"")
     data = b"".join(itertools.islice(blocks, _MOST_READS))
-    if fault := native.inspect_jpeg(data, image.size, CHANNELS[image.mode]):
-        scope.decline("very large JPEG file" if next(blocks, None) else _REASONS[fault])
+    if (rest := native.inspect_jpeg(data, image.size, CHANNELS[image.mode])) < 0:
+        scope.decline("very large JPEG file" if next(blocks, None) else _REASONS[rest])
         return None
+    block, end = image.decodermaxblock, len(data) - rest  # Pillow reads whole blocks, up to there.
+    if 0 < end % block <= _MARKER_BYTES:  # Only decoding tells whether it reads the last one.
+        return None
+    if rest > -end % block:
+        file.seek(end + -end % block)
     return Jpeg(image, data, paths)
 
 
@@ -146,9 +153,6 @@ def _is_bound() -> bool:
 def _self_test() -> bool:
     from PIL.JpegImagePlugin import JpegImageFile
 
-    if hooks.own_function(ImageFile, "ImageFile.load") is not JpegImageFile.load:
-        JPEG.switch_off("cannot run, since the load method of JPEG files has been replaced")
-        return False
     pixels = noise(3, 45, 70)
     for mode, subsampling in (("L", 0), ("RGB", 0), ("RGB", 1), ("RGB", 2)):
         file = io.BytesIO()

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+from collections.abc import Callable, Collection
 from ctypes import POINTER, c_char_p, c_double, c_float, c_int, c_size_t, c_ssize_t, c_void_p
 from typing import Any
 
@@ -17,6 +18,8 @@ _JPEG_FUNCTIONS = (
 JPEG_DAMAGED, JPEG_UNUSUAL = -1, -2
 MOST_SIGMA, _MOST_BLUR_REACH = 30, 32  # See core/blur.c.
 _HEAD_BYTES, _read_address = object.__basicsize__, c_void_p.from_address
+_VERSION_AT = _HEAD_BYTES + ctypes.sizeof(c_ssize_t)  # In a dict, after its length.
+ABSENT = object()  # In the place of a value, for a key that a dict lacks.
 _WIDEST_BLOCK = 32  # Pixels, of the blocks in which JPEG data is stored.
 
 
@@ -91,6 +94,46 @@ def clear_if_equal(cells: memoryview, index: int, value: int) -> bool:
     return bool(core().stoker_clear_if_equal(ctypes.byref(cell), value))
 
 
+def snapshot(
+    items: Collection[tuple[dict[Any, Any], Any, Any]], functions: Collection[Any]
+) -> Callable[[], Any]:
+    """A test of whether each dict still has that value at that key, and each function its code."""
+    codes = [(function, function.__code__) for function in functions]
+    if (compare := _comparison()) is None:
+        return lambda: (
+            all(holder.get(key, ABSENT) is value for holder, key, value in items)
+            and all(function.__code__ is code for function, code in codes)
+        )
+    readers = ctypes.pythonapi.PyDict_GetItemWithError, ctypes.pythonapi.PyFunction_GetCode
+    versions = {id(holder) + _VERSION_AT for holder, _, _ in items if _has_versions()}
+    cells: list[Any] = [ctypes.cast(reader, c_void_p) for reader in readers]
+    cells += len(codes), len(versions), len(items)
+    cells += [id(one) for pair in codes for one in pair]
+    cells += [cell for address in versions for cell in (address, 0)]
+    cells += [0 if one is ABSENT else id(one) for item in items for one in item]
+    table = (c_void_p * len(cells))(*cells)  # The `Snapshot` of core/core.h.
+    vars(table)["objects"] = items, codes  # Or another object could take the address of one.
+    return functools.partial(compare, ctypes.byref(table))
+
+
+@functools.cache
+def _has_versions() -> bool:
+    """Whether a dict has a number that each change renews, as it does before Python 3.14."""
+    probe = {"key": 0}
+    version = _read_address(id(probe) + _VERSION_AT)
+    before, probe["key"] = version.value, 1
+    return version.value != before
+
+
+@functools.cache
+def _comparison() -> Any:
+    """None without the core, which the paths for array files do not need."""
+    try:
+        return ctypes.PyDLL(PATH).stoker_is_unchanged
+    except (OSError, AttributeError):
+        return None
+
+
 def bind_jpeg(extension: str) -> bool:
     """Use the libjpeg-turbo that a loaded extension module is linked with, if it can be reached."""
     module = ctypes.CDLL(extension)
@@ -101,7 +144,7 @@ def bind_jpeg(extension: str) -> bool:
 
 
 def inspect_jpeg(data: bytes, size: tuple[int, int], channels: int) -> int:
-    """0 for a file that `decode_jpeg` may be given; else JPEG_DAMAGED or JPEG_UNUSUAL."""
+    """JPEG_DAMAGED or JPEG_UNUSUAL; or for a file that may be decoded, the bytes after its end."""
     return int(core().stoker_jpeg_inspect(data, len(data), *size, channels))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from stoker._speedups import hooks, scope
 from stoker._speedups.paths import FastPath
+from stoker._speedups.watches import Calls, Watch
 
 _MAGIC = b"\x93NUMPY\x01\x00"
 _HEAD_BYTES = 1 << 14  # One read gets a small file whole.
@@ -93,7 +94,7 @@ def _load(file: Any, mmap_mode: Any, allow_pickle: Any) -> Any:
         return scope.decline("np.load with mmap_mode")
     if not isinstance(file, str | os.PathLike) or hasattr(file, "read"):
         return scope.decline("np.load of a file object")
-    if not _PATH.is_on():
+    if not (_WATCH.holds() and _PATH.is_on()):
         return NotImplemented
     with open(os.fspath(file), "rb", buffering=0) as opened:
         if not opened.seekable():  # A pipe cannot be opened a second time.
@@ -112,3 +113,4 @@ _returns_views = False  # As numpy's results are in some versions; the self-test
 _PATH = FastPath("np.load", "numpy", _self_test)
 # The module that defines `load` has moved between versions, but NpzFile has moved with it.
 _LOAD = hooks.hook(sys.modules[np.lib.npyio.NpzFile.close.__module__], "load", _load)
+_WATCH = Watch(Calls((_LOAD,), inside=("numpy.lib.",)))

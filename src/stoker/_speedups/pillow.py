@@ -16,16 +16,20 @@ from PIL import Image, ImageFile, ImageOps
 
 from stoker._speedups import deferred, hooks, jpeg, native, scope
 from stoker._speedups.paths import FastPath, switched_off
+from stoker._speedups.pillow_state import PLAIN_IMAGES, is_plain
 from stoker._speedups.plans import (
     CHANNELS,
     TRANSPOSITIONS,
     Box,
+    Computed,
+    Copied,
     Cropped,
     Plan,
     Step,
     Stored,
     Transposed,
     array_of,
+    core_of,
     is_exact,
     noise,
 )
@@ -52,7 +56,10 @@ def _self_test() -> bool:
             for method in TRANSPOSITIONS
         ),
     ]
-    return deferred.is_possible() and all(map(is_exact, plans))
+    blank = Computed(pixels, (), (), Image.Image.copy, 0)
+    made = (array_of(Image.Image()._new(core_of(plan))) for plan in (colour, blank))
+    is_kept = all(np.array_equal(array, pixels) for array in made)
+    return deferred.is_possible() and is_kept and all(map(is_exact, plans))
 
 
 DEFERRED = FastPath("deferred image", "Pillow", _self_test)
@@ -72,24 +79,26 @@ def can_defer() -> bool:
 def plan_for(image: Image.Image) -> Plan | None:
     """The plan of a deferred image. An opened JPEG file becomes one, in place of being loaded."""
     if (plan := deferred.plan_of(image)) is not None:
-        return plan if plan.steps < _MOST_STEPS else None
-    if jpeg.is_unloaded(image) and can_defer() and (plan := jpeg.read(image, PATHS)) is not None:
+        return plan if plan.steps < _MOST_STEPS and is_plain(image) else None
+    if not (jpeg.is_unloaded(image) and is_plain(image) and can_defer()):
+        return None
+    if (plan := jpeg.read(image, PATHS)) is not None:
         deferred.defer(image, plan)
     return plan
 
 
-def plan_or_copy(image: Image.Image) -> Plan | None:
+def plan_or_copy(image: Image.Image, keeps_filler: bool = False) -> Plan | None:
     """A plan for any image of a suitable mode; if need be, of a copy of its pixels."""
     if (plan := plan_for(image)) is not None:
         return plan
     mode, size = image.mode, image.size
     if mode not in CHANNELS:
         scope.decline(f"image of mode {mode}")
-    elif is_usual(size) and can_defer():
+    elif is_usual(size) and is_plain(image) and can_defer():
         with scope.libraries_alone():
             image.load()
             if (image.mode, image.size) == (mode, size):  # A few formats settle them only now.
-                return Stored(array_of(image), PATHS)
+                return Copied(image, PATHS) if keeps_filler else Stored(array_of(image), PATHS)
     return None
 
 
@@ -150,14 +159,14 @@ def _drops_result(code: types.CodeType, offset: int) -> bool:
 
 
 def _load(self: Image.Image) -> Any:
-    """`load()` returns access to the pixels, so it can be put off only if that goes unused."""
+    """`load()` returns access to the pixels. Who calls it only tells which kind is quicker."""
     caller = sys._getframe(2)
     if caller.f_globals is vars(Image):  # Pillow's own methods go on to use the pixels.
         return NotImplemented
     if deferred.plan_of(self) is None and not jpeg.is_unloaded(self):
         return NotImplemented
     is_deferred = _drops_result(caller.f_code, caller.f_lasti) and plan_for(self) is not None
-    return None if is_deferred else NotImplemented
+    return deferred.Access(self) if is_deferred else NotImplemented
 
 
 def _copy(self: Image.Image) -> Any:
@@ -168,8 +177,8 @@ def _copy(self: Image.Image) -> Any:
 def _convert(self: Image.Image, mode: Any) -> Any:
     if type(mode) is str and (conversion := CONVERSIONS.get((self.mode, mode))):
         return conversion(self)
-    is_plain = type(mode) is str and mode in ("RGB", self.mode) and "transparency" not in self.info
-    if not is_plain or (plan := plan_for(self)) is None:
+    is_simple = type(mode) is str and mode in ("RGB", self.mode) and "transparency" not in self.info
+    if not is_simple or (plan := plan_for(self)) is None:
         return NotImplemented
     if mode != plan.mode:
         plan = Step(plan, functools.partial(_CONVERT, mode=mode), mode, plan.size)
@@ -210,7 +219,9 @@ def _resize(self: Image.Image, size: Any, resample: Any, box: Any, reducing_gap:
     # Some versions of Pillow resize very tall images in two calls.
     if area is None or self.height > 100 * self.width:
         return scope.decline("resize of an unusual box")
-    if not (can_defer() and RESIZE.is_on()) or (plan := plan_or_copy(self)) is None:
+    if not (is_plain(self) and can_defer() and RESIZE.is_on()):
+        return NotImplemented
+    if (plan := plan_or_copy(self)) is None:
         return NotImplemented
     call = functools.partial(_RESIZE, size=size, resample=resample, box=box and tuple(box))
     return deferred.derive(self, Resized(plan, call, size, chosen, area))
@@ -235,7 +246,7 @@ def _fromarray(obj: Any) -> Any:
     """Only for RGB: a grey image shares its array's memory."""
     if type(obj) is not np.ndarray or obj.shape[2:] != (3,) or obj.dtype != np.uint8:
         return NotImplemented
-    if not is_usual(obj.shape[:2]) or not can_defer():
+    if not is_usual(obj.shape[:2]) or not (PLAIN_IMAGES.holds() and can_defer()):
         return NotImplemented
     return deferred.derive(Image.Image(), Stored(obj.copy(), PATHS))
 
@@ -269,6 +280,4 @@ _CROP = hooks.hook(Image, "Image.crop", _crop)
 _TRANSPOSE = hooks.hook(Image, "Image.transpose", _transpose)
 _RESIZE = hooks.hook(Image, "Image.resize", _resize)
 _EXPAND = hooks.hook(ImageOps, "expand", _expand)
-CAN_REPLAY = None not in (_CROP, _TRANSPOSE, _EXPAND)  # Else someone has replaced one of them.
-if _RESIZE is None:
-    RESIZE.switch_off("cannot run, since Image.resize has been replaced")
+CAN_REPLAY = None not in (_CROP, _TRANSPOSE, _RESIZE, _EXPAND)  # Else one had been replaced.

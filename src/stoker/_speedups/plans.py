@@ -1,13 +1,13 @@
 """Plans: Pillow operations that are noted, and later computed for only the pixels that are kept."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from stoker._speedups import native, scope
+from stoker._speedups import native, pillow_state, scope
 from stoker._speedups.paths import FastPath
 
 Box = tuple[int, int, int, int]  # Left, top, right and bottom.
@@ -36,6 +36,14 @@ class Plan:
         """The whole image as Pillow alone makes it."""
         raise NotImplementedError
 
+    def filler(self) -> int | None:
+        """The fourth byte that Pillow would keep with each RGB pixel; None if it varies."""
+        return 255
+
+    def remake(self) -> Image.Image:
+        """Where that varies, the image after Pillow has done the last step."""
+        raise NotImplementedError
+
 
 class Stored(Plan):
     """Pixels that are at hand, in an array in C order that nobody writes to."""
@@ -50,6 +58,51 @@ class Stored(Plan):
 
     def replay(self) -> Image.Image:
         return Image.frombytes(self.mode, self.size, self.array.tobytes())
+
+
+class Copied(Stored):
+    """The pixels of an image that Pillow has loaded."""
+
+    def __init__(self, image: Image.Image, paths: tuple[FastPath, ...]) -> None:
+        self._image = Image.Image()._new(image.im.copy())
+        super().__init__(array_of(self._image), paths)
+
+    def filler(self) -> int | None:
+        fillers = self._image.tobytes("raw", "RGBX")[3::4]
+        return fillers[0] if fillers.count(fillers[0]) == len(fillers) else None
+
+    def remake(self) -> Image.Image:
+        return self._image
+
+
+class Computed(Stored):
+    """What `call` would make of some images. `rule` gives its fourth byte from theirs."""
+
+    def __init__(
+        self,
+        array: np.ndarray,
+        paths: tuple[FastPath, ...],
+        sources: Sequence[Plan],
+        call: Callable[..., Image.Image],
+        rule: int | Callable[..., int | None],
+    ) -> None:
+        super().__init__(array, paths)
+        self._sources = sources if callable(rule) else ()
+        self._call = call
+        self._rule: int | Callable[..., int | None] | None = rule
+        self._image: Image.Image | None = None
+        self.steps = max((source.steps + 1 for source in self._sources), default=0)
+
+    def filler(self) -> int | None:
+        if callable(rule := self._rule):
+            fillers = [source.filler() for source in self._sources]
+            rule = self._rule = None if None in fillers else rule(*fillers)
+        return rule
+
+    def remake(self) -> Image.Image:
+        if self._image is None:
+            self._image = _by_pillow(self._call, self._sources)
+        return self._image
 
 
 class Step(Plan):
@@ -67,6 +120,12 @@ class Step(Plan):
 
     def replay(self) -> Image.Image:
         return self._call(self.parent.replay())
+
+    def filler(self) -> int | None:
+        return self.parent.filler() if self.parent.mode == "RGB" else 255
+
+    def remake(self) -> Image.Image:
+        return _by_pillow(self._call, [self.parent])
 
 
 class Cropped(Step):
@@ -90,6 +149,12 @@ class Cropped(Step):
             padded[y0 - top : y1 - top, x0 - left : x1 - left] = self.parent.pixels(inside)
         return padded
 
+    def filler(self) -> int | None:
+        (x, y), inner = self._corner, super().filler()
+        box = x, y, x + self.size[0], y + self.size[1]
+        outer = 255 if len(self._fill) == 3 else 0
+        return inner if inner == outer or _contains((0, 0, *self.parent.size), box) else None
+
 
 class Padded(Step):
     """The parent with a border of its own pixels, as a mode of `np.pad` chooses them."""
@@ -109,6 +174,9 @@ class Padded(Step):
         whole = self.parent.pixels((0, 0, *self.parent.size))
         rows, columns = self._rows[box[1] : box[3]], self._columns[box[0] : box[2]]
         return whole.take(rows, 0).take(columns, 1)
+
+    def filler(self) -> int:
+        return 255
 
 
 @functools.lru_cache(maxsize=256)
@@ -201,13 +269,35 @@ def render(plan: Plan) -> np.ndarray:
         if all(map(FastPath.is_on, plan.paths)):
             pixels = plan.pixels(whole)
             due = sum(map(FastPath.is_due, plan.paths))  # Each counts its use.
-            if not due or _passes_check(plan, pixels):
+            if not (due and pillow_state.is_unpatched()) or _passes_check(plan, pixels):
                 scope.take(*[path.name for path in plan.paths])
                 return pixels
     except Unsupported as error:
         scope.decline(str(error))
     with scope.libraries_alone():
         return array_of(plan.replay())
+
+
+def core_of(plan: Plan) -> Any:
+    """A plan's pixels as Pillow keeps them. It calls C, since Python code may be patched by now."""
+    core: Any = Image.core
+    if (filler := plan.filler() if plan.mode == "RGB" else 255) is None:
+        return plan.remake().im.copy()
+    mode, box = plan.mode if filler == 255 else "RGBX", (0, 0, *plan.size)
+    pixels, decoder = core.new(mode, plan.size), core.raw_decoder(mode, plan.mode)
+    decoder.setimage(pixels, box)
+    decoder.decode(native.pack(render(plan), CHANNELS[plan.mode]).data.cast("B"))
+    if filler == 255:
+        return pixels
+    pixels.fillband(3, filler)
+    (result := core.new("RGB", plan.size)).paste(pixels, box)
+    return result
+
+
+def _by_pillow(call: Callable[..., Image.Image], sources: Sequence[Plan]) -> Image.Image:
+    images = [Image.Image()._new(core_of(source)) for source in sources]
+    with scope.libraries_alone():
+        return call(*images)
 
 
 def _passes_check(plan: Plan, pixels: np.ndarray) -> bool:

@@ -65,6 +65,9 @@ class Resized(Costly, Step):
             raise Unsupported("resize of an unusual box")
         return native.Axis(start, scale, input_size, low, first), low, high
 
+    def filler(self) -> int:
+        return 0
+
     def compute(self, box: Box) -> np.ndarray:
         across, left, right = self._axis(False, box[0], box[2])
         down, top, bottom = self._axis(True, box[1], box[3])

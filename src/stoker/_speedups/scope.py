@@ -16,10 +16,11 @@ class FillingBatch(Protocol):
 class Sample:
     """What the fast paths did for one sample, and what they still owe it."""
 
-    __slots__ = ("declined", "rows", "taken", "unfinished")
+    __slots__ = ("declined", "last_transforms", "rows", "taken", "unfinished")
 
-    def __init__(self, rows: FillingBatch | None = None) -> None:
+    def __init__(self, rows: FillingBatch | None = None, last_transforms: Any = None) -> None:
         self.rows = rows
+        self.last_transforms = last_transforms  # Only their result may be written to a row.
         self.taken: list[str] = []  # A path's name for each use.
         self.declined: list[str] = []  # A reason for each call that was left to the library.
         self.unfinished: list[Callable[[], None]] = []

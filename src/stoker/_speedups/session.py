@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from stoker._speedups import paths
+from stoker._speedups import folders, paths
 from stoker._speedups.cache import replacements
 from stoker._speedups.cache.client import CacheClient, CacheStats
 from stoker._speedups.cache.file_cache import FileCache
@@ -71,7 +71,7 @@ class Speedups:
         self._cache = None if cache is None else CacheClient(cache, dataset)
         self._outer_caches: list[CacheClient | None] = []
         self.rows: FillingBatch | None = None  # Of the batch that is being collated in place.
-        self._enabled = enabled
+        self._enabled, self._dataset = enabled, dataset
         self._active = False
         self._idle_batches = 0
         self._payoff = Payoff()
@@ -138,7 +138,8 @@ class Speedups:
         self, function: Callable[[Any], Any], argument: Any, samples: int, rows: FillingBatch | None
     ) -> Any:
         outer = current.sample
-        sample = current.sample = Sample(rows)
+        last = None if rows is None else folders.last_transforms(self._dataset, argument)
+        sample = current.sample = Sample(rows, last)
         try:
             return function(argument)
         finally:

@@ -19,6 +19,7 @@ from stoker._speedups import hooks, scope
 from stoker._speedups.paths import FastPath
 from stoker._speedups.torch_archive import Archive, require
 from stoker._speedups.torch_state import calls_are_redirected, loading_is_customised
+from stoker._speedups.watches import Calls, Entry, Watch
 
 _MOST_PICKLE_BYTES = 1 << 14
 _MOST_OUTLINES = 256
@@ -148,7 +149,7 @@ def _load(f: Any, map_location: Any, weights_only: Any) -> Any:
         return scope.decline("torch.load of a file object")
     if not _is_usual_call(map_location, weights_only) or str(f).endswith(".safetensors"):
         return scope.decline("torch.load with unusual settings")
-    if not _PATH.is_on():
+    if not (_WATCH.holds() and _PATH.is_on()):
         return NotImplemented
     by_library = functools.partial(_LOAD, map_location=map_location, weights_only=weights_only)
     with open(f, "rb", buffering=0) as file:
@@ -183,3 +184,7 @@ def _load(f: Any, map_location: Any, weights_only: Any) -> Any:
 
 _PATH = FastPath("torch.load", "torch")  # It is tested on the first file of each outline.
 _LOAD = hooks.hook(torch.serialization, "load", _load)
+_WATCH = Watch(
+    Calls((_LOAD,), inside=("torch.serialization", "torch._weights_only_unpickler")),
+    Calls(entries=(Entry(vars(torch._utils), "_rebuild_tensor_v2"),), inside=("torch._utils",)),
+)

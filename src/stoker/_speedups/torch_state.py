@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.nn.modules import module as _module
 
+from stoker._speedups.watches import has_own_methods
+
 _ANY_TENSOR = torch.empty(0, device="cpu")
-_METHODS = frozenset({"forward", "get_params", "make_params", "transform"})
 
 
 def calls_are_redirected() -> bool:
@@ -22,12 +23,14 @@ def is_customised(transform: Any) -> bool:
     own = vars(transform)
     if "_forward_hooks" not in own:
         return False  # It is no module.
-    hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or not _METHODS.isdisjoint(own)
+    hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or has_own_methods(transform)
     return bool(hooks or _module._global_forward_hooks or _module._global_forward_pre_hooks)
 
 
 def loading_is_customised() -> bool:
-    """Whether `torch.load` has been told to map files, or to skip their data."""
+    """Whether `torch.load` has been told to map files, to skip their data, or where to put it."""
     config = sys.modules.get("torch.utils.serialization.config")
     local = getattr(torch.serialization, "_serialization_tls", None)
+    if torch.serialization._package_registry[0][2] is not torch.serialization._cpu_deserialize:
+        return True
     return bool((config and config.load.mmap) or getattr(local, "skip_data", False))

@@ -3,14 +3,21 @@
 import functools
 from typing import Any
 
+import torch
 from PIL import Image
 from torchvision.transforms import functional, transforms
 
 from stoker._speedups import compose, conversions, geometry, hooks
-from stoker._speedups.draws import ScalarDraws, global_draws
+from stoker._speedups.draws import DRAWS, ScalarDraws, global_draws
 from stoker._speedups.resized_crops import ResizedCrops
+from stoker._speedups.watches import Calls, Watch
 
 _crops = ResizedCrops()
+
+
+@functools.cache
+def _watch(function: Any) -> Watch:
+    return Watch(Calls((function,), (Image.Image, torch.Tensor)), DRAWS)
 
 
 def _compose(self: Any, img: Any) -> Any:
@@ -18,8 +25,8 @@ def _compose(self: Any, img: Any) -> Any:
 
 
 def _convert(function: Any, image: Any) -> Any:
-    is_image = isinstance(image, Image.Image)
-    return conversions.convert(image, [function], function, None) if is_image else NotImplemented
+    is_fit = isinstance(image, Image.Image) and _watch(function).holds()
+    return conversions.convert(image, [function], function, None) if is_fit else NotImplemented
 
 
 def _draw(size: Any, draws: ScalarDraws | None, scale: Any, ratio: Any) -> Any:
@@ -28,8 +35,8 @@ def _draw(size: Any, draws: ScalarDraws | None, scale: Any, ratio: Any) -> Any:
 
 
 def _get_params(img: Any, scale: Any, ratio: Any) -> Any:
-    is_image = isinstance(img, Image.Image)
-    return _draw(img.size, global_draws(), scale, ratio) if is_image else NotImplemented
+    is_fit = isinstance(img, Image.Image) and _watch(_GET_PARAMS).holds()
+    return _draw(img.size, global_draws(), scale, ratio) if is_fit else NotImplemented
 
 
 hooks.hook(transforms, "Compose.__call__", _compose)

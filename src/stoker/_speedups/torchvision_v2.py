@@ -3,12 +3,14 @@
 import functools
 from typing import Any
 
+import torch
 from PIL import Image
 from torchvision.transforms.v2 import _container, _geometry
 
 from stoker._speedups import compose, geometry, hooks
-from stoker._speedups.draws import ScalarDraws, global_draws
+from stoker._speedups.draws import DRAWS, ScalarDraws, global_draws
 from stoker._speedups.resized_crops import Crop, ResizedCrops
+from stoker._speedups.watches import Calls, Watch
 
 _NAMES = ("top", "left", "height", "width")
 _crops = ResizedCrops()
@@ -30,6 +32,8 @@ def _draw(self: Any, size: tuple[int, int], draws: ScalarDraws | None) -> Any:
 def _make_params(self: Any, flat_inputs: list[Any]) -> Any:
     if len(flat_inputs) != 1 or not isinstance(flat_inputs[0], Image.Image):
         return NotImplemented
+    if not _WATCH.holds():
+        return NotImplemented
     crop = _draw(self, flat_inputs[0].size, global_draws())
     return crop if crop is NotImplemented else dict(zip(_NAMES, crop, strict=True))
 
@@ -37,3 +41,4 @@ def _make_params(self: Any, flat_inputs: list[Any]) -> Any:
 hooks.hook(_container, "Compose.forward", _compose)
 if _MAKE_PARAMS := hooks.hook(_geometry, "RandomResizedCrop.make_params", _make_params):
     geometry.add_resized_crop(_geometry.RandomResizedCrop, _draw)
+_WATCH = Watch(Calls((_MAKE_PARAMS,), (Image.Image, torch.Tensor), kernels=compose.kernels), DRAWS)

@@ -68,4 +68,4 @@ def _imwrite(cache: CacheClient, original: Any, /, *arguments: Any, **options: A
 
 replace(cv2, "imread", _imread)
 replace(cv2, "imdecode", _imdecode)
-replace(cv2, "imwrite", _imwrite)
+replace(cv2, "imwrite", _imwrite, may_wrap_any=True)

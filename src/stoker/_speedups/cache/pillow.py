@@ -10,9 +10,9 @@ from PIL import Image, ImageFile, features
 
 from stoker._speedups.cache.client import CacheClient
 from stoker._speedups.cache.replacements import replace
+from stoker._speedups.pillow_state import is_plain
 
 _NAME = "stoker"
-_KINDS = ("PIL.JpegImagePlugin.JpegImageFile", "PIL.PngImagePlugin.PngImageFile")
 _BUILD = Image.__version__, features.version("jpg"), features.version("libjpeg_turbo")
 
 
@@ -25,7 +25,7 @@ def key_of(cache: CacheClient, image: Any, decoder: str) -> bytes | None:
 def _load_prepare(cache: CacheClient, original: Any, image: Any) -> None:
     """`load` calls it just before it looks at the tiles."""
     original(image)
-    if f"{type(image).__module__}.{type(image).__qualname__}" not in _KINDS:
+    if image.format not in ("JPEG", "PNG") or not is_plain(image):
         return
     if len(image.tile) != 1 or getattr(image, "is_animated", False):
         return

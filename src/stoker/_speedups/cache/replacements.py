@@ -1,6 +1,7 @@
 """The cache's hooks, in place only while some thread is loading. They act only on such a thread."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -19,11 +20,21 @@ installed = Installed(
 )
 
 
+def _is_librarys(function: Any, owner: Any) -> bool:
+    """Whether it is native code, or was written where its class was."""
+    if type(function) is not types.FunctionType:
+        return type(function) is types.BuiltinFunctionType
+    return bool(function.__globals__.get("__name__") == getattr(owner, "__module__", None))
+
+
 class _Replacement:
     """A function that stands under another's name. Native functions have no code to swap."""
 
-    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    def __init__(
+        self, owner: Any, name: str, around: Callable[..., Any], may_wrap_any: bool
+    ) -> None:
         self._owner, self._name, self._around = owner, name, around
+        self._may_wrap_any = may_wrap_any
         self._original = self._hooked = None
 
     def apply(self) -> None:
@@ -37,6 +48,8 @@ class _Replacement:
             setattr(self._owner, self._name, self._original)
 
     def _wrap(self, original: Any) -> Any:
+        if not (self._may_wrap_any or _is_librarys(original, self._owner)):
+            return original
         around = self._around
 
         def hooked(*arguments: Any, **options: Any) -> Any:
@@ -61,6 +74,9 @@ class _Native(functools.partial[Any]):
         return functools.partial, (self.__wrapped__,)
 
 
-def replace(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """While a thread loads, its calls are `around(cache, original, *arguments, **options)`."""
-    installed.add(_Replacement(owner, name, around))
+def replace(owner: Any, name: str, around: Callable[..., Any], may_wrap_any: bool = False) -> None:
+    """While a thread loads, its calls are `around(cache, original, *arguments, **options)`.
+
+    A patch is left as it is, unless `may_wrap_any` says that `around` always calls it unchanged.
+    """
+    installed.add(_Replacement(owner, name, around, may_wrap_any))

@@ -67,6 +67,18 @@ typedef struct {
 EXPORT int stoker_resize(const Pixels *source, const Pixels *target, int filter, int vertical,
                          const Axis *axis);
 
+/* watch.c. Python keeps the GIL for this call. It passes its own functions, so that the core needs
+   none of its headers. */
+typedef struct {
+    void *(*item_of)(void *dictionary, void *key);
+    void *(*code_of)(void *function);
+    ptrdiff_t functions, versions, entries;
+    /* Each function and its code. Then the address of each dictionary's version, and the last one
+       at which all was well. Then each entry's dictionary, key, and value or NULL. */
+    void *objects[];
+} Snapshot;
+EXPORT int stoker_is_unchanged(Snapshot *snapshot);
+
 /* copy.c */
 EXPORT void stoker_look_up(const Pixels *source, const void *tables, int item_size, int planar,
                            void *target);

@@ -141,15 +141,15 @@ static int find_headers(Headers *headers, const uint8_t *data, size_t size, int 
     return JPEG_DAMAGED;
 }
 
-/* Whether the first marker from `at` on, restarts aside, ends the image. Within a scan libjpeg
-   only warns, so Pillow raises no error for such a file. */
-static int ends_properly(const uint8_t *at, const uint8_t *end) {
+/* The place just past the first marker from `at` on, restarts aside, if that ends the image; else
+   NULL. Within a scan libjpeg only warns, so Pillow raises no error for such a file. */
+static const uint8_t *proper_end(const uint8_t *at, const uint8_t *end) {
     while (at < end && (at = memchr(at, 0xFF, (size_t)(end - at))) && ++at < end) {
         if (*at == 0) continue;
         while (*at == 0xFF && at + 1 < end) at++;
-        if (*at < RST0 || *at > RST7) return *at == EOI;
+        if (*at < RST0 || *at > RST7) return *at == EOI ? at + 1 : NULL;
     }
-    return 0;
+    return NULL;
 }
 
 typedef struct {
@@ -175,15 +175,18 @@ static int check_tables(Decoder *decoder, const void *argument) {
     return 0;
 }
 
-/* 0 if Pillow would decode the file without an error, to an image of this shape. */
+/* The number of bytes after the image's end, if Pillow would decode the file without an error, to
+   an image of this shape. */
 int stoker_jpeg_inspect(const uint8_t *data, size_t size, int width, int height, int channels) {
     Errors errors;
     Job job = {data, size, 0, 0, width, height, channels, NULL};
     Headers headers;
     int fault = find_headers(&headers, data, size, channels);
     if (fault) return fault;
-    if (!ends_properly(headers.data, headers.end)) return JPEG_DAMAGED;
-    return with_decoder(&errors, check_tables, &job);
+    const uint8_t *end = proper_end(headers.data, headers.end);
+    if (!end) return JPEG_DAMAGED;
+    fault = with_decoder(&errors, check_tables, &job);
+    return fault ? fault : (int)(headers.end - end);
 }
 
 static int decode_mcu(Decoder *decoder, int16_t *const *blocks) {
