@@ -254,7 +254,7 @@ def test_what_is_no_state_or_a_damaged_one_is_refused():
     for wrong, reason in [
         (None, "not the state of"),
         ({"model": 1}, "not the state of"),
-        (state | {"version": 3}, "format version 3"),
+        (state | {"version": 4}, "format version 4"),
         ({k: v for k, v in state.items() if k != "epoch"}, "damaged: it has no 'epoch'"),
         (state | {"delivered": -1}, "damaged"),
         (state | {"order": {}}, "damaged"),

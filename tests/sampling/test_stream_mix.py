@@ -140,9 +140,17 @@ def test_a_source_that_each_worker_repeats_is_named(load, reports):
     reports.one_warning("yield the same items.*source 'own'")
 
 
-def test_a_source_that_is_empty_in_one_worker_is_reported(load, reports):
-    assert len(flat(load(stoker.Mix([Shards(30, 0), stream([99], 9)], length=40)))) == 40
-    reports.one_warning("Source 0 .* no samples")
+def test_a_source_that_is_empty_in_one_worker_is_refused(load):
+    with pytest.raises(stoker.StokerError, match=r"source 0 .* no samples for worker 1"):
+        list(load(stoker.Mix([Shards(30, 0), stream([99], 9)], length=40)))
+
+
+@pytest.mark.parametrize("length", [None, 40])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_empty_stream_is_refused(load, workers, length):
+    mix = stoker.Mix({"a": stream([99]), "b": stream([0, 0])}, length=length)
+    with pytest.raises(stoker.StokerError, match="source 'b' of the Mix has no samples"):
+        list(load(mix, num_workers=workers))
 
 
 class Dies(IterableDataset):

@@ -1,18 +1,19 @@
 """Saving a loader's state, loading one, and starting each epoch afresh or from such a state."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from stoker._checkpoint import identity, state_checks, state_format, stream_deal
+from stoker._checkpoint import identity, mix_places, state_checks, state_format, stream_deal
 from stoker._checkpoint.position import UNREAD, Position
 from stoker._checkpoint.state_format import State
 from stoker._rng import generators
 from stoker._rng.continuation import Continuation
 from stoker._sampling import samplers
-from stoker._sampling.reader import Reader, ranks_of
+from stoker._sampling.reader import Reader, given_ranks_of, ranks_of
 from stoker._sampling.sampler_iterator import SamplerIterator
 from stoker._sampling.source_batches import chosen_sampler
 from stoker._sampling.stream_state import state_loses_samples
@@ -60,12 +61,16 @@ class Checkpointer:
     def _deals_stream(self) -> bool:
         return self.splits_ranks and stream_deal.can_deal(self.dataset)
 
-    def _peers(self, position: Position, delivered: int, reads: bool) -> dict[str, Any]:
+    def _peers(
+        self, position: Position, delivered: int, reads: bool, is_over: bool = False
+    ) -> dict[str, Any]:
         """What it takes to find the other ranks' places in a stream. It waits for none of them."""
         (rank, world), steps = self._ranks(), delivered + position.repeats
         records = {}
         if position.records is not None and reads and (rank == 0 or world <= _FEW_RANKS):
-            records = stream_deal.posted_records(position.records, rank, world, steps)
+            records = stream_deal.posted_records(
+                position.records, rank, world, steps, math.inf if is_over else steps
+            )
         origin = position.origin if len(records) < world - 1 else None
         return {"steps": steps, "drop_last": self.drop_last, "records": records, "origin": origin}
 
@@ -95,11 +100,61 @@ class Checkpointer:
             "seeds": identity.initial_seeds(own),
             "globals": shared,
             "peers": None,
+            "is_old": False,
+            "earlier": None,
         }
         has_peers = with_peers or position is None or position.origin is None
         if position is not None and place["midway"] and has_peers and self._deals_stream():
             state["peers"] = self._peers(position, place["delivered"], reads=with_peers)
+        if position is not None and mix_places.carries(self.dataset):
+            place |= self._places_of_mix(position, place, state["peers"], with_peers)
         return state_format.write_loader(state | place)
+
+    def _places_of_mix(self, position: Position, place: State, peers: Any, reads: bool) -> State:
+        if not place["midway"]:  # Persistent copies keep their generators.
+            streams = [cursor | {"saved": None} for cursor in place["streams"]]
+            return {"streams": streams, "earlier": self._ended(position, reads)}
+        lacks_peers = peers and not peers["origin"] and len(peers["records"]) < self._ranks()[1] - 1
+        may_be_peek = place["delivered"] <= 1
+        return {"earlier": position.earlier if lacks_peers or may_be_peek else None}
+
+    def _layout(self, epoch: int) -> Reader:
+        ranks = self._ranks() if self.splits_ranks else given_ranks_of(self.dataset) or (0, 1)
+        return Reader(*ranks, 0, max(1, self.workers), epoch, self.batch_size or 1)
+
+    def _ended(self, position: Position, reads: bool = True) -> State | None:
+        """The record of the epoch of a Mix of streams, for the next one to carry on from."""
+        layout, own = position.layout, stream_deal.record_of(position.received_record())
+        own |= {
+            "rank": layout.rank,
+            "world": layout.world,
+            "in_order": self.in_order or not self.workers,
+        }
+        own |= {"loader": {"batch size": layout.batch_size}, "finished": position.finished}
+        own |= {"epoch": position.epoch, "sampler_epoch": position.begun_epoch()}
+        peers = None
+        if self._deals_stream():
+            peers = self._peers(position, own["delivered"], reads, position.finished)
+        return mix_places.ended_epoch(own, peers, position.earlier)
+
+    def _carry(self, position: Position, earlier: State | None) -> None:
+        """Have a Mix's streams start where the epoch `earlier` left them."""
+        position.earlier = earlier
+        starts = stream_deal.carried_into(self.dataset, earlier, position.layout)
+        pairs = zip(position.cursors, starts, strict=True)
+        position.cursors = [own._replace(saved=start.saved) for own, start in pairs]
+        position.is_restored |= earlier is not None
+
+    def _earlier_for(self, position: Position, previous: Position) -> State | None:
+        """An epoch that is asked for again starts as it did then, as one does after a mere look."""
+        now, then = position.epoch, previous.epoch
+        if self.dataset._epoch_is_set:
+            now, then = position.owner_epoch() or 0, previous.begun_epoch() or previous.epoch
+        if now < then:
+            return None
+        is_again = now == then or position.epoch == previous.epoch
+        is_again &= previous.earlier is not None or not previous.is_restored  # Its start is known.
+        return previous.earlier if is_again else self._ended(previous)
 
     def with_present_globals(self, state: State) -> State:
         """For a framework that reads ahead, and hands out a state from before the step's draws."""
@@ -127,7 +182,7 @@ class Checkpointer:
         """A checked copy of a stored state. An empty one means a fresh start, and gives None."""
         if isinstance(stored, Mapping) and not stored:
             return None
-        fields = *_FIELDS, "peers", *UNREAD
+        fields = *_FIELDS, "peers", "is_old", *UNREAD
         state = state_format.read_loader(state_format.own_copy(stored), _FORMAT, fields)
         state_checks.check_loader(state, self._own_generators())
         self._check_fits(state)
@@ -176,13 +231,15 @@ class Checkpointer:
             order = SamplerIterator(sampler, self.batched, self.dataset, epoch)
             order.continuation = self.resume.continuation
         owner = samplers.epoch_owner(self.dataset) if order is None else order.epoch_owner
-        return Position(order, owner, epoch, max(1, self.workers))
+        return Position(order, owner, epoch, self._layout(epoch))
 
     def _next_epoch(self, served: Position | None) -> Position:
         previous = self.resume.position
         position = self._new_position(0 if previous is None else previous.following_epoch())
         if served is not None:
             position.cursors = [cursor.next_epoch() for cursor in served.cursors]
+        if previous is not None and mix_places.carries(self.dataset):
+            self._carry(position, self._earlier_for(position, previous))
         self._draw(position, (served.base_seed, served.round) if served else None)
         if previous is not None and served is None:
             self.resume.is_reseeded = position.base_seed == previous.base_seed
@@ -195,6 +252,9 @@ class Checkpointer:
         generators.restore(self._own_generators(), ended["generators"])
         position = self._new_position(ended["epoch"])
         position.follow(ended)
+        if mix_places.carries(self.dataset):
+            self._carry(position, ended["earlier"])
+            position.cursors = [one._replace(is_old=ended["is_old"]) for one in position.cursors]
         carries = ended["persistent"] and self.persistent and ended["base_seed"] is not None
         self._draw(position, (ended["base_seed"], ended["round"]) if carries else None)
         return position
@@ -210,8 +270,8 @@ class Checkpointer:
             position.base_seed, position.round = seeded[0], seeded[1] + 1
 
     def _deal_stream(self, position: Position, state: State) -> None:
-        old, copies = stream_deal.layout_of(state), len(position.cursors)
-        new = Reader(*self._ranks(), 0, copies, old.epoch, self.batch_size or 1)
+        old = stream_deal.layout_of(state)
+        new = position.layout._replace(is_old=old.is_old)
         steps = state["peers"]["steps"] if state["peers"] else state["delivered"]
         position.origin, position.repeats = state, steps - state["delivered"]
         if new != old:
@@ -224,11 +284,15 @@ class Checkpointer:
     def _midway(self, state: State) -> Position:
         position = self._new_position(state["epoch"])
         position.resume(state, identity.deals_again(state, self.index_sampler))
+        position.earlier = state["earlier"]
         if self._deals_stream():
             self._deal_stream(position, state)
         fix = "Give it state_dict() and load_state_dict() to resume at once."
         if position.order is None:
-            replayed = any(c.batches and c.saved is None and not c.ended for c in position.cursors)
+            replayed = any(
+                c.batches and (c.saved is None or c.places) and not c.ended
+                for c in position.cursors
+            )
             what, cost = self.dataset, "loads and drops every item up to there"
             if state_loses_samples(what):
                 fix = "Its own state leaves out the shuffle buffer, whose samples would be lost."

@@ -2,6 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from stoker._sampling.buffer_edits import joined, settled
+
+ROUGH = "stoker rough"  # A key of a `saved` that a worker sends to be kept as `places`.
+
 
 class Cursor(NamedTuple):
     """The place of one copy of a stream, after some batch."""
@@ -13,17 +17,29 @@ class Cursor(NamedTuple):
     generators: Any = None  # and the global generators at that point.
     ended: bool = False
     epoch: int | None = None  # Of a persistent worker's copy that counts its epochs itself.
+    places: Any = None  # A Mix's latest state, if that is too rough to resume from.
+    is_old: bool = False  # It is in the epoch of a state of version 1 or 2.
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Cursor":
         return cls(*(stored[name] for name in cls._fields))
 
+    def stored(self) -> dict[str, Any]:
+        return self._asdict() | {"saved": settled(self.saved), "places": settled(self.places)}
+
     def then(self, later: "Cursor") -> "Cursor":
         """A worker leaves out what has not changed."""
-        if later.saved is not None or later.ended:
-            return later
+        places = self.places
+        if later.saved is not None:
+            places = joined(self.places or self.saved, later.saved)
+            if ROUGH not in places:
+                return later._replace(saved=places)
+        if later.ended:
+            return later._replace(saved=None, saved_at=0, places=places)
         generators = self.generators if later.generators is None else later.generators
-        return later._replace(saved=self.saved, saved_at=self.saved_at, generators=generators)
+        return later._replace(
+            saved=self.saved, saved_at=self.saved_at, generators=generators, places=places
+        )
 
     def next_epoch(self) -> "Cursor":
         """What a copy that lives on carries into its next epoch."""

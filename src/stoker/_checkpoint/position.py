@@ -7,7 +7,7 @@ from typing import Any
 from stoker._checkpoint import replay
 from stoker._checkpoint.cursor import Cursor
 from stoker._checkpoint.rank_records import RankRecords
-from stoker._sampling.reader import ranks_of
+from stoker._sampling.reader import Reader, ranks_of
 from stoker._sampling.sampler_iterator import IndexBatch, SamplerIterator
 
 # A position's entries in a saved state, as they are before the first epoch.
@@ -22,6 +22,7 @@ UNREAD: Mapping[str, Any] = {
     "turn": 0,
     "order": None,
     "streams": [],
+    "earlier": None,
 }
 
 
@@ -29,11 +30,12 @@ class Position:
     """A place in one epoch, by what the loop has received and never by what was prefetched."""
 
     def __init__(
-        self, order: SamplerIterator | None, epoch_owner: Any, epoch: int, copies: int
+        self, order: SamplerIterator | None, epoch_owner: Any, epoch: int, layout: Reader
     ) -> None:
         """`epoch_owner` is the sampler or the stream that `set_epoch` is called on, if any."""
         self.order = order  # None for an iterable dataset.
         self.epoch = epoch
+        self.layout = layout  # Of a stream's copies.
         self.base_seed = 0
         self.round = 0  # Earlier epochs that the same persistent workers served.
         self.delivered = 0
@@ -41,7 +43,7 @@ class Position:
         self.is_restored = False
         self.may_be_over = False  # Restored from a state that the last batch may have come before.
         self.opens_twice = False  # torch calls the sampler's `iter()` again once workers run.
-        self.cursors: list[Cursor] = [Cursor()] * copies
+        self.cursors: list[Cursor] = [Cursor()] * layout.workers
         self.turn = 0  # The copy of a stream that the next batch comes from.
         self.live_cursor: Callable[[int], Cursor] | None = None  # A stream's, without workers.
         # While the loop asks for a batch, and after that was interrupted: the `mark` from before.
@@ -50,6 +52,7 @@ class Position:
         self.repeats = 0  # Steps that this rank has made beyond its own batches.
         self.records: RankRecords | None = None  # Where the ranks post their streams' places.
         self.origin: dict[str, Any] | None = None  # The state that one of stoker's streams resumed.
+        self.earlier: dict[str, Any] | None = None  # The epoch that a Mix of streams carries on.
         self._epoch_owner = epoch_owner
         self._overruled: int | None = None  # The owner's epoch before a state set another.
         self._last: IndexBatch | None = None
@@ -62,7 +65,7 @@ class Position:
     def owner_epoch(self) -> int | None:
         return None if self._epoch_owner is None else int(self._epoch_owner.epoch)
 
-    def _begun_epoch(self) -> int | None:
+    def begun_epoch(self) -> int | None:
         if self.order is None:
             return self._stream_epoch
         return self.owner_epoch() if self.order.at_pull is None else self.order.sampler_epoch
@@ -116,10 +119,12 @@ class Position:
     def record(self) -> dict[str, Any]:
         """A stream's place, as another rank needs it."""
         cursors = [self.live_cursor(self.delivered)] if self.live_cursor else self.cursors
-        streams = [cursor._replace(generators=None)._asdict() for cursor in cursors]
-        return {"delivered": self.delivered, "turn": self.turn, "streams": streams} | {
-            "ranks": ranks_of(None, self._epoch_owner)
-        }
+        streams = [cursor._replace(generators=None).stored() for cursor in cursors]
+        ranks = self.layout[:2]
+        return {"delivered": self.delivered, "turn": self.turn, "streams": streams, "ranks": ranks}
+
+    def received_record(self) -> dict[str, Any]:
+        return self._as_received().record()
 
     def save_unread(self) -> dict[str, Any]:
         """The entries of a loader that was never iterated."""
@@ -140,7 +145,7 @@ class Position:
         if over is None:
             have_ended = order is None and all(one.ended for one in cursors)
             over = self.is_over() or (have_ended and not self.ends_with_others)
-        epoch, begun = order.epoch if order else self.epoch, self._begun_epoch()
+        epoch, begun = order.epoch if order else self.epoch, self.begun_epoch()
         saved = None
         if over:
             saved = order and replay.save_end(order)
@@ -159,7 +164,7 @@ class Position:
             "out_of_turn": [] if over else sorted(self._out_of_turn),
             "turn": 0 if over else self.turn,
             "order": saved,
-            "streams": [cursor._asdict() for cursor in cursors],
+            "streams": [cursor.stored() for cursor in cursors],
         }
 
     def follow(self, ended: dict[str, Any]) -> None:
@@ -195,6 +200,6 @@ class Position:
 
     def hand_epoch_back(self) -> None:
         """The restored epoch had nothing left, so the user's `set_epoch` was for the next one."""
-        asked, begun, self._overruled = self._overruled, self._begun_epoch(), None
+        asked, begun, self._overruled = self._overruled, self.begun_epoch(), None
         if asked is not None and begun is not None and self.owner_epoch() == begun:
             self._epoch_owner.set_epoch(max(asked, begun + 1))

@@ -66,6 +66,23 @@ _CURSOR = {
     "generators": _or_none(_mapping),
     "ended": _flag,
     "epoch": _or_none(_whole),
+    "places": _or_none(_mapping),
+    "is_old": _flag,
+}
+_EARLIER = {
+    "loader": _mapping,
+    "rank": _count,
+    "world": _positive,
+    "in_order": _flag,
+    "epoch": _count,
+    "sampler_epoch": _or_none(_whole),
+    "finished": _flag,
+    "delivered": _count,
+    "turn": _count,
+    "streams": [_CURSOR],
+    "peers": _or_none(_mapping),
+    "earlier": _or_none(_mapping),
+    "kept": _count,
 }
 _LOADER = {
     "loader": _mapping,
@@ -86,6 +103,7 @@ _LOADER = {
     "out_of_turn": [_count],
     "turn": _count,
     "streams": [_CURSOR],
+    "is_old": _flag,
 }
 
 
@@ -127,6 +145,8 @@ def check_loader(state: dict[str, Any], own: generators.Generators) -> None:
     if state["peers"] is not None:
         rule = {"steps": _count, "drop_last": _flag, "records": _mapping}
         _apply(rule | {"origin": _or_none(_mapping)}, state["peers"], "'peers'")
+    if state["earlier"] is not None:
+        _apply(_EARLIER, state["earlier"], "'earlier'")
     order = state["order"]
     if state["midway"] and not state["streams"]:
         _check_place(order, known, "'order'")

@@ -15,9 +15,9 @@ from stoker._sampling import samplers
 from stoker._util import plain_values
 from stoker._util.errors import StokerError
 
-VERSION = 2
+VERSION = 3
 State = dict[str, Any]
-_VARYING = "generators", "seeds", "globals", "peers"
+_VARYING = "generators", "seeds", "globals", "peers", "earlier"
 _VARYING_IN_ORDER = "snapshot", "at_iter", "at_pull", "cut"
 _BETWEEN_EPOCHS = "snapshot", "cut"
 _RANKS_TO_GROW_TO = 64
@@ -50,8 +50,10 @@ def write_loader(state: State) -> State:
 
 def read_loader(stored: Any, kind: str, fields: tuple[str, ...]) -> State:
     """The inverse of `write_loader`. It is still to be checked."""
-    is_first_version = isinstance(stored, Mapping) and stored.get("version") == 1
-    added = {"peers": None, **({"globals": ()} if is_first_version else {})}
+    version = stored.get("version") if isinstance(stored, Mapping) else None
+    added: State = {"peers": None}
+    added |= {"earlier": None, "is_old": True} if version in (1, 2) else {}
+    added |= {"globals": ()} if version == 1 else {}
     state = read({**added, **stored} if isinstance(stored, Mapping) else stored, kind, fields)
     state |= {name: from_pairs(state[name]) for name in _VARYING}
     if isinstance(state["streams"], tuple):
@@ -60,26 +62,43 @@ def read_loader(stored: Any, kind: str, fields: tuple[str, ...]) -> State:
         order |= {name: from_pairs(order[name]) for name in _VARYING_IN_ORDER if name in order}
         if state["midway"] is False:
             state["order"] = {name: order[name] for name in _BETWEEN_EPOCHS if name in order}
-    return _from_version_1(state) if is_first_version else state
+    if version == 1:
+        _from_version_1(state)
+    if version in (1, 2):
+        _from_version_2(state)
+    return state | {"version": VERSION}
 
 
-def _from_version_1(state: State) -> State:
+def _from_version_1(state: State) -> None:
     """Then a weighted Mix moved on under any sampler, and no stream's own epoch was noted."""
     if isinstance(order := state["order"], dict):
+        is_mix = isinstance(state["loader"], dict) and state["loader"].get("mix") is not None
         place = order if state["midway"] else order.get("cut")
         if isinstance(place, dict):
-            place["moves_on"] = True
+            place["moves_on"] = is_mix
     for cursor in state["streams"] if isinstance(state["streams"], list) else ():
         if isinstance(cursor, dict):
             cursor["epoch"] = None
-    return state | {"version": VERSION}
+
+
+def _from_version_2(state: Any) -> None:
+    """Then streams were split by other rules, which hold for the rest of the saved epoch."""
+    if not isinstance(state, dict):
+        return
+    state.setdefault("earlier", None)
+    for cursor in streams if isinstance(streams := state.get("streams"), list | tuple) else ():
+        if isinstance(cursor, dict):
+            cursor |= {"places": None, "is_old": state.get("midway") is not False}
+    if isinstance(peers := state.get("peers"), dict) and isinstance(peers.get("records"), dict):
+        for inner in (peers.get("origin"), *peers["records"].values()):
+            _from_version_2(inner)
 
 
 def read(stored: Any, kind: str, fields: tuple[str, ...]) -> State:
     """A private copy of these fields of a stored state of this `kind`."""
     if not isinstance(stored, Mapping) or stored.get("format") != kind:
         raise StokerError(f"this is not the state of a {kind}: pass what its state_dict() returned")
-    if stored.get("version") not in (1, VERSION):
+    if stored.get("version") not in (1, 2, VERSION):
         raise StokerError(
             f"the state has format version {stored.get('version')!r}, and this release of stoker "
             f"reads versions 1 to {VERSION}; upgrade stoker"

@@ -5,6 +5,8 @@ place comes from the record that it posted. If that is older than the state, or 
 batches since are read again to find it: all ranks are taken to have made the same number of steps.
 """
 
+import copy
+import math
 from typing import Any
 
 import torch.distributed as dist
@@ -12,11 +14,13 @@ import torch.distributed as dist
 from stoker._checkpoint.cursor import Cursor
 from stoker._checkpoint.rank_records import RankRecords
 from stoker._checkpoint.state_format import State, as_pairs
+from stoker._sampling.mix_reader import carried
 from stoker._sampling.reader import Reader
 from stoker._sampling.stream import SplitStream
+from stoker._sampling.stream_mix import StreamMix
 from stoker._util.errors import StokerError
 
-Copy = dict[str, Any] | None  # The state of a copy's iterator. None once it has ended.
+Copy = dict[str, Any] | None  # The state of a copy's iterator. None if it has nothing left.
 
 
 def can_deal(dataset: Any) -> bool:
@@ -25,27 +29,64 @@ def can_deal(dataset: Any) -> bool:
 
 def layout_of(state: State) -> Reader:
     size = state["loader"]["batch size"] or 1
-    return Reader(state["rank"], state["world"], 0, len(state["streams"]), state["epoch"], size)
+    copies, is_old = len(state["streams"]), any(one["is_old"] for one in state["streams"])
+    return Reader(state["rank"], state["world"], 0, copies, state["epoch"], size, is_old)
 
 
 def cursors_for(dataset: Any, state: State, new: Reader) -> tuple[list[Cursor], int, bool]:
     """The cursors and the turn of the rank `new`, and whether no rank has anything left."""
     old = layout_of(state)
+    new = new._replace(is_old=old.is_old)
     if new.world == old.world:
         copies, turn = _copies_of(dataset, state, new.rank)
         if (new.workers, new.batch_size) == (len(copies), old.batch_size):
-            return list(map(_cursor, copies)), turn, _are_spent(copies)
+            return [_cursor(one, old) for one in copies], turn, _are_spent(copies)
         new = new._replace(rank=0, world=1)
     else:
         copies = [one for rank in range(old.world) for one in _copies_of(dataset, state, rank)[0]]
     left = [one for one in copies if one is not None]
     readers = (new._replace(worker=worker) for worker in range(new.workers))
     dealt = [dataset._stoker_deal_again(left, reader) if left else None for reader in readers]
-    return list(map(_cursor, dealt)), 0, _are_spent(copies)
+    return [_cursor(one, old) for one in dealt], 0, _are_spent(copies)
 
 
-def _cursor(copy: Copy) -> Cursor:
-    return Cursor(ended=True) if copy is None else Cursor(saved={"iterator": copy})
+def carried_into(dataset: Any, earlier: State | None, new: Reader) -> list[Cursor]:
+    """The cursors with which the rank `new` starts the epoch of a Mix after `earlier`."""
+    if earlier is None:
+        return [Cursor()] * new.workers
+    old = layout_of(earlier)
+    if old[:4] == new[:4]:
+        cursors = list(map(Cursor.of, earlier["streams"]))
+    elif can_deal(dataset):
+        cursors = cursors_for(dataset, earlier, new._replace(batch_size=old.batch_size))[0]
+    elif new.rank != old.rank and new.world == old.world:
+        raise StokerError(
+            f"the state is specific to rank {old.rank}, because it holds that rank's place in a "
+            f"source that is no Stream, and this is rank {new.rank}; save and load a state on "
+            "every rank"
+        )
+    else:  # Only the stream itself could tell what its places mean for other readers.
+        return [Cursor()] * new.workers
+    started = []
+    for worker, cursor in enumerate(cursors):
+        reader = new._replace(worker=worker)
+        saved = cursor.places or cursor.saved
+        state = saved["iterator"] if saved else _open(dataset, earlier, reader).state_dict()
+        started.append(_cursor(carried(dataset, state, reader), new))
+    return started
+
+
+def _cursor(copy: Copy, layout: Reader) -> Cursor:
+    saved = None if copy is None else {"iterator": copy}
+    return Cursor(saved=saved, ended=copy is None, is_old=layout.is_old)
+
+
+def _open(dataset: Any, state: State, reader: Reader) -> Any:
+    """An iterator as it was at the start of the state's epoch, whatever `set_epoch` did since."""
+    then = copy.copy(dataset)
+    then._epoch_is_set = dataset._epoch_is_set or bool(state["sampler_epoch"])
+    then.epoch = state["sampler_epoch"] or 0
+    return then._stoker_open(reader._replace(epoch=state["epoch"]))
 
 
 def _are_spent(copies: list[Copy]) -> bool:
@@ -56,12 +97,17 @@ def record_of(state: State) -> dict[str, Any]:
     return {name: state[name] for name in ("delivered", "turn", "streams")}
 
 
-def posted_records(posted: RankRecords, rank: int, world: int, steps: int) -> dict[str, Any]:
-    """The other ranks' latest records up to `steps`. Several processes may act as one rank."""
+def posted_records(
+    posted: RankRecords, rank: int, world: int, steps: int, most: float
+) -> dict[str, Any]:
+    """The other ranks' records from about `steps`, and no later than `most`.
+
+    Several processes may act as one rank.
+    """
     records: dict[str, Any] = {}
     for process in range(dist.get_world_size() if dist.is_initialized() else 0):
         if len(records) < world - 1 and process != dist.get_rank():
-            record = next((r for r in posted.read(process, steps) if r["delivered"] <= steps), None)
+            record = next((r for r in posted.read(process, steps) if r["delivered"] <= most), None)
             if record and record["ranks"][0] != rank and record["ranks"][1] == world:
                 records[str(record["ranks"][0])] = record_of(record)
     return records
@@ -69,6 +115,15 @@ def posted_records(posted: RankRecords, rank: int, world: int, steps: int) -> di
 
 def with_peers(stored: State, states: list[State | None]) -> State:
     """A stored state with the records of all ranks' `states`, which a framework has kept."""
+    if not stored.get("midway") and stored.get("earlier"):
+        ended = [dict(one["earlier"]) for one in states if one and one.get("earlier")]
+        records = {str(one["rank"]): record_of(one) for one in ended}
+        earlier = dict(stored["earlier"])
+        if len(records) == earlier["world"]:
+            del records[str(earlier["rank"])]
+            peers = {"steps": earlier["delivered"], "drop_last": False, "origin": None}
+            earlier |= {"peers": peers | {"records": records}, "earlier": None, "kept": 0}
+        return stored | {"earlier": as_pairs(earlier), "ranks": {}}
     if not stored.get("midway") or not stored.get("streams"):
         return stored
     peers = dict(stored.get("peers") or {"drop_last": False, "origin": None})
@@ -82,43 +137,47 @@ def _start_of(dataset: Any, state: State, rank: int) -> dict[str, Any]:
     """A rank's record as of the moment that the state's own run began in this epoch."""
     layout, origin = layout_of(state)._replace(rank=rank), state["peers"]["origin"]
     if origin is None:
-        return {"delivered": 0, "turn": 0, "streams": [Cursor()._asdict()] * layout.workers}
+        cursors = carried_into(dataset, state["earlier"], layout)
+        streams = [one._replace(is_old=layout.is_old).stored() for one in cursors]
+        return {"delivered": 0, "turn": 0, "streams": streams}
     cursors, turn, _ = cursors_for(dataset, origin, layout)
     steps = origin["peers"]["steps"] if origin["peers"] else origin["delivered"]
     delivered = steps if origin["world"] == layout.world else 0
-    return {"delivered": delivered, "turn": turn, "streams": [one._asdict() for one in cursors]}
+    return {"delivered": delivered, "turn": turn, "streams": [one.stored() for one in cursors]}
 
 
 def _copies_of(dataset: Any, state: State, rank: int) -> tuple[list[Copy], int]:
-    peers, behind = state["peers"], 0
+    peers, behind = state["peers"], 0.0
     if rank == state["rank"]:
         record = record_of(state)
-    elif peers is None or not state["in_order"]:
+    elif peers is None or not (state["in_order"] or state.get("finished")):
         raise StokerError(
             f"the state does not say where rank {rank} stood; resume with {state['world']} ranks, "
             "each from its own state"
         )
     else:
         record = peers["records"].get(str(rank)) or _start_of(dataset, state, rank)
-        behind = peers["steps"] - record["delivered"]
+        behind = math.inf if state.get("finished") else peers["steps"] - record["delivered"]
     layout = layout_of(state)._replace(rank=rank, workers=len(record["streams"]))
-    iterators: list[Any] = []
-    for worker, cursor in enumerate(map(Cursor.of, record["streams"])):
-        iterator = None if cursor.ended else dataset._stoker_open(layout._replace(worker=worker))
-        if iterator is not None:
-            if cursor.saved:
-                iterator.load_state_dict(cursor.saved["iterator"])
-            for _ in range(cursor.batches - cursor.saved_at):
-                _pass_batch(dataset, iterator, layout.batch_size)
-        iterators.append(iterator)
+    cursors = list(map(Cursor.of, record["streams"]))
+    iterators, ended = [], [cursor.ended for cursor in cursors]
+    for worker, cursor in enumerate(cursors):
+        iterators.append(iterator := _open(dataset, state, layout._replace(worker=worker)))
+        if cursor.saved and "iterator" in cursor.saved:
+            iterator.load_state_dict(cursor.saved["iterator"])
+        for _ in range(0 if cursor.ended else cursor.batches - cursor.saved_at):
+            _pass_batch(dataset, iterator, layout.batch_size)
     turn = record["turn"]
-    while behind > 0 and any(iterator is not None for iterator in iterators):
-        if (iterator := iterators[turn]) is not None:
-            count, size = _pass_batch(dataset, iterator, layout.batch_size)
-            iterators[turn] = iterator if count == size else None
+    while behind > 0 and not all(ended):
+        if not ended[turn]:
+            count, size = _pass_batch(dataset, iterators[turn], layout.batch_size)
+            ended[turn] = count < size
             behind -= count == size or (count > 0 and not peers["drop_last"])
         turn = (turn + 1) % len(iterators)
-    return [None if one is None else one.state_dict() for one in iterators], turn
+    # A Mix's copy that has ended still has places, for the next epoch.
+    keeps = isinstance(dataset, StreamMix) and not layout.is_old
+    pairs = zip(iterators, ended, strict=True)
+    return [one.state_dict() if keeps or not is_over else None for one, is_over in pairs], turn
 
 
 def _pass_batch(dataset: Any, iterator: Any, size: int) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,16 @@ from torch.utils.data import IterableDataset
 PerSource = Sequence[Any] | Mapping[Any, Any]
 
 
-def whole_number(what: str, value: Any, least: int = 1) -> int:
+def whole_number(what: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{what} must be a whole number, {least} or more, not {value!r}")
+    if int(value) > most:
+        raise ValueError(f"{what} must be at most {most:,}, not {value!r:.40}")
     return int(value)
+
+
+def length_of(length: Any) -> int:
+    return whole_number("length", length, most=sys.maxsize)  # `len()` can return no more.
 
 
 def given_ranks(rank: Any, num_replicas: Any) -> tuple[int, int] | None:
@@ -45,7 +52,10 @@ def batch_sizes_of(names: list[Any], batch_sizes: PerSource | None) -> list[int]
     if batch_sizes is None:
         return None
     sizes = per_source(names, "batch_sizes", batch_sizes)
-    return [whole_number(f"the batch size of source {name!r}", size) for name, size in sizes]
+    return [
+        whole_number(f"the batch size of source {name!r}", size, most=1 << 31)
+        for name, size in sizes
+    ]
 
 
 def per_source(names: list[Any], argument: str, values: PerSource) -> list[tuple[Any, Any]]:
@@ -71,7 +81,7 @@ def shares_of(
     if temperature is not None:
         if weights is not None:
             raise ValueError("give Mix either weights or a temperature, not both")
-        if not (isinstance(temperature, numbers.Real) and float(temperature) > 0):
+        if not (isinstance(temperature, numbers.Real) and temperature > 0):
             raise ValueError(f"temperature must be a number above 0, not {temperature!r}")
         largest = max(sizes)
         return [(size / largest) ** (1 / temperature) for size in sizes]
@@ -81,7 +91,7 @@ def shares_of(
     for name, weight in per_source(names, "weights", weights):
         if getattr(weight, "ndim", None) == 0:
             weight = weight.item()
-        if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
+        if not isinstance(weight, numbers.Real) or weight < 0 or not weight <= sys.float_info.max:
             raise ValueError(
                 f"the weight of source {name!r} must be a finite number, 0 or more, not {weight!r}"
             )

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from stoker._sampling.arguments import PerSource, batch_sizes_of, shares_of, size_of, whole_number
+from stoker._sampling.arguments import PerSource, batch_sizes_of, length_of, shares_of, size_of
 from stoker._sampling.stream_mix import StreamMix
 from stoker._util.errors import warn
 
@@ -27,7 +27,7 @@ class Mix(Dataset[Any]):
     `with_source` makes each sample `(sample, source number)`.
 
     If a source is an `IterableDataset`, so is the result. Its epoch ends with the first source to
-    run out, or else after `length` samples, for which such sources start again.
+    run out, or else after `length` samples, and its sources too carry on where they stopped.
     """
 
     __module__ = "stoker"
@@ -55,7 +55,7 @@ class Mix(Dataset[Any]):
         self._sizes = [size_of(name, source) for name, source in named.items()]
         self._with_source = with_source
         self._batch_sizes = batch_sizes_of(self._names, batch_sizes)
-        total = sum(self._sizes) if length is None else whole_number("length", length)
+        total = sum(self._sizes) if length is None else length_of(length)
         shares = shares_of(self._names, self._sizes, weights, temperature)
         self._counts = _apportion(total, shares)
         self._starts = [0, *itertools.accumulate(self._counts)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,15 +20,19 @@ class Reader(NamedTuple):
     workers: int = 1
     epoch: int = 0
     batch_size: int = 1
+    is_old: bool = False  # It finishes the epoch of a state of version 1 or 2.
+    is_dealt: bool = False  # It reads within a shard that was dealt to one of several ranks.
 
 
 class _Announced(threading.local):
     """The reader that stoker's loader is serving. A worker sets it for all its threads."""
 
     reader: Reader | None = None
+    nested: Reader | None = None  # While a Stream's `read` runs.
 
 
 announced = _Announced()
+for_process = types.SimpleNamespace(nested=None)
 
 
 def announce_for_process(reader: Reader | None) -> None:
@@ -54,10 +59,16 @@ def ranks_of(index_sampler: Any, stream: Any = None) -> tuple[int, int]:
     return next(given, None) or rank_and_world(index_sampler)
 
 
+def nested_reader() -> Reader | None:
+    """The reader of a stream inside a Stream's `read`, which may have a loader of its own."""
+    reader, info = for_process.nested or announced.nested, get_worker_info()
+    return reader._replace(worker=info.id, workers=info.num_workers) if reader and info else reader
+
+
 def current_reader(epoch: int, ranks: tuple[int, int] | None = None) -> Reader:
     """Under another loader, `epoch` serves, and `ranks` in a worker that has no process group."""
-    if announced.reader is not None:
-        return announced.reader
+    if reader := nested_reader() or announced.reader:
+        return reader
     if (info := get_worker_info()) is None:
         return Reader(*rank_and_world(), epoch=epoch)
     return Reader(*(ranks or rank_and_world()), info.id, info.num_workers, epoch)

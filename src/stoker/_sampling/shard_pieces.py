@@ -1,11 +1,17 @@
 """The part of an epoch's shards that a reader has left, and dealing such parts out."""
 
+import bisect
+import itertools
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
 from typing import NamedTuple
 
 INDEX_BITS = 40  # A position is a shard's place in the epoch's order, above an index in that shard.
 MOST_SHARDS = 1 << 23
+GOLDEN = 0x9E3779B9  # Its multiples spread evenly over 32 bits.
+_POINTS = 1 << 32
 
 
 class Piece(NamedTuple):
@@ -16,14 +22,57 @@ class Piece(NamedTuple):
     start: int = 0
     step: int = 1  # 0 if the piece ends with `only`.
     only: tuple[int, ...] = ()
+    stop: int = 0  # Where the steps end, if before the shard does.
+    low: int = 0  # Of the steps, it has those whose multiple of GOLDEN lies between these two.
+    high: int = _POINTS
 
     @property
     def is_whole(self) -> bool:
-        return (self.start, self.step, self.only) == (0, 1, ())
+        return self[2:] == (0, 1, (), 0, 0, _POINTS)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.only and (not self.step or 0 < self.stop <= self.start)
+
+    def indices(self) -> Iterator[int]:
+        _, _, start, step, only, stop, low, high = self
+        steps: Iterable[int] = range(start, stop or 1 << INDEX_BITS, step) if step else ()
+        if high - low < _POINTS:
+            steps = (index for index in steps if low <= index * GOLDEN % _POINTS < high)
+        return itertools.chain(only, steps)
+
+    def after(self, last: int) -> "Piece":
+        """What is left once the index `last` has been read."""
+        start = last + self.step if self.step and last >= self.start else self.start
+        return self._replace(start=start, only=self.only[bisect.bisect(self.only, last) :])
 
     def part(self, number: int, parts: int) -> "Piece":
         start, step = self.start + number * self.step, self.step * parts
-        return Piece(self.place, 1, start, step, tuple(self.only[number::parts]))
+        return self._replace(start=start, step=step, only=tuple(self.only[number::parts]))
+
+
+def stretch(count: int, sizes: list[int] | None, low: Fraction, high: Fraction) -> list[Piece]:
+    """The part from `low` to `high` of `count` shards. Without their `sizes`, all count alike."""
+    if sizes is not None:
+        first, last, pieces = math.floor(low * sum(sizes)), math.floor(high * sum(sizes)), []
+        for place, size in enumerate(sizes):
+            if max(first, 0) < min(last, size):
+                pieces.append(Piece(place, start=max(first, 0), stop=last if last < size else 0))
+            first, last = first - size, last - size
+        return pieces
+    (first, head), (last, tail) = (divmod(int(x * count * _POINTS), _POINTS) for x in (low, high))
+    if first == last:
+        return [Piece(first, low=head, high=tail)] if head < tail else []
+    whole = Piece(first + bool(head), last - first - bool(head))
+    parts = (Piece(first, low=head), head), (whole, whole.shards), (Piece(last, high=tail), tail)
+    return [piece for piece, is_there in parts if is_there]
+
+
+def deal_evenly(pieces: list[Piece], number: int, parts: int) -> list[Piece]:
+    """One of `parts` shares that are equal whatever the shards' sizes, as each has some of all."""
+    single = (p._replace(place=p.place + n, shards=1) for p in pieces for n in range(p.shards))
+    shares = (piece.part((number + n) % parts, parts) for n, piece in enumerate(single))
+    return [share for share in shares if not share.is_empty]
 
 
 def deal(pieces: list[Piece], number: int, parts: int) -> list[Piece]:
@@ -38,7 +87,7 @@ def deal(pieces: list[Piece], number: int, parts: int) -> list[Piece]:
         share = single[number % total].part(
             number // total, len(range(number % total, parts, total))
         )
-        return [share] if share.step or share.only else []
+        return [] if share.is_empty else [share]
     # The first parts get more of the partial pieces, so the last get more of the whole shards.
     each, longer_from = count // parts, parts - count % parts
     first = number * each + max(0, number - longer_from)

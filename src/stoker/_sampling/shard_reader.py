@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from stoker._rng.seeds import mix
+from stoker._sampling.buffer_edits import SlotLog
 from stoker._sampling.reader import Reader
-from stoker._sampling.shard_pieces import INDEX_BITS, Piece, deal, with_positions
+from stoker._sampling.shard_pieces import INDEX_BITS, Piece, deal, deal_evenly, with_positions
 from stoker._util.errors import StokerError
 
 PLACE = "_stoker_place"  # An attribute of an error: a phrase and a key for the failed sample.
@@ -47,10 +48,12 @@ class ShardReader:
 
     survives_errors = True
 
-    def __init__(self, stream: Any, reader: Reader, lap: int) -> None:
-        self._stream = stream
+    def __init__(
+        self, stream: Any, reader: Reader, lap: int, pieces: list[Piece] | None = None
+    ) -> None:
+        self._stream, self._reader = stream, reader
         self._capacity = max(1, stream.shuffle_buffer)
-        pieces = _share([Piece(0, len(stream.shards))], reader)
+        pieces = _share([Piece(0, len(stream.shards))], reader) if pieces is None else pieces
         self._load(reader.epoch, _salt(mix(stream.seed, lap), reader), 0, pieces, b"")
 
     def _load(self, epoch: int, salt: int, drawn: int, pieces: list[Piece], buffer: bytes) -> None:
@@ -61,6 +64,7 @@ class ShardReader:
         self._last = -1  # The latest index that was read of the first piece.
         self._items: Iterator[tuple[int, Any]] | None = None
         self._draws: list[float] = []
+        self._log = SlotLog()
 
     def __iter__(self) -> "ShardReader":
         return self
@@ -73,6 +77,8 @@ class ShardReader:
         if self._capacity > 1:
             at = int((self._draws or self._draw()).pop() * len(samples))
             self._drawn += 1
+            if (slots := self._log.slots) is not None:
+                slots.append(at)
         sample = samples[at]
         if (item := next(items, None)) is not None:
             positions[at], samples[at] = item
@@ -84,6 +90,8 @@ class ShardReader:
         return sample
 
     def _draw(self) -> list[float]:
+        if len(self._log.slots or ()) > self._capacity:
+            self._log.slots = None
         chunk, used = divmod(self._drawn, _DRAWS_AT_ONCE)
         draws = np.random.default_rng([self._salt, chunk]).random(_DRAWS_AT_ONCE)
         self._draws = draws[used:][::-1].tolist()
@@ -91,7 +99,7 @@ class ShardReader:
 
     def _start(self) -> Iterator[tuple[int, Any]]:
         """Fill the buffer: first with what a saved one held, each sample in its old place."""
-        saved, pieces = self._positions, list(self._pieces)
+        saved, pieces, self._log.slots = self._positions, list(self._pieces), None
         self._pieces = deque(with_positions(saved, pieces))
         items = self._items = self._read()
         found = dict(itertools.islice(items, len(saved)))
@@ -110,14 +118,14 @@ class ShardReader:
         return items
 
     def _read(self) -> Iterator[tuple[int, Any]]:
-        select, pieces = self._stream._opener(self._epoch), self._pieces
+        select = self._stream._opener(self._reader._replace(epoch=self._epoch))
+        pieces = self._pieces
         while pieces:
             if (piece := pieces[0]).shards > 1:
                 pieces[0] = Piece(piece.place + 1, piece.shards - 1)
                 pieces.appendleft(piece := Piece(piece.place))
-            tail = itertools.count(piece.start, piece.step) if piece.step else ()
             base = piece.place << INDEX_BITS
-            for self._last, sample in select(piece.place, itertools.chain(piece.only, tail)):
+            for self._last, sample in select(piece.place, piece.indices()):
                 yield base | self._last, sample
             pieces.popleft()
             self._last = -1
@@ -125,39 +133,42 @@ class ShardReader:
     def state_dict(self) -> dict[str, Any]:
         pieces = list(self._pieces)
         if self._last >= 0:
-            place, _, start, step, only = pieces[0]
-            only = tuple(index for index in only if index > self._last)
-            start = max(start, self._last + step) if step and self._last >= start else start
-            pieces[:1] = [Piece(place, 1, start, step, only)] if step or only else []
-        return _state(self._epoch, self._salt, self._drawn, pieces, self._positions.tobytes())
+            rest = pieces[0].after(self._last)
+            pieces[:1] = [] if rest.is_empty else [rest]
+        return _state(
+            self._epoch, self._salt, self._drawn, pieces, self._log.saved(self._positions)
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._load(state["epoch"], state["salt"], state["drawn"], _pieces(state), state["buffer"])
 
     @staticmethod
-    def deal_again(states: list[dict[str, Any]], reader: Reader) -> dict[str, Any]:
+    def deal_again(
+        states: list[dict[str, Any]], reader: Reader, evenly: bool = False
+    ) -> dict[str, Any]:
         left = [
             piece
             for state in states
             for piece in with_positions(array.array("q", state["buffer"]), _pieces(state))
         ]
         salt = _salt(mix(states[0]["salt"], states[0]["drawn"]), reader)
-        state = _state(states[0]["epoch"], salt, 0, _share(left, reader), b"")
+        state = _state(states[0]["epoch"], salt, 0, _share(left, reader, evenly), b"")
         return state | {"is_spent": not left}
 
 
-def _share(pieces: list[Piece], reader: Reader) -> list[Piece]:
-    return deal(deal(pieces, reader.rank, reader.world), reader.worker, reader.workers)
+def _share(pieces: list[Piece], reader: Reader, evenly: bool = False) -> list[Piece]:
+    split = deal_evenly if evenly else deal
+    return split(split(pieces, reader.rank, reader.world), reader.worker, reader.workers)
 
 
 def _salt(seed: int, reader: Reader) -> int:
     return mix(mix(mix(seed, reader.epoch), reader.rank), reader.worker) >> 1
 
 
-def _state(epoch: int, salt: int, drawn: int, pieces: list[Piece], buffer: bytes) -> dict[str, Any]:
+def _state(epoch: int, salt: int, drawn: int, pieces: list[Piece], buffer: Any) -> dict[str, Any]:
     state = {"epoch": epoch, "salt": salt, "drawn": drawn, "buffer": buffer}
     return state | {"pieces": list(map(tuple, pieces)), "is_spent": not (pieces or buffer)}
 
 
 def _pieces(state: dict[str, Any]) -> list[Piece]:
-    return [Piece(*numbers, tuple(only)) for *numbers, only in state["pieces"]]  # type: ignore[call-arg]
+    return [Piece(*row)._replace(only=tuple(row[4])) for row in state["pieces"]]

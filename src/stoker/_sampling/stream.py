@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -10,12 +11,14 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from stoker._sampling.arguments import given_ranks, whole_number
-from stoker._sampling.reader import Reader, announced, current_reader
+from stoker._sampling.reader import Reader, announced, current_reader, nested_reader
 from stoker._sampling.samplers import rank_and_world
 from stoker._sampling.shard_pieces import MOST_SHARDS
 from stoker._sampling.shard_reader import Failed, ShardReader
+from stoker._sampling.whole_shards import alone
 
 _MOST_FAILURES_IN_A_ROW = 100  # A shard that only ever raises must still come to an end.
+Opener = Callable[[int, Iterator[int]], Iterator[tuple[int, Any]]]
 
 
 class SplitStream(IterableDataset[Any]):
@@ -33,10 +36,11 @@ class SplitStream(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         reader = current_reader(self._passes, self._ranks)
-        if announced.reader is None:
+        if announced.reader is None and nested_reader() is None:
             self._passes += 1
-        if self._stoker_given_ranks is not None:
-            reader = Reader(*self._stoker_given_ranks, *reader[2:])
+        if self._stoker_given_ranks is not None and not reader.is_dealt:
+            rank, world = self._stoker_given_ranks
+            reader = reader._replace(rank=rank, world=world)
         return self._stoker_open(reader)
 
     def _epoch_for(self, reader: Reader) -> int:
@@ -94,7 +98,9 @@ class Stream(SplitStream):
         if not 0 < len(self.shards) <= MOST_SHARDS:
             raise ValueError(f"a Stream needs from 1 to {MOST_SHARDS:,} shards")
         self.read = read
-        self.shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer, least=0)
+        self.shuffle_buffer = whole_number(
+            "shuffle_buffer", shuffle_buffer, least=0, most=sys.maxsize
+        )
         self.seed = whole_number("seed", seed, least=0)
         self._stoker_given_ranks = given_ranks(rank, num_replicas)
 
@@ -112,14 +118,23 @@ class Stream(SplitStream):
             f"shuffle_buffer={self.shuffle_buffer} and seed={self.seed}"
         )
 
-    def _opener(self, epoch: int) -> Callable[[int, Iterator[int]], Iterator[tuple[int, Any]]]:
-        """A function from a place in the epoch and rising indices, to each index and its sample."""
+    def _order(self, epoch: int) -> Any:
         count, rng = len(self.shards), np.random.default_rng([self.seed, epoch])
-        order: Any = rng.permutation(count) if self.shuffle_buffer else range(count)
-        return lambda place, wanted: self._select(self.shards[order[place]], wanted)
+        return rng.permutation(count) if self.shuffle_buffer else range(count)
+
+    def _opener(self, reader: Reader) -> Opener:
+        """A function from a place in the epoch and rising indices, to each index and its sample."""
+        order = self._order(reader.epoch)
+
+        def select(place: int, wanted: Iterator[int]) -> Iterator[tuple[int, Any]]:
+            pairs = self._select(self.shards[order[place]], wanted)
+            return pairs if reader.is_old else alone(pairs, reader)
+
+        return select
 
     def _select(self, shard: Any, wanted: Iterator[int]) -> Iterator[tuple[int, Any]]:
-        target = next(wanted)
+        if (target := next(wanted, -1)) < 0:
+            return
         for index, sample in enumerate(self._samples(shard)):
             if index == target:
                 yield index, sample
@@ -163,9 +178,9 @@ class IndexedStream(Stream):
     def _stoker_mark(self) -> str:
         return f"{len(self.dataset)} samples"
 
-    def _opener(self, epoch: int) -> Callable[[int, Iterator[int]], Iterator[tuple[int, Any]]]:
+    def _opener(self, reader: Reader) -> Opener:
         order = np.arange(len(self.dataset), dtype=np.min_scalar_type(len(self.dataset)))
-        np.random.default_rng([self.seed, epoch]).shuffle(order)
+        np.random.default_rng([self.seed, reader.epoch]).shuffle(order)
 
         def select(place: int, wanted: Iterator[int]) -> Iterator[tuple[int, Any]]:
             for index in itertools.takewhile(len(order).__gt__, wanted):

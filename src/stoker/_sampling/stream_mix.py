@@ -1,8 +1,8 @@
-"""What `Mix` returns if any source is a stream, and one reader's pass over it."""
+"""What `Mix` returns if any source is a stream."""
 
 import contextlib
 import math
-import time
+import operator
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,12 +11,11 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from stoker._rng.seeds import mix
-from stoker._sampling.arguments import PerSource, batch_sizes_of, shares_of, size_of, whole_number
-from stoker._sampling.foreign_reader import ForeignReader
+from stoker._sampling.arguments import PerSource, batch_sizes_of, length_of, shares_of, size_of
+from stoker._sampling.mix_reader import MixReader
+from stoker._sampling.old_mix_reader import OldMixReader
 from stoker._sampling.reader import Reader, given_ranks_of, ranks_of
-from stoker._sampling.shard_reader import PLACE
 from stoker._sampling.stream import IndexedStream, SplitStream, Stream
-from stoker._util.errors import warn
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # Its multiples spread evenly over any stretch.
 _PICKS_AT_ONCE = 1024
@@ -47,7 +46,7 @@ class StreamMix(SplitStream):
         sizes = [1] * len(sizes) if 0 in sizes else sizes
         self._shares = list(shares_of(self._names, sizes, weights, temperature))
         self._batch_sizes = batch_sizes_of(self._names, batch_sizes)
-        self._length = None if length is None else whole_number("length", length)
+        self._length = None if length is None else length_of(length)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch's order, here and in each source that has this method."""
@@ -60,7 +59,7 @@ class StreamMix(SplitStream):
         """This rank's samples in an epoch."""
         if self._length is None:
             raise TypeError("a Mix of streams has no len() unless it is given a length")
-        return math.ceil(self._length / ranks_of(None, self)[1])
+        return -(-self._length // ranks_of(None, self)[1])
 
     def __bool__(self) -> bool:
         return True
@@ -70,13 +69,38 @@ class StreamMix(SplitStream):
         sizes, count = np.array(self._batch_sizes), 0
         for worker in range(workers):
             left = self._quota(len(self), Reader(worker=worker, workers=workers))
-            picks = self._picks(worker, 0, ())
+            jump, taken = self._jump(worker, left)
+            picks, count, left = self._picks(worker, jump, ()), count + jump, left - taken
             while left > 0:
                 ends = np.cumsum(sizes[next(picks)])
                 count += int((ends <= left).sum())
-                count += ends[-1] > left and left not in ends and not drop_last
+                count += bool(ends[-1] > left and left not in ends and not drop_last)
                 left -= int(ends[-1])
-        return int(count)
+        return count
+
+    def _jump(self, worker: int, samples: int) -> tuple[int, int]:
+        """A number of batches that have nearly so many `samples`, and how many they do have."""
+        live, bounds = self._bounds(())
+        sizes = [(self._batch_sizes or [])[source] for source in live]
+        mean = float(np.diff(bounds, prepend=0, append=1) @ sizes)
+        steps, back, start = int(samples / mean), _PICKS_AT_ONCE // 2, mix(0, worker)
+        if steps < _PICKS_AT_ONCE * 8 * len(live):
+            return 0, 0
+        # The least point that is not below each bound, once it is rounded to a float.
+        edges = [_least_that_rounds_to(bound * 2.0**64) for bound in bounds.tolist()]
+        while (steps := steps - back) > 0:
+            floors = [
+                _sum_of_floors(steps, int(_GOLDEN), start - edge, 1 << 64)
+                for edge in (0, *edges, 1 << 64)
+            ]
+            counts = map(operator.sub, floors, floors[1:])
+            if (taken := sum(map(operator.mul, counts, sizes))) <= samples:
+                return steps, taken
+            back *= 2
+        return 0, 0
+
+    def _quota_of(self, reader: Reader) -> int | None:
+        return self._length and self._quota(-(-self._length // reader.world), reader)
 
     def _quota(self, samples: int, reader: Reader) -> int:
         """A worker's part of its rank's samples, in whole batches up to the last."""
@@ -85,39 +109,34 @@ class StreamMix(SplitStream):
         own = len(range(reader.worker, batches, reader.workers)) * size
         return own + rest * (batches % reader.workers == reader.worker)
 
-    def _picks(self, worker: int, start: int, gone: Sequence[int]) -> Iterator[np.ndarray]:
-        """The source of each sample, or of each batch under `batch_sizes`. All ranks agree."""
-        shares = np.array(self._shares, np.float64) / (self._batch_sizes or 1)
+    def _bounds(self, gone: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The sources that are picked, and the points between 0 and 1 that part their shares."""
+        shares = self._scaled_shares() / (self._batch_sizes or 1)
         shares[list(gone)] = 0
         live = np.flatnonzero(shares)
-        bounds = np.cumsum(shares[live])[:-1] / shares.sum()
+        return live, np.cumsum(shares[live])[:-1] / shares.sum()
+
+    def _scaled_shares(self) -> np.ndarray:
+        """By a power of two, which is exact, so that their sum cannot overflow."""
+        return np.ldexp(np.array(self._shares, np.float64), -math.frexp(max(self._shares))[1])
+
+    def _picks(self, worker: int, start: int, gone: Sequence[int]) -> Iterator[np.ndarray]:
+        """The source of each sample, or of each batch under `batch_sizes`. All ranks agree."""
+        live, bounds = self._bounds(gone)
         while True:
             steps = np.arange(start, start := start + _PICKS_AT_ONCE, dtype=np.uint64)
             points = (steps * _GOLDEN + np.uint64(mix(0, worker))) / 2.0**64
             yield live[np.searchsorted(bounds, points, "right")]
 
-    def _stoker_open(self, reader: Reader) -> "MixReader":
-        return MixReader(self, reader._replace(epoch=self._epoch_for(reader)))
+    def _stoker_open(self, reader: Reader) -> MixReader:
+        kind = OldMixReader if reader.is_old else MixReader
+        return kind(self, reader._replace(epoch=self._epoch_for(reader)))
 
     def _stoker_can_deal_again(self) -> bool:
         return all(isinstance(source, Stream) for source in self._stoker_sources)
 
     def _stoker_deal_again(self, states: list[dict[str, Any]], reader: Reader) -> dict[str, Any]:
-        left = None if self._length is None else sum(state["left"] for state in states)
-        sources = [
-            source._stoker_deal_again([state["sources"][number] for state in states], reader)
-            for number, source in enumerate(self._stoker_sources)
-        ]
-        laps = [max(each) for each in zip(*(state["laps"] for state in states), strict=True)]
-        return states[0] | {
-            "left": left and self._quota(math.ceil(left / reader.world), reader),
-            "laps": laps,
-            "sources": sources,
-            "has_read": [True] * len(sources),
-            "gone": [],
-            "rows": 0,
-            "is_spent": left == 0,
-        }
+        return (OldMixReader if reader.is_old else MixReader).deal_again(self, states, reader)
 
     def _stoker_mark(self) -> str:
         marks = [
@@ -147,117 +166,20 @@ def _size_if_known(name: Any, source: Any) -> int:
     return 0
 
 
-class MixReader:
-    """An iterator that takes each sample from the source whose turn it is."""
+def _least_that_rounds_to(value: float) -> int:
+    low, high = -1, 1 << 64
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if float(middle) < value else (low, middle)
+    return high
 
-    def __init__(self, dataset: StreamMix, reader: Reader) -> None:
-        self.survives_errors = True
-        self.source = 0  # Of the latest sample.
-        self.latest: dict[int, Any] = {}  # Each source's last sample, to check a replay by.
-        self._mix, self._reader = dataset, reader
-        count = len(dataset._names)
-        self._laps, self._has_read = [0] * count, [False] * count
-        self._readers = [self._open(number) for number in range(count)]
-        self._gone: list[int] = []  # Sources that have nothing for this reader.
-        self._step = 0  # Picks made.
-        self._rows = 0  # That the latest pick has yet to give.
-        self._left: int | None = None
-        if dataset._length is not None:
-            self._left = dataset._quota(math.ceil(dataset._length / reader.world), reader)
-        self._upcoming: list[int] = []
-        self._has_failed = False
-        self._times: dict[int, tuple[int, float]] = {}
 
-    def _open(self, number: int) -> Any:
-        source = self._mix._stoker_sources[number]
-        if isinstance(source, Stream):
-            return source._stoker_open(self._reader, self._laps[number])
-        return ForeignReader(source, self._reader)
-
-    def __iter__(self) -> "MixReader":
-        return self
-
-    def batch_size(self) -> int:
-        """The samples that the next pick is for."""
-        if not self._rows:
-            if not self._upcoming:
-                picks = self._mix._picks(self._reader.worker, self._step, self._gone)
-                self._upcoming = next(picks)[::-1].tolist()
-            self.source, self._step = self._upcoming.pop(), self._step + 1
-            self._rows = self._mix._batch_sizes[self.source] if self._mix._batch_sizes else 1
-        return self._rows
-
-    def __next__(self) -> Any:
-        while self._left != 0:
-            if not self._rows:
-                self.batch_size()
-            number, started = self.source, time.perf_counter()
-            try:
-                sample = next(self._readers[number])
-            except StopIteration:
-                self._ran_out(number)
-                continue
-            except Exception as error:  # The same source is asked again, so weights still hold.
-                self._has_failed = self._has_read[number] = True
-                if not hasattr(error, PLACE):
-                    with contextlib.suppress(Exception):
-                        setattr(error, PLACE, (f"an item of source {self._name(number)}", None))
-                raise
-            count, seconds = self._times.get(number, (0, 0.0))
-            self._times[number] = count + 1, seconds + time.perf_counter() - started
-            self.latest[number], self._has_read[number], self._has_failed = sample, True, False
-            self._rows -= 1
-            self._left = self._left and self._left - 1
-            return (sample, number) if self._mix._with_source else sample
-        raise StopIteration
-
-    def _name(self, number: int) -> str:
-        return repr(self._mix._names[number])
-
-    def _ran_out(self, number: int) -> None:
-        if self._has_failed and not self._readers[number].survives_errors:
-            self.survives_errors, self._left = False, 0  # Its error is then raised, not skipped.
-        elif not self._has_read[number]:
-            self._gone.append(number)
-            self._upcoming, self._rows = [], 0
-            if len(self._gone) == np.count_nonzero(self._mix._shares):
-                self._left = 0
-            warn(
-                f"Source {self._name(number)} of the Mix has no samples for some workers, so it "
-                "gets less than its weight. Give it more shards, or use fewer workers."
-            )
-        elif self._left is None:
-            self._left = 0
-        else:
-            self._laps[number] += 1
-            self._readers[number], self._has_read[number] = self._open(number), False
-
-    def take_times(self) -> dict[int, tuple[int, float]]:
-        times, self._times = self._times, {}
-        return times
-
-    def state_dict(self) -> dict[str, Any] | None:
-        """None if some source keeps no state."""
-        sources = [reader.state_dict() for reader in self._readers]
-        if None in sources:
-            return None
-        return {
-            "epoch": self._reader.epoch,
-            "step": self._step,
-            "source": self.source,
-            "rows": self._rows,
-            "left": self._left,
-            "laps": self._laps[:],
-            "has_read": self._has_read[:],
-            "gone": self._gone[:],
-            "sources": sources,
-            "is_spent": self._left == 0,
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._reader, self._upcoming = self._reader._replace(epoch=state["epoch"]), []
-        self._step, self.source, self._rows = state["step"], state["source"], state["rows"]
-        self._left, self._laps = state["left"], list(state["laps"])
-        self._has_read, self._gone = list(state["has_read"]), list(state["gone"])
-        for reader, saved in zip(self._readers, state["sources"], strict=True):
-            reader.load_state_dict(saved)
+def _sum_of_floors(count: int, slope: int, start: int, divisor: int) -> int:
+    """The sum of `(start + n * slope) // divisor` for n below `count`, by Euclid's steps."""
+    total = 0
+    while count:
+        total += slope // divisor * (count * (count - 1) // 2) + start // divisor * count
+        slope, start = slope % divisor, start % divisor
+        count, start = divmod(slope * count + start, divisor)
+        slope, divisor = divisor, slope
+    return total

@@ -101,19 +101,23 @@ class StreamState:
         answer, self._may_be_at_end = self._may_be_at_end, False
         return answer
 
-    def take(self, iterator: Iterator[Any], ended: bool) -> dict[str, Any] | None:
+    def take(
+        self, iterator: Iterator[Any], ended: bool, is_mix: bool = False
+    ) -> dict[str, Any] | None:
+        """`is_mix`: the state is wanted even if it is rough or at the end, for the next epoch."""
         undecided = self.early and self._at_first and not (self._repeats_start or ended)
         if not self._usable or undecided or (ended and is_hugging_face(self._dataset)):
             return None
         owners = {"dataset": self._dataset}
-        if iterator is not self._dataset and not ended:
+        if iterator is not self._dataset and (is_mix or not ended):
             owners["iterator"] = iterator
         try:
             states = {n: o.state_dict() for n, o in owners.items() if is_stateful(o)}
         except Exception:  # Nobody may ever ask for the state; a replay serves if they do.
             self._usable = False
             return None
-        if "iterator" in states and states["iterator"] is None:  # A source of a Mix keeps none.
+        own = states.get("iterator", {})
+        if own is None or (type(own) is dict and own.get("is_rough") is True and not is_mix):
             return None
         if states and not ended:
             states |= {"at_iter": self.at_iter, "at_first": self._at_first}

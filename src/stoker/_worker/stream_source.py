@@ -7,15 +7,17 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from stoker._checkpoint.cursor import Cursor
+from stoker._checkpoint.cursor import ROUGH, Cursor
 from stoker._guards.repeats import digest
 from stoker._inspect.objects import attributes
 from stoker._protocol.messages import Begin, Skip, Task, WorkerSpec
 from stoker._protocol.worker_status import WorkerStatus
 from stoker._rng import generators
+from stoker._sampling import buffer_edits
+from stoker._sampling.mix_reader import MixReader
 from stoker._sampling.reader import Reader, announce_for_process, announced
-from stoker._sampling.shard_reader import PLACE
-from stoker._sampling.stream_mix import MixReader, StreamMix
+from stoker._sampling.shard_reader import PLACE, ShardReader
+from stoker._sampling.stream_mix import StreamMix
 from stoker._sampling.stream_state import StreamState
 from stoker._sampling.throttle import Throttle
 from stoker._transport.serialization import serialize
@@ -57,6 +59,7 @@ class StreamSource(BatchSource):
         self._last: Any = _NOTHING
         self._state = StreamState(self.spec.dataset)
         self._throttle = Throttle()
+        self._journal: buffer_edits.Journal | None = None  # Of the last state that was sent.
         self._opened_at = Cursor()
         self._before_batch: tuple[int, Any, int | None] = 0, _NOTHING, None
         self._last_saved = Cursor()
@@ -66,10 +69,11 @@ class StreamSource(BatchSource):
     def begin(self, begin: Begin) -> None:
         self._reset()
         cursor, self.reader = begin.cursor, begin.reader
-        announce_for_process(begin.reader)
         if begin.changes is not None:
             self._given_epoch = begin.changes.epochs.get(("dataset",), self._given_epoch)
-        self._unreported = generators.capture_globals() if begin.round and not cursor else None
+        self._unreported = None
+        if begin.round and not (cursor and (cursor.batches or cursor.generators is not None)):
+            self._unreported = generators.capture_globals()
         if cursor is not None and cursor.epoch is not None:
             self.spec.dataset.set_epoch(cursor.epoch)
         self._opened_in_epoch = self._own_epoch()
@@ -83,7 +87,10 @@ class StreamSource(BatchSource):
 
     def open(self, cursor: Cursor | None) -> None:
         """Start an epoch, or pick one up at `cursor`."""
-        cursor = self._opened_at = self._last_saved = cursor or Cursor()
+        cursor = self._opened_at = self._last_saved = Cursor(**(cursor or Cursor()).stored())
+        self.reader = self.reader and self.reader._replace(is_old=cursor.is_old)
+        if self._in_worker:
+            announce_for_process(self.reader)
         if not cursor.batches and self.reader is not None:
             self._watch = self._guards.begin_stream(self.reader)
         outer, announced.reader = announced.reader, self.reader
@@ -101,7 +108,7 @@ class StreamSource(BatchSource):
             self.ended, self._batches, self._check = True, cursor.batches, cursor.check
         elif not cursor.batches:
             with generators.borrowed({} if self._in_worker else states):
-                self._iterator = self._state.begin(saved)
+                self._take_iterator(self._state.begin(saved))
             if not self._in_worker:
                 self._at_start = self._state.at_iter
                 self._opened_at = cursor._replace(generators=self._at_start or None)
@@ -113,9 +120,16 @@ class StreamSource(BatchSource):
                     self._at_start = states
                 self._batches = cursor.saved_at
                 start = self._state.carry_on if cursor.saved_at else self._state.begin
-                self._iterator = start(saved)
+                self._take_iterator(start(saved))
                 self._replay(cursor)
             self._moved = False
+
+    def _take_iterator(self, iterator: Any) -> None:
+        self._iterator = iterator
+        if isinstance(iterator, MixReader):
+            iterator.compare_by(digest)
+            if self.spec.dataset._stoker_can_deal_again():  # stoker splits all its sources.
+                self._watch = None
 
     def _replay(self, cursor: Cursor) -> None:
         if self._batches == cursor.batches:
@@ -179,7 +193,12 @@ class StreamSource(BatchSource):
             failure = None
             count += 1
             self._items += 1
-            if self._watch and not self._watch(self._last, getattr(self._iterator, "source", 0)):
+            is_shown = self._watch and (not self._is_mix or self._iterator.is_split_by_source())
+            if (
+                is_shown
+                and self._watch
+                and not self._watch(self._last, getattr(self._iterator, "source", 0))
+            ):
                 self._watch = None
             if count == size and self._in_worker:
                 self._digest_last()  # Before a collate function can change the item.
@@ -290,6 +309,9 @@ class StreamSource(BatchSource):
         try:
             return cursor._replace(saved=serialize(cursor.saved)[0])
         except Exception:  # A state that cannot travel: the stream is replayed instead.
+            self._journal = None
+            if self._is_mix and self._iterator.distrust_states():
+                return self.report()
             return cursor._replace(saved=None, saved_at=0, generators=None)
 
     def cursor(self) -> Cursor:
@@ -298,24 +320,44 @@ class StreamSource(BatchSource):
             return self._opened_at
         if not self._in_worker:
             return self._cursor_in_trainer()
-        cursor = Cursor(self._batches, self._check, ended=self.ended)
-        if not (self._throttle.allows() or self.ended):
+        cursor = Cursor(self._batches, self._check, ended=self.ended, is_old=self._opened_at.is_old)
+        # A Mix's next epoch starts from its latest state, which must not depend on timing.
+        if not (self._throttle.allows() or self.ended or self._is_mix):
             return cursor
-        saved = self._state.take(self._iterator, self.ended)
+        journal = buffer_edits.Journal(self._journal)
+        is_ours = isinstance(self._iterator, ShardReader | MixReader)
+        with buffer_edits.noted_in(journal if is_ours else None):
+            saved = self._own_state()
         self._throttle.taken()
-        if saved is None and not self.ended:
-            return cursor
+        self._journal = None if saved is None else journal
+        if saved is not None and journal.buffers:
+            saved[buffer_edits.BUFFERS] = journal.buffers
+        if (saved is None or ROUGH in saved) and not self.ended:
+            return cursor._replace(saved=saved)
         states = generators.changed(generators.capture_globals(), self.seeded)
         return cursor._replace(saved=saved, saved_at=self._batches, generators=states)
 
+    def _own_state(self) -> dict[str, Any] | None:
+        saved = self._state.take(self._iterator, self.ended, self._is_mix)
+        is_rough = saved is not None and self._is_mix and saved["iterator"]["is_rough"]
+        return {"iterator": saved["iterator"], ROUGH: True} if saved and is_rough else saved
+
     def _cursor_in_trainer(self) -> Cursor:
         cursor = Cursor(self._batches, self._digest_last(), ended=self.ended)
-        if (saved := self._state.take(self._iterator, self.ended)) is not None:
-            self._last_saved = cursor._replace(
-                saved=plain_values.copy_of(saved), saved_at=self._batches
-            )
+        cursor = cursor._replace(is_old=self._opened_at.is_old)
+        saved = plain_values.copy_of(self._own_state())
+        if saved is not None and ROUGH not in saved:
+            self._last_saved = cursor._replace(saved=saved, saved_at=self._batches)
             return self._last_saved
-        return cursor if self.ended else cursor._replace(generators=self._to_replay_from())
+        if self.ended:
+            return cursor._replace(places=saved)
+        return self._replayed(cursor._replace(places=saved))
+
+    def _replayed(self, cursor: Cursor) -> Cursor:
+        """A Mix is replayed from the places that its epoch began with."""
+        start = self._opened_at if self._is_mix else Cursor()
+        states = self._to_replay_from()
+        return cursor._replace(saved=start.saved, saved_at=start.saved_at, generators=states)
 
     def _to_replay_from(self) -> generators.States:
         if self._opened_at.batches:
@@ -337,4 +379,4 @@ class StreamSource(BatchSource):
         known = self._last_saved if self._last_saved.batches <= batches else self._opened_at
         check = check if last is _NOTHING or self._checks_sources() else digest(last)
         states = known.generators if known.saved_at else self._to_replay_from()
-        return Cursor(batches, check, known.saved, known.saved_at, states)
+        return Cursor(batches, check, known.saved, known.saved_at, states, is_old=known.is_old)
