@@ -1,7 +1,9 @@
 """How a Mix of streams splits each source among its readers, and carries it on over epochs."""
 
 import itertools
+import os
 import random
+import signal
 import threading
 from collections import Counter
 
@@ -12,6 +14,7 @@ from stream_kit import everything, joined, on_ranks, read, saved, step, stream
 from torch.utils.data import IterableDataset, get_worker_info
 
 import stoker
+from stoker._checkpoint import stream_deal
 from stoker._sampling import shard_sizes
 
 BOOKS = range(50000, 50020)
@@ -208,6 +211,41 @@ def test_places_that_no_rank_has_told_are_not_made_up():
     (other := make(1)).load_state_dict(loader.state_dict())
     with pytest.raises(stoker.StokerError, match="does not say where rank 1 stood"):
         list(other)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_framework_that_keeps_all_ranks_states_can_supply_them(steps):
+    def make(**ranks):
+        return stoker.DataLoader(with_books(stream([100, 200], **ranks), 12), 2)
+
+    seen, states = [], []
+    for rank in range(2):
+        loader = make(rank=rank, num_replicas=2)
+        for end in [None] * 12 + [steps] * steps:
+            seen += web(flat(itertools.islice(batches := iter(loader), end)))
+        states.append(saved(loader.state_dict()))
+        del batches
+    (loader := make()).load_state_dict(stream_deal.with_peers(states[0], states))
+    while len(seen) < 300:
+        seen += web(flat(loader))
+    assert len(set(seen[:295])) == 295
+
+
+@pytest.mark.parametrize("kind", [Plain, Saving])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_worker_that_is_killed_in_a_later_epoch_changes_nothing(load, reports, kind, persistent):
+    def epochs(kills):
+        torch.manual_seed(0)
+        loader, seen = load(with_books(kind(), 120), persistent_workers=persistent), []
+        for epoch in range(3):
+            for number, batch in enumerate(batches := iter(loader)):
+                seen += batch.tolist()
+                if kills and epoch and number == 5:
+                    os.kill(batches._workers[0].pid, signal.SIGKILL)
+        assert bool(loader.stats().restarts) == kills
+        return seen
+
+    assert epochs(True) == epochs(False)
 
 
 def test_a_failure_while_counting_is_left_to_the_real_reading(load, reports):

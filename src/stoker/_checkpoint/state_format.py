@@ -17,7 +17,8 @@ from stoker._util.errors import StokerError
 
 VERSION = 3
 State = dict[str, Any]
-_VARYING = "generators", "seeds", "globals", "peers", "earlier"
+_VARYING = "generators", "seeds", "globals", "peers"
+_AMONG_PEERS = {"earlier": None, "is_old": False}  # Not keys, since version 2 lacks them.
 _VARYING_IN_ORDER = "snapshot", "at_iter", "at_pull", "cut"
 _BETWEEN_EPOCHS = "snapshot", "cut"
 _RANKS_TO_GROW_TO = 64
@@ -40,6 +41,8 @@ def _is_pair(value: Any) -> bool:
 
 def write_loader(state: State) -> State:
     stored = plain_values.encode(state)
+    if added := {name: value for name in _AMONG_PEERS if (value := stored.pop(name))}:
+        stored["peers"] = (stored["peers"] or {}) | added
     stored |= {name: as_pairs(stored[name]) for name in _VARYING}
     stored["streams"] = tuple(stored["streams"])
     if (order := stored["order"]) is not None:
@@ -52,10 +55,13 @@ def read_loader(stored: Any, kind: str, fields: tuple[str, ...]) -> State:
     """The inverse of `write_loader`. It is still to be checked."""
     version = stored.get("version") if isinstance(stored, Mapping) else None
     added: State = {"peers": None}
-    added |= {"earlier": None, "is_old": True} if version in (1, 2) else {}
+    added |= _AMONG_PEERS | {"is_old": version in (1, 2)}
     added |= {"globals": ()} if version == 1 else {}
     state = read({**added, **stored} if isinstance(stored, Mapping) else stored, kind, fields)
     state |= {name: from_pairs(state[name]) for name in _VARYING}
+    if isinstance(peers := state["peers"], dict) and peers.keys() & _AMONG_PEERS:
+        state |= {name: peers.pop(name) for name in peers.keys() & _AMONG_PEERS}
+        state["peers"] = peers or None
     if isinstance(state["streams"], tuple):
         state["streams"] = list(state["streams"])
     if isinstance(order := state["order"], dict):

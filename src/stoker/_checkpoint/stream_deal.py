@@ -115,22 +115,24 @@ def posted_records(
 
 def with_peers(stored: State, states: list[State | None]) -> State:
     """A stored state with the records of all ranks' `states`, which a framework has kept."""
-    if not stored.get("midway") and stored.get("earlier"):
-        ended = [dict(one["earlier"]) for one in states if one and one.get("earlier")]
-        records = {str(one["rank"]): record_of(one) for one in ended}
-        earlier = dict(stored["earlier"])
+    if not stored.get("midway") and (earlier := _earlier_in(stored)):
+        records = {str(one["rank"]): record_of(one) for one in map(_earlier_in, states) if one}
         if len(records) == earlier["world"]:
             del records[str(earlier["rank"])]
-            peers = {"steps": earlier["delivered"], "drop_last": False, "origin": None}
-            earlier |= {"peers": peers | {"records": records}, "earlier": None, "kept": 0}
-        return stored | {"earlier": as_pairs(earlier), "ranks": {}}
+            told = {"steps": earlier["delivered"], "drop_last": False, "origin": None}
+            earlier = earlier | {"peers": told | {"records": records}, "earlier": None, "kept": 0}
+        return stored | {"peers": as_pairs({"earlier": earlier}), "ranks": {}}
     if not stored.get("midway") or not stored.get("streams"):
         return stored
-    peers = dict(stored.get("peers") or {"drop_last": False, "origin": None})
+    peers = {"drop_last": False, "origin": None} | dict(stored.get("peers") or ())
     known = [one for one in states if one and one["midway"]]
     peers["records"] = {str(one["rank"]): record_of(one) for one in known}
     peers["steps"] = stored["delivered"]
     return stored | {"peers": as_pairs(peers), "ranks": {}}
+
+
+def _earlier_in(stored: State | None) -> Any:
+    return dict(stored.get("peers") or ()).get("earlier") if stored else None
 
 
 def _start_of(dataset: Any, state: State, rank: int) -> dict[str, Any]:

@@ -24,17 +24,21 @@ def alone(pairs: Iterator[tuple[int, Any]], reader: Reader) -> Iterator[tuple[in
     info = get_worker_info()
     only = info and make_worker_info(0, 1, info.seed, info.dataset)
     scope: Any = announced if info is None else for_process  # `read` may start threads.
-    while True:
-        outer, scope.nested = scope.nested, nested
-        publish_worker_info(only)
-        try:
-            pair = next(pairs, None)
-        finally:
+    outer, scope.nested, is_inside = scope.nested, nested, True
+    publish_worker_info(only)
+    try:
+        for pair in pairs:  # This runs for every sample, so it is spelled out.
+            scope.nested, is_inside = outer, False
+            if info is not None:
+                publish_worker_info(info)
+            yield pair
+            is_inside, scope.nested = True, nested
+            if info is not None:
+                publish_worker_info(only)
+    finally:
+        if is_inside:
             scope.nested = outer
             publish_worker_info(info)
-        if pair is None:
-            return
-        yield pair
 
 
 @functools.cache
