@@ -162,6 +162,6 @@ class Meeting(Numbers):
 
 @pytest.mark.parametrize("batch_size", [1, 2])
 def test_batches_of_a_few_large_samples_keep_all_workers_busy(load, tally, batch_size):
-    loader = load(Meeting(tally), num_workers=6, batch_size=batch_size)
+    loader = load(Meeting(tally), num_workers=6, batch_size=batch_size, stateless=True)
     assert [row for batch in loader for row in rows([batch[:, ::512]])] == list(range(24))
     assert sorted(tally.numbers()) == list(range(24))

@@ -25,7 +25,6 @@ from loader_kit import (
     everywhere,
     first_time,
     flat,
-    pid,
     printed,
     under,
     worker_id,
@@ -123,19 +122,20 @@ def test_deaths_out_of_order_lose_nothing(load, tmp_path):
 
 @everywhere
 def test_all_workers_killed_while_idle_between_epochs(load):
-    loader = load(Calls(pid), persistent_workers=True)
-    workers = set(flat(loader))
+    loader = load(range(32), collate_fn=torch.tensor, persistent_workers=True)
+    list(batches := iter(loader))
+    workers = {worker.pid for worker in batches._workers}
     for worker in workers:
         os.kill(worker, signal.SIGKILL)
     assert all_end(workers)
-    replacements = flat(loader)
-    assert len(replacements) == 32 and not workers & set(replacements)
+    assert flat(loader) == list(range(32))
+    assert loader.stats().restarts == 2
 
 
 def test_a_worker_killed_with_batches_waiting_for_the_trainer(load):
-    batches = iter(load(Calls(lambda i: (torch.full((50_000,), i), pid()), 200)))
+    batches = iter(load(Calls(lambda i: (torch.full((50_000,), i), i), 200)))
     first = next(batches)
-    os.kill(int(first[1][0]), signal.SIGKILL)
+    os.kill(batches._workers[0].pid, signal.SIGKILL)
     assert flat(b[0][:, -1] for b in itertools.chain([first], batches)) == list(range(200))
 
 

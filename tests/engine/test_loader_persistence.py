@@ -1,12 +1,20 @@
 """What persistent workers see of changes to the dataset in the training process."""
 
+import argparse
+import dataclasses
+import functools
 import random
+import sqlite3
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from loader_kit import Numbers, flat, printed, under
+from loader_kit import Calls, Numbers, assert_same, flat, printed, under
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
+
+import stoker
+from stoker._guards import dataset_changes
 
 PERSISTENT = {"persistent_workers": True}
 
@@ -198,10 +206,10 @@ def test_a_resume_is_in_the_epoch_that_the_workers_were_in(load, kind):
         (lambda dataset: dataset.names.append("b"), "dataset.names"),
     ],
 )
-def test_a_change_that_workers_cannot_see_is_named(load, reports, change, name):
+def test_with_repairs_off_a_change_is_only_named(load, reports, change, name):
     dataset = type("Sized", (Numbers,), {"size": (1, 1)})(8)
     vars(dataset).update(width=1, steps=[Scale()], weights=torch.ones(3), names=["a"])
-    list(loader := load(dataset, **PERSISTENT))
+    list(loader := load(dataset, repair=False, **PERSISTENT))
     list(loader)
     assert not reports.said()
     change(dataset)
@@ -209,10 +217,11 @@ def test_a_change_that_workers_cannot_see_is_named(load, reports, change, name):
     assert reports.one_warning("has changed").startswith(name + " ")
 
 
-def test_a_change_in_shared_memory_or_to_a_private_cache_is_no_fault(load):
+@pytest.mark.parametrize("repair", [True, False])
+def test_a_change_in_shared_memory_or_to_a_private_cache_is_no_fault(load, repair):
     dataset = Numbers(8)
     dataset.weights, dataset._cache = torch.ones(3).share_memory_(), {}
-    list(loader := load(dataset, **PERSISTENT))
+    list(loader := load(dataset, repair=repair, **PERSISTENT))
     dataset.weights += 1
     dataset._cache[0] = "loaded"
     assert len(list(loader)) == 2
@@ -228,3 +237,142 @@ def test_an_error_in_a_workers_set_epoch_reaches_the_loop(load):
     with pytest.raises(ZeroDivisionError) as caught:
         list(loader)
     assert "raised by set_epoch" in printed(caught.value)
+
+
+@dataclasses.dataclass
+class Row:
+    label: int = 0
+
+
+def captured():
+    offset = 0
+
+    def add(value):
+        return value + offset
+
+    def change():
+        nonlocal offset
+        offset += 1
+
+    add.change = change
+    return add
+
+
+class Settings(Numbers):
+    """Each sample is the sum of values that are held in many ways."""
+
+    bias = 0
+
+    def __init__(self):
+        super().__init__(8)
+        self.scale, self._private, self.args = 0, [0], argparse.Namespace(size=0)
+        self.labels, self.pairs = [0] * 5000, [("name", 0)] * 5000
+        self.named, self.rows = dict.fromkeys(range(5000), 0), [Row() for _ in range(200)]
+        self.array, self.tensor = np.zeros((100, 9000), int), torch.zeros(5000)
+        self.frame, self.chosen = pd.DataFrame({"y": [0] * 5000}), set(range(100))
+        self.steps, self.closure = [Scale()], captured()
+        self.transform, self.bound = abs, functools.partial(round, ndigits=0)
+
+    def __getitem__(self, index):
+        values = self.scale, self.bias, self._private[0], self.args.size, self.labels[1237]
+        values += self.pairs[1237][1], self.named[1237], self.rows[123].label, self.array[77, 1237]
+        values += self.tensor[1237], self.frame.y[1237], sum(self.chosen), self.steps[0].factor
+        values += self.closure(0), self.transform(-1), self.bound(0.4), hasattr(self, "added")
+        return sum(map(float, values))
+
+
+# Each changes `data`, and is followed by whether the same workers can be given the change.
+CHANGES = {
+    "data.scale = 1": True,
+    "type(data).bias += 1": True,
+    "data._private[0] = 1": True,
+    "data.args.size = 1": True,
+    "data.labels[1237] = 1": True,
+    "data.pairs[1237] = 'name', 1": True,
+    "data.named[1237] = 1": True,
+    "data.tensor[1237] = 1": True,
+    "data.frame.loc[1237, 'y'] = 1": True,
+    "data.chosen ^= {5, 500}": True,
+    "data.steps[0].factor = 2": True,
+    "data.closure.change()": True,
+    "data.added = 1": True,
+    "data.array[77, 1237] = 1": False,
+    "data.rows[123].label = 1": False,
+    "data.transform = round": False,
+    "data.bound.keywords['ndigits'] = 1": False,
+    "del data.added": False,
+    "data.scale = 2": True,
+}
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_every_kind_of_change_reaches_the_workers(load, monkeypatch, zipped):
+    monkeypatch.setattr(dataset_changes, "_LEAST_SECONDS", 60)  # As if the epochs were long.
+
+    def epoch():
+        batches = iter(steps)
+        values = flat(step[0] for step in batches) if zipped else flat(batches)
+        member = batches._members[0] if zipped else batches
+        return values, [worker.pid for worker in member._workers]
+
+    data = Settings()
+    loader = load(Subset(data, range(8)), **PERSISTENT)
+    steps = stoker.Zip([loader]) if zipped else loader
+    before, workers = epoch()
+    for change, keeps_workers in CHANGES.items():
+        exec(change, {"data": data})
+        values, now = epoch()
+        assert values == [data[0]] * 8 != before, change
+        assert (now == workers) == keeps_workers, change
+        assert epoch() == (values, now), change
+        before, workers = values, now
+
+
+@under("fork", "spawn")
+def test_new_workers_draw_anew_and_leave_the_order_as_on_torchs_loader(load):
+    def epochs(make):
+        torch.manual_seed(0)
+        loader = make(dataset, batch_size=4, shuffle=True, num_workers=2, **PERSISTENT)
+        for _ in range(3):
+            dataset.function = lambda index: (index, torch.initial_seed(), random.random())
+            yield [torch.cat(column) for column in zip(*loader, strict=True)]
+
+    dataset = Calls(None)
+    ours, theirs = list(epochs(load)), list(epochs(torch.utils.data.DataLoader))
+    assert_same([one[0] for one in ours], [one[0] for one in theirs])
+    assert [len(torch.cat([one[at] for one in ours]).unique()) for at in (1, 2)] == [6, 96]
+
+
+class Reader(Numbers):
+    """It opens its file when it is first read, and reads on from where it was."""
+
+    place, file, scale = 0, None, 1
+
+    def __getitem__(self, index):
+        self.file = self.file or sqlite3.connect(":memory:")
+        self.place += 1
+        return self.place * self.scale
+
+
+def test_workers_keep_their_own_state_through_a_change_and_a_look_at_a_sample(load, reports):
+    loader = load(dataset := Reader(2), num_workers=1, **PERSISTENT)
+    dataset.place = 0
+    assert flat(loader) == [1, 2]
+    dataset.scale = 10
+    assert flat(loader) == [30, 40] and not reports.said()
+    dataset[0]
+    assert flat(loader) == [50, 60]
+    reports.one_warning("dataset.place has changed")
+
+
+@pytest.mark.parametrize("options", [{"repair": False}, {"seeding": "worker"}], ids=str)
+def test_with_repairs_off_only_stokers_own_streams_get_the_epoch(load, reports, options):
+    loader = load(Epochs(8), **options, **PERSISTENT)
+    list(loader)
+    loader.dataset.set_epoch(1)
+    assert flat(loader) == [0] * 8
+    reports.one_warning("dataset.epoch has changed")
+    stream = stoker.Stream([range(32)], iter, shuffle_buffer=8)
+    first = flat(loader := load(stream, num_workers=1, **options, **PERSISTENT))
+    stream.set_epoch(0)
+    assert flat(loader) == first and len(reports.said()) == 1

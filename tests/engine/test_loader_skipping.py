@@ -245,7 +245,7 @@ def test_skips_that_read_alike_are_all_counted(load):
         def __iter__(self):
             return map(Corrupt([3]).__getitem__, range(8))
 
-    loader = load(Items(), on_error="skip")
+    loader = load(Items(), on_error="skip", repair=False)
     assert len(rows(loader)) == len(rows(loader)) == 14
     assert loader.stats().skipped == [3, 3]
     keys = ["folder/" * 30 + name for name in "abc"]

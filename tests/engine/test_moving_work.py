@@ -1,4 +1,4 @@
-"""Work moves to an idle worker, or to another count of workers, only if no batch can change."""
+"""Work moves to an idle worker, or to another count of workers, only for a stateless dataset."""
 
 import os
 import random
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from loader_kit import assert_same
-from torch.utils.data import Dataset, Subset, get_worker_info
+from torch.utils.data import Dataset, Subset, TensorDataset, get_worker_info
 
 import stoker
 from stoker._engine.auto_workers import AutoWorkers
@@ -16,7 +16,6 @@ from stoker._engine.stats import Rates
 from stoker._speedups import native
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-WHERE = os.getpid  # Under another name, so that a test can see what the loader must not.
 needs_core = pytest.mark.skipif(native.core() is None, reason="needs the native core")
 
 
@@ -42,10 +41,10 @@ class OneSlow(Draws):
 
     def __getitem__(self, index):
         time.sleep(0.15 if index % 16 == 8 else 0.008)
-        return super().__getitem__(index), torch.full((self.width,), index), WHERE()
+        return super().__getitem__(index), torch.full((self.width,), index), os.getpid()
 
 
-class OneSlowWithGenerator(OneSlow):
+class WithGenerator(Draws):
     def __init__(self):
         super().__init__()
         self.rng = np.random.default_rng(0)
@@ -66,7 +65,7 @@ def epochs(loader, count):
 @pytest.mark.parametrize("width", [1, 1_100_000], ids=["whole batches", "parts"])
 @pytest.mark.slow
 def test_an_idle_worker_takes_over_and_the_batches_stay(width):
-    (ours,) = epochs(stoker.DataLoader(OneSlow(width), 2, num_workers=2), 1)
+    (ours,) = epochs(stoker.DataLoader(OneSlow(width), 2, num_workers=2, stateless=True), 1)
     (alone,) = epochs(stoker.DataLoader(OneSlow(width), 2, num_workers=1), 1)
     assert_same([(b[:2], *rest) for b, *rest in ours], [(b[:2], *rest) for b, *rest in alone])
     pids = torch.cat([batch[2] for batch, *_ in ours])
@@ -76,15 +75,27 @@ def test_an_idle_worker_takes_over_and_the_batches_stay(width):
 @pytest.mark.parametrize(
     ("dataset", "options"),
     [
-        (OneSlowWithGenerator, {}),
-        (OneSlow, {"worker_init_fn": int}),
-        (OneSlow, {"seeding": "worker"}),
+        (OneSlow, {}),
+        (lambda: OneSlow(1_100_000), {}),
+        (OneSlow, {"stateless": True, "seeding": "worker"}),
     ],
 )
 @pytest.mark.many_cases
 def test_work_stays_where_a_sample_might_depend_on_its_worker(dataset, options):
-    pids = [batch[2][0] for batch in stoker.DataLoader(dataset(), 2, num_workers=2, **options)]
-    assert pids == pids[:2] * 16
+    pids = [
+        batch[2].tolist() for batch in stoker.DataLoader(dataset(), 2, num_workers=2, **options)
+    ]
+    assert pids == pids[:2] * 16 and pids[0][0] == pids[0][1]
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+def test_all_workers_share_the_first_batches_of_every_pass(workers):
+    options = {"num_workers": workers, "stateless": True, "worker_init_fn": int}
+    loader = stoker.DataLoader(AsksWhere(60), 6, **options)
+    for _ in range(2):
+        assert [len(batch.unique()) for batch in loader] == [workers] * workers + [1] * (
+            10 - workers
+        )
 
 
 class Wide(Draws):
@@ -112,7 +123,8 @@ class Wide(Draws):
 def test_the_rows_behind_a_slow_sample_are_taken_over(tmp_path_factory, fails, on_error):
     def load(workers, **options):
         dataset = Wide(tmp_path_factory.mktemp("rows"), fails, **options)
-        return epochs(stoker.DataLoader(dataset, 16, num_workers=workers, on_error=on_error), 1)
+        options = {"num_workers": workers, "on_error": on_error, "stateless": True}
+        return epochs(stoker.DataLoader(dataset, 16, **options), 1)
 
     assert_same(load(3), load(1, slow=()))
 
@@ -120,7 +132,7 @@ def test_the_rows_behind_a_slow_sample_are_taken_over(tmp_path_factory, fails, o
 @needs_core
 def test_of_rows_that_were_taken_over_the_first_to_fail_is_raised(tmp_path):
     with pytest.raises(ValueError, match="bad 71"):
-        list(stoker.DataLoader(Wide(tmp_path, fails=(71, 75)), 16, num_workers=3))
+        list(stoker.DataLoader(Wide(tmp_path, fails=(71, 75)), 16, num_workers=3, stateless=True))
 
 
 class Uneven(Draws):
@@ -145,7 +157,7 @@ class Uneven(Draws):
 @pytest.mark.many_cases
 def test_rows_that_move_among_dying_workers_all_arrive(tmp_path, seed):
     def summary(workers):
-        loader = stoker.DataLoader(dataset, 33, True, num_workers=workers)
+        loader = stoker.DataLoader(dataset, 33, True, num_workers=workers, stateless=True)
         (batches,) = epochs(loader, 1)
         return [(wide.aminmax(dim=1)[:], draws) for (wide, draws), *_ in batches]
 
@@ -159,10 +171,12 @@ def counts_of(loader, count=3):
     return [(list(loader), loader.stats().workers)[1] for _ in range(count)]
 
 
-@pytest.mark.parametrize("collate_fn", [None, lambda samples: (samples, torch.rand(1))])
-def test_auto_tries_no_workers_on_tiny_samples_with_the_same_batches(collate_fn):
+@pytest.mark.parametrize(
+    ("dataset", "stateless"), [(Draws(), True), (TensorDataset(torch.arange(256)), False)]
+)
+def test_auto_tries_no_workers_on_tiny_samples_with_the_same_batches(dataset, stateless):
     def make(workers):
-        return stoker.DataLoader(Draws(), 8, True, num_workers=workers, collate_fn=collate_fn)
+        return stoker.DataLoader(dataset, 8, True, num_workers=workers, stateless=stateless)
 
     assert_same(epochs(make("auto"), 6), epochs(make(1), 6))
     first, second = counts_of(make("auto"), 2)
@@ -184,14 +198,14 @@ class DrawsLate(Draws):
     ids=["torch", "numpy", "random"],
 )
 def test_auto_without_workers_seeds_a_dataset_that_seldom_draws(draw):
-    auto = stoker.DataLoader(DrawsLate(draw), 8, num_workers="auto")
+    auto = stoker.DataLoader(DrawsLate(draw), 8, num_workers="auto", stateless=True)
     assert_same(epochs(auto, 2), epochs(stoker.DataLoader(DrawsLate(draw), 8, num_workers=1), 2))
     assert auto.stats().workers == 0
 
 
 def test_auto_resumes_from_an_epoch_without_workers():
     def make():
-        return stoker.DataLoader(Draws(), 8, True, num_workers="auto")
+        return stoker.DataLoader(Draws(), 8, True, num_workers="auto", stateless=True)
 
     loader, resumed = make(), make()
     list(loader)
@@ -252,10 +266,12 @@ class Shares(Draws):
         (Subset(Scales(100_000), range(500, 756)), {}),
         (AsksWhere(), {}),
         (ReadsTheGenerator(), {}),
-        (Shares(), {"collate_fn": list}),
-        (Draws(), {"timeout": 60}),
-        (Draws(), {"on_error": "skip"}),
-        (Draws(), {"generator": torch.Generator()}),
+        (Draws(), {}),
+        (Shares(), {"stateless": True, "collate_fn": list}),
+        (WithGenerator(), {"stateless": True}),
+        (Draws(), {"stateless": True, "timeout": 60}),
+        (Draws(), {"stateless": True, "on_error": "skip"}),
+        (Draws(), {"stateless": True, "generator": torch.Generator()}),
     ],
 )
 @pytest.mark.many_cases

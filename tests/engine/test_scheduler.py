@@ -42,6 +42,7 @@ class Simulation:
             workers,
             prefetch=shape.randint(1, 4),
             splits=self.splits,
+            in_place=self.splits,
             counts_held=shape.random() < 0.5,
             adapts=self.in_order and shape.random() < 0.5,
             cores=shape.choice([None, 1, 2]),
@@ -102,8 +103,8 @@ class Simulation:
             self.policy.on_idle([w for w, queue in enumerate(self.queues) if not queue], 1)
             self.work()
             self.dispatch()
-        if self.policy.parts > 1:
-            self.policy.on_split_delivered(self.clock, scheduler.spare_bytes())
+        if self.policy.saves_memory():
+            self.policy.on_large_delivered(self.clock, scheduler.spare_bytes())
             config = self.policy.config
             assert self.policy.depth() <= config.prefetch * config.workers + config.counts_held
         scheduler.take(batch)
@@ -142,6 +143,11 @@ def test_every_sample_comes_once_in_order_and_within_budget(block):
             for number, keys in enumerate(run.batches)
         ]
         assert (delivered if run.in_order else sorted(delivered)) == expected, seed
+        assert run.splits or all(
+            worker == key // run.rows % len(run.queues)
+            for key, worker in run.loaded_by.items()
+            if run.in_order
+        ), seed
         assert not run.scheduler.pending() and not run.scheduler.tasks, seed
         # The batch that the loop waits for is always loaded, beside the one that it holds.
         assert run.most_bytes <= max(run.budget.limit, run.batch_bytes) + run.batch_bytes, seed
@@ -159,7 +165,7 @@ def test_who_loads_a_sample_never_depends_on_timing():
 
 
 def split_epoch(workers, rows, batch_bytes, batches):
-    config = PrefetchConfig(workers, 2, splits=True, counts_held=True)
+    config = PrefetchConfig(workers, 2, splits=True, in_place=True, counts_held=True)
     policy = PrefetchPolicy(config, PrefetchHistory())
     scheduler = schedule(policy, Budget(1 << 50), [list(range(rows))] * batches)
     scheduler.presume(batch_bytes)

@@ -47,7 +47,7 @@ def two_epochs(loader):
 @everywhere
 @pytest.mark.many_cases
 def test_a_cloned_generator_is_named_once(load, reports):
-    two_epochs(load(Augmented()))
+    two_epochs(load(Augmented(), repair=False))
     assert "worker_init_fn" in reports.one_warning(r"dataset\.transforms\[1\]\.rng")
 
 
@@ -55,7 +55,7 @@ def test_a_cloned_generator_is_named_once(load, reports):
 @pytest.mark.parametrize("workers", [1, 2], ids=["across epochs", "across workers"])
 @pytest.mark.many_cases
 def test_every_kind_of_cloned_generator(load, reports, kind, workers):
-    two_epochs(load(Augmented(kind), num_workers=workers))
+    two_epochs(load(Augmented(kind), num_workers=workers, repair=False))
     reports.one_warning(r"dataset\.transforms\[1\]\.rng")
 
 
@@ -101,7 +101,7 @@ def test_a_stream_that_shuffles_alike_in_order_to_shard_is_fine(load):
 
 @everywhere
 def test_an_unsharded_stream_warns_once(load, reports):
-    assert len(flat(two_epochs(load(Stream(lambda: range(64)))))) == 256
+    assert len(flat(two_epochs(load(Stream(lambda: range(64)), repair=False)))) == 256
     assert "get_worker_info" in reports.one_warning("same|duplicate")
 
 
@@ -113,7 +113,7 @@ def test_an_unsharded_stream_warns_once(load, reports):
 @pytest.mark.parametrize("batch_size", [None, 4])
 @pytest.mark.many_cases
 def test_an_unsharded_stream_of_any_items_warns(load, reports, item, batch_size):
-    list(load(Stream(lambda: map(item, range(64))), batch_size=batch_size))
+    list(load(Stream(lambda: map(item, range(64))), batch_size=batch_size, repair=False))
     reports.one_warning("same|duplicate")
 
 

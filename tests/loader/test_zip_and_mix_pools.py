@@ -190,7 +190,8 @@ def test_a_state_taken_after_an_interrupt_holds_no_half_step():
 
 
 def test_a_worker_that_is_killed_costs_no_loader_a_sample():
-    members = [DataLoader(Whereabouts(400), None, num_workers=1), *loaders(800, num_workers=1)]
+    where = DataLoader(Whereabouts(400), None, num_workers=1, stateless=True)
+    members = [where, *loaders(800, num_workers=1)]
     steps = iter(Zip(members))
     (pid, *_), first = next(steps)
     os.kill(pid, 9)

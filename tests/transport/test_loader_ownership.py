@@ -152,7 +152,7 @@ def test_a_child_forked_while_a_batch_is_alive_keeps_seeing_it(load):
 def test_kept_batches_can_feed_a_second_loader(load):
     first = load(Numbers(32, WIDTH))
     cache = list(first)
-    second = load(cache, batch_size=None, persistent_workers=True)
+    second = load(cache, batch_size=None, persistent_workers=True, repair=False)
     assert rows(second) == list(range(32))
     cache[:] = [None] * len(cache)
     assert rows(load(Numbers(64, WIDTH), sampler=range(32, 64))) == list(range(32, 64))

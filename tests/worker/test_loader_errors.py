@@ -8,6 +8,8 @@ import torch
 from loader_kit import MB, Calls, Numbers, everywhere, flat, identity, outcomes, printed, under
 from torch.utils import data
 
+import stoker
+
 # Too large to be taken for a process id or a line number, and in the middle of its batch.
 CULPRIT = 7_654_322
 AROUND = range(CULPRIT - 10, CULPRIT + 10)
@@ -161,9 +163,13 @@ def test_errors_in_worker_init_fn_and_iter_surface_from_next(load):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_stop_iteration_from_a_sample_ends_the_loop_as_in_stock(load, reports, workers):
+def test_stop_iteration_from_a_sample_is_an_error_unless_repairs_are_off(load, reports, workers):
     dataset = Calls(lambda index: next(iter([index] if index != 9 else [])))
-    assert flat(load(dataset, num_workers=workers)) == list(range(8))
+    first, second, error, *rest = outcomes(load(dataset, num_workers=workers))
+    assert isinstance(error, stoker.StokerError) and "sample 9" in printed(error)
+    assert flat([first, second, *rest]) == [*range(8), *range(12, 32)] and not reports.said()
+    assert flat(load(dataset, num_workers=workers, repair=False)) == list(range(8))
+    reports.one_warning("StopIteration")
 
 
 @pytest.mark.parametrize(

@@ -146,8 +146,8 @@ def test_a_reused_buffer_gives_right_rows_under_the_default_collate(load, buffer
 
 
 @pytest.mark.parametrize("buffer", [torch.zeros(4), np.zeros(4)], ids=["tensor", "array"])
-def test_a_reused_buffer_warns_under_a_custom_collate(load, reports, buffer):
-    list(load(Refilled(buffer), collate_fn=lambda samples: data.default_collate(samples)))
+def test_a_reused_buffer_only_warns_with_repairs_off(load, reports, buffer):
+    list(load(Refilled(buffer), collate_fn=list, repair=False))
     reports.one_warning("reus|same (tensor|buffer|memory|array)")
 
 

@@ -123,7 +123,8 @@ def test_a_big_batch_is_split_by_position_not_by_timing(load, reports, through_s
 
         dataset = Calls(sample, 24)
         dataset = random_split(dataset, [24, 0])[0] if through_subset else dataset
-        return [batch[1].tolist() for batch in load(dataset, batch_size=8)]
+        loader = load(dataset, batch_size=8, stateless=True, worker_init_fn=int)
+        return [batch[1].tolist() for batch in loader]
 
     first = owners(slow_worker=0)
     assert all(set(batch) == {0, 1} for batch in first)
@@ -136,8 +137,8 @@ def test_persistent_workers_keep_their_process_and_dataset(load, reports):
     loader = load(dataset, batch_size=2, persistent_workers=True)
     assert flat(loader) == [1, 2, 1, 2]
     dataset.scale = 10
-    assert flat(loader) == [3, 4, 3, 4]
-    reports.one_warning("dataset.scale has changed")
+    assert flat(loader) == [30, 40, 30, 40]
+    assert not reports.said()
 
 
 @everywhere

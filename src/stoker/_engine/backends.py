@@ -1,7 +1,6 @@
 """Making an engine on the back end that the settings ask for."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from stoker._backends.local.pool import LocalPool, PoolResources, StartMethod, start_method_for
 from stoker._backends.ray.pool import make_pool as make_ray_pool
@@ -28,12 +27,6 @@ def make_engine(members: Sequence[LoaderSettings], loader_state: LoaderState) ->
     context = next((settings.context for settings in members if settings.context), None)
     if start_method_for(context, resources) is StartMethod.FORK:
         for spec in specs:
-            if spec.worker_init_fn is None or not _may_reopen(spec.worker_init_fn):
+            if not spec.has_users_init():  # That may well give each worker its own handle.
                 loader_state.notices.once("handles", fragile_handles(spec.roots()))
     return Engine(LocalPool(specs, size, context, resources), budget)
-
-
-def _may_reopen(worker_init_fn: Any) -> bool:
-    """The user's own function may well give each worker its own handle; a framework's does not."""
-    module = getattr(getattr(worker_init_fn, "func", worker_init_fn), "__module__", "") or ""
-    return not module.startswith(("lightning", "pytorch_lightning", "transformers"))

@@ -16,7 +16,18 @@ from stoker._engine.epoch import Epoch
 from stoker._engine.prefetch import PrefetchConfig, PrefetchPolicy
 from stoker._engine.scheduler import Batch, Scheduler
 from stoker._engine.takeover import Takeover
-from stoker._protocol.messages import Begin, Done, Mode, Sized, Skip, Task
+from stoker._guards.repeated_items import Verdict
+from stoker._protocol.messages import (
+    Begin,
+    Done,
+    Failure,
+    LastSample,
+    Mode,
+    SampleMark,
+    Sized,
+    Skip,
+    Task,
+)
 from stoker._sampling.sampler_iterator import IndexBatch
 from stoker._speedups import session
 from stoker._system.host import ranks_on_host, usable_cores
@@ -30,6 +41,7 @@ from stoker._worker import collation, wrappers
 from stoker._worker.failures import SampleError, capture, failure_of, rebuild
 from stoker._worker.misfits import Misfits
 
+_MOST_READ_AHEAD = 256  # Batches of each worker's stream, to learn whether it is a repeat.
 _DRAWS_DIFFER = (
     'With seeding="worker", a worker that is replaced or resumed cannot know how far its '
     "generators had got. It seeds each sample instead, so its random draws are no longer torch's."
@@ -80,24 +92,31 @@ class EpochDispatcher:
         self._account = Account(budget)
         self._in_flight: dict[Batch, _InFlight] = {}
         self._cursors = list(epoch.position.cursors)  # After each stream's last finished task.
-        self._may_move = settings.treats_processes_alike() and (
-            spec.workers > 1 or settings.is_auto
+        self._checks_repeats = spec.is_stream and spec.repairs and spec.workers > 1
+        # By worker: the task, its round and the mark of the last sample that was loaded.
+        self.marks: dict[int, tuple[Task, int, tuple[int, int, Any]]] = {}
+        is_stateless = spec.is_stateless
+        self._may_move = is_stateless and spec.workers > 1 and settings.treats_processes_alike()
+        # What such workers load ahead of a loop that breaks off shows in their next epoch.
+        self._reads_ahead_as_torch = settings.persistent and (
+            spec.draws_as_torch or not (is_stateless or spec.threads > 1)
         )
         by_sample = spec.batched and not wrappers.fetches_whole_batches(spec.dataset)
         # A probe loads one sample alone, which would keep a worker's threads waiting.
         probes = by_sample and order is not None and spec.threads == 1
-        probes &= not (spec.draws_as_torch and settings.persistent)
-        splits = probes and spec.collate_fn is default_collate and pool.slots is not None
-        splits &= not spec.draws_as_torch
+        probes &= not self._reads_ahead_as_torch
+        in_place = probes and spec.collate_fn is default_collate and pool.slots is not None
+        splits = in_place and is_stateless and not spec.draws_as_torch
         config = PrefetchConfig(
             spec.workers,
             settings.prefetch,
             splits,
+            in_place,
             counts_held=not settings.prefetch_chosen and stager is None,
             adapts=order is not None
             and order.predictable
             and settings.in_order
-            and not (spec.draws_as_torch and settings.persistent)
+            and not self._reads_ahead_as_torch
             and not (settings.prefetch_chosen or order.generator or settings.generator),
             threads=spec.threads,
             by_sample=by_sample,
@@ -150,9 +169,11 @@ class EpochDispatcher:
             self.epoch.loader_state.notices.once("seeding", _DRAWS_DIFFER)
         place = self.number, worker, position.base_seed, position.round
         rest = self.epoch.changes, is_midway, self.epoch.reader(worker)
-        is_unknown = self.epoch.loader_state.guards.loading_is_pure is None
-        examines = self._may_move and is_unknown and not worker and not position.round
-        begin = Begin(*place, cursor if known else None, *rest, examines)
+        begin = Begin(*place, cursor if known else None, *rest)
+        if replaces and worker in self.marks:
+            task, round, mark = self.marks[worker]
+            last = LastSample(task.keys, task.position, round, SampleMark(*mark))
+            begin = begin._replace(last_sample=last)
         self._pool.send(self.process_of(worker), begin)
 
     def admit(self) -> bool:
@@ -163,13 +184,12 @@ class EpochDispatcher:
             batch = scheduler.tasks[tasks[0].id][1]
             entry = self._in_flight.setdefault(batch, _InFlight())
             slots, nbytes = self._pool.slots, self.policy.estimate
-            wants_slot = nbytes > INLINE_BYTES and tasks[0].mode != Mode.PROBE
+            wants_slot = batch.split or (nbytes > INLINE_BYTES and tasks[0].mode != Mode.PROBE)
             if wants_slot and slots is not None:
                 nbytes += rows.CLAIM_BYTES + 1024
                 entry.slot = slots.take(nbytes) or slots.grow(nbytes, self._account.budget.room())
                 rows.clear_claims(entry.slot.segment)
             is_movable = self._may_move and not self.policy.is_grouped()
-            is_movable &= self.epoch.loader_state.guards.loading_is_pure is not False
             is_probed = tasks[0].mode == Mode.PROBE or batch.sized is not None
             for task in tasks:
                 # A probe's worker holds the first sample of its batch.
@@ -177,11 +197,11 @@ class EpochDispatcher:
         return bool(tasks)
 
     def has_offers(self) -> bool:
-        return bool(self._takeover.offered and self.epoch.loader_state.guards.loading_is_pure)
+        return bool(self._takeover.offered)
 
     def take_over(self, idle_workers: list[int]) -> float:
         """Move work that is waiting behind a slow sample, and say how soon to look again."""
-        for task in self._takeover.moves(idle_workers, lambda: self.epoch.looks_independent):
+        for task in self._takeover.moves(idle_workers):
             self.send(task, is_movable=True)
         self._pool.flush()
         return self._takeover.patience()
@@ -211,6 +231,8 @@ class EpochDispatcher:
         del self._owners[task.id]
         self._takeover.finished(done)
         self.epoch.loader_state.auto_workers.loading_seconds += done.seconds
+        if done.mark is not None:
+            self.marks[task.worker] = task, self.epoch.position.round, done.mark
         if done.cursor is not None:
             if done.cursor.saved is not None:
                 done = done._replace(
@@ -251,12 +273,26 @@ class EpochDispatcher:
     def next_ready(self) -> Batch | None:
         """The batch that is due, once it is whole and its skips are dealt with."""
         while (batch := self.scheduler.ready()) is not None:
+            if self._checks_repeats and self._may_be_repeat(batch):
+                return None
             first = next(iter(batch.results.values()))
             if first.serialized is not None and self.epoch.skipping is None:
                 return batch
             if self._settle(batch):
                 return batch
         return None
+
+    def _may_be_repeat(self, batch: Batch) -> bool:
+        """Whether a stream's batch must wait for more items. One that is a repeat gets an error."""
+        guards, scheduler = self.epoch.loader_state.guards, self.scheduler
+        has_room = self._account.budget.room() > self.spec.workers * self.policy.loading_bytes()
+        can_read = has_room and scheduler.admitted() < _MOST_READ_AHEAD * self.spec.workers
+        verdict = guards.repeated_items.judge(batch.worker, can_read or bool(scheduler.tasks))
+        if verdict is Verdict.REPEATED:
+            self._in_flight[batch].error = guards.repeat_error
+        elif verdict is Verdict.UNSURE and not scheduler.tasks:
+            scheduler.read_further()
+        return verdict is Verdict.UNSURE
 
     def _settle(self, batch: Batch) -> bool:
         entry, skipping = self._in_flight[batch], self.epoch.skipping
@@ -302,8 +338,8 @@ class EpochDispatcher:
 
     def deliver(self, batch: Batch) -> Any:
         """Hand a ready batch over, or raise its error. Either way it is used up."""
-        if self.policy.parts > 1:
-            self.policy.on_split_delivered(time.monotonic(), self.scheduler.spare_bytes())
+        if self.policy.saves_memory():
+            self.policy.on_large_delivered(time.monotonic(), self.scheduler.spare_bytes())
         entry = self._take(batch)
         try:
             if entry.staged is not None and self._stager is not None:
@@ -340,6 +376,8 @@ class EpochDispatcher:
         batch = self.scheduler.ready() if self._stager is not None else None
         if batch is None or self._stager is None or (entry := self._in_flight[batch]).staged:
             return
+        if self._checks_repeats and self._may_be_repeat(batch):
+            return
         if all(done.serialized is not None for done in batch.results.values()):
             try:
                 value = self._open(batch, entry)
@@ -353,9 +391,7 @@ class EpochDispatcher:
         results = sorted(batch.results.items()) if batch.split else batch.results.items()
         for _, done in results:
             if done.failure is not None:
-                if done.failure.name == "StopIteration":
-                    self.epoch.warn_of_stop_iteration(done.failure.text)
-                raise rebuild(done.failure)
+                raise self._error_of(done.failure)
         if not batch.split:
             serialized = batch.results[0].serialized
             assert serialized is not None
@@ -386,12 +422,17 @@ class EpochDispatcher:
             return value
         except SampleError as failed:
             failure = capture(failed.error, "in the DataLoader", failed.note)
-        raise rebuild(failure)
+        raise self._error_of(failure)
+
+    def _error_of(self, failure: Failure) -> BaseException:
+        error = rebuild(failure)
+        is_stop = isinstance(error, StopIteration)
+        return self.epoch.in_place_of(error, failure.text) if is_stop else error  # type: ignore[arg-type]
 
     def abandon(self, workers_gone: bool) -> None:
         """Free the slots that no worker is still writing to."""
-        if self.spec.draws_as_torch and not (workers_gone or self.abandoned):
-            # torch's persistent workers load all that was prefetched, and so draw for it.
+        if self._reads_ahead_as_torch and not (workers_gone or self.abandoned):
+            # torch's persistent workers load all that was prefetched.
             self.scheduler.is_unbounded = True
             while self.scheduler.queued() and self.admit():
                 pass

@@ -86,6 +86,9 @@ class Engine:
             dispatcher = EpochDispatcher(
                 epoch, number, self.pool, self._budget, self._ids, self._owners, stager
             )
+            is_continued = epoch.position.round > 0 and earlier is not None
+            if is_continued and earlier.epoch.changes is epoch.changes:  # type: ignore[union-attr]
+                dispatcher.marks = earlier.marks  # type: ignore[union-attr]
             self._dispatchers[number] = dispatcher
             self._wanted[number] = dispatcher.policy.wanted_bytes()
             dispatcher.on_release = functools.partial(
@@ -353,9 +356,7 @@ class Engine:
     def _after_death(self, process: int, died: Died) -> None:
         doing = self._supervisor.describe(died.activity)
         self._supervisor.judge(process, died, doing)
-        text = (
-            f"DataLoader worker {died.how}, while {doing}. It is restarted, and no sample is lost."
-        )
+        text = f"DataLoader worker {died.how}, while {doing}. It is restarted."
         self._dispatchers_on(process)[0].epoch.loader_state.notices.report("restart", text)
         self._replace(process)
 

@@ -1,6 +1,5 @@
 """The books of one pass, kept alike with workers and without."""
 
-import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +9,13 @@ from stoker._engine.loader_state import LoaderState
 from stoker._engine.settings import LoaderSettings
 from stoker._engine.skipping import Skipping
 from stoker._guards.dataset_changes import Changes
-from stoker._guards.independence import looks_independent
 from stoker._protocol.messages import Skip
 from stoker._sampling.passes import PassLog
 from stoker._sampling.reader import Reader
 from stoker._sampling.sampler_iterator import IndexBatch
 from stoker._sampling.samplers import rank_and_world
 from stoker._speedups import session
+from stoker._util.errors import StokerError
 
 END = object()  # In the place of a batch, once the epoch has none left.
 _NO_ROWS: frozenset[int] = frozenset()
@@ -59,10 +58,6 @@ class Epoch:
         ranks = rank_and_world() if self.settings.splits_ranks else (0, 1)
         copies, size = max(1, self.spec.workers), self.spec.batch_size or 1
         return Reader(*ranks, worker, copies, self.position.epoch, size)
-
-    @functools.cached_property
-    def looks_independent(self) -> bool:
-        return looks_independent(self.spec.roots())
 
     def is_repeat(self) -> None:
         """A `Zip` restarts a short loader within one epoch, with no `set_epoch` due."""
@@ -111,13 +106,20 @@ class Epoch:
         if text := loader_state.guards.kept_batches.add(batch):
             loader_state.notices.once("kept batches", text)
 
-    def warn_of_stop_iteration(self, story: str) -> None:
+    def in_place_of(self, stop: StopIteration, story: str) -> Exception:
+        """The error to raise for a `StopIteration` that did not mark a stream's end."""
+        text = "StopIteration was raised while a batch was loading"
+        if self.spec.repairs:
+            error = StokerError(f"{text}, which would end the epoch in silence.\n{story}")
+            error.__cause__ = stop
+            return error
         self.loader_state.notices.once(
             "StopIteration",
-            "StopIteration was raised while a batch was loading. As with torch's loader, a for "
-            f"loop takes it for the end of the epoch, and the other batches are lost.\n{story}",
+            f"{text}. As with torch's loader, a for loop takes it for the end of the epoch, and "
+            f"the other batches are lost.\n{story}",
         )
         self.loader_state.notices.flush()
+        return stop
 
     def add_source_times(self, times: dict[int, tuple[int, float]]) -> None:
         self.loader_state.stats._add_sources(self.spec.dataset._names, times)

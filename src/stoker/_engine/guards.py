@@ -10,9 +10,11 @@ from stoker._checkpoint.cursor import Cursor
 from stoker._engine.notices import Notices
 from stoker._guards.cloned_generators import RepeatedRandomness
 from stoker._guards.leaks import KeptBatches, LeakWatch
+from stoker._guards.repeated_items import FirstItems, RepeatedItems
 from stoker._guards.repeats import RepeatedStream, SetEpochWatch, are_varied
 from stoker._protocol.messages import Note, Vitals, WorkerSpec
 from stoker._sampling.stream_mix import StreamMix
+from stoker._util.errors import StokerError
 
 _IDLE_EVIDENCE_SECONDS = 3.0
 _IDLE_EVIDENCE_REPORTS = 8
@@ -27,12 +29,12 @@ class Guards:
         self._notices = notices
         self._randomness = RepeatedRandomness()
         self._streams: defaultdict[int, RepeatedStream] = defaultdict(RepeatedStream)
+        self.repeated_items = RepeatedItems()
+        self._raises_on_repeats = False
         self._source_names: list[Any] = []
         self.first_items: dict[str, int] = {}  # By source: a checksum of worker 0's first items.
         self.is_short_of_length: bool | None = None
         self.ranks_differ: bool | None = None
-        self.loading_is_pure: bool | None = None  # Whether it left the dataset as it was.
-        self.batches_share_memory = False  # With the dataset.
         self._leaks: LeakWatch | None = None
         self._epochs = 0
         self._idle_since: tuple[float, float] | None = None
@@ -45,6 +47,7 @@ class Guards:
     def begin_epoch(self, spec: WorkerSpec) -> None:
         self._epochs += 1
         self._streams.clear()
+        self.repeated_items, self._raises_on_repeats = RepeatedItems(), spec.repairs
         self._source_names = spec.dataset._names if isinstance(spec.dataset, StreamMix) else []
         if spec.is_stream and spec.threads > 1:
             self._notices.once(
@@ -55,21 +58,36 @@ class Guards:
 
     def note(self, note: Note) -> None:
         topic: Any = note.topic
-        if topic == "examined":
-            self.loading_is_pure, self.batches_share_memory = note.content
-            return
         if topic == "generators":
             text = self._randomness.add(note.worker, self._epochs, note.content)
         elif topic == "items":
-            source, digests = note.content
-            name = f"source {self._source_names[source]!r}" if self._source_names else ""
-            if note.worker == 0 and are_varied(digests):
-                self.first_items.setdefault(name, zlib.crc32(repr(digests).encode()))
-            text = self._streams[source].add(note.worker, digests)
-            text = text and (f"{text} This concerns {name} of the Mix." if name else text)
+            text = self._take_items(note.worker, note.content)
         else:
             text = note.content
         self._notices.once((topic, text) if topic == "warning" else topic, text)
+
+    def _take_items(self, worker: int, items: FirstItems) -> str | None:
+        self.repeated_items.add(worker, items)
+        for source, (hashes, has_all) in items.items():
+            if has_all and worker == 0 and are_varied(hashes):
+                self.first_items.setdefault(self._name(source), zlib.crc32(repr(hashes).encode()))
+            is_judged = has_all and not self._raises_on_repeats
+            if is_judged and (text := self._streams[source].add(worker, hashes)):
+                return text + self._concerning(source)
+        return None
+
+    def _name(self, source: int) -> str:
+        return f"source {self._source_names[source]!r}" if self._source_names else ""
+
+    def _concerning(self, source: int) -> str:
+        return f" This concerns {self._name(source)} of the Mix." if self._source_names else ""
+
+    def repeat_error(self) -> StokerError:
+        found = self.repeated_items
+        return StokerError(
+            f"{found.text} Or read it through stoker.Stream, or use num_workers=1. If the repeats "
+            f"are meant, pass repair=False.{self._concerning(found.source)}"
+        )
 
     def vitals(self, spec: WorkerSpec, vitals: Vitals, now: float, waited: float) -> None:
         """`waited` is the loop's total time in `next()` up to `now`."""

@@ -125,7 +125,7 @@ class InlinePool:
             error = failed.error
             add_note(error, failed.note)
             if isinstance(error, StopIteration):
-                epoch.warn_of_stop_iteration(f"{failed.note} {summary(error)}")
+                error = epoch.in_place_of(error, f"{failed.note} {summary(error)}")
         finally:
             if usage := speedups.take_usage():
                 epoch.loader_state.add_speedups(usage)

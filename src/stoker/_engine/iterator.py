@@ -8,7 +8,10 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+from torch.utils.data import default_collate
 
+from stoker._checkpoint.cursor import Cursor
+from stoker._checkpoint.position import Position
 from stoker._engine.backends import make_engine
 from stoker._engine.engine import INTERRUPTED, Engine
 from stoker._engine.epoch import END, Epoch
@@ -19,15 +22,16 @@ from stoker._engine.ranks.guards import RankGuards
 from stoker._engine.ranks.mailbox import RankMailbox, has_other_ranks
 from stoker._engine.settings import LoaderSettings
 from stoker._guards.dataset_changes import ChangeWatch
-from stoker._guards.independence import looks_independent
 from stoker._rng import generators, twisters
+from stoker._rng.seeds import mix
 from stoker._sampling import samplers
 from stoker._sampling.source_batches import chosen_sampler
 from stoker._transport.device import Stager, stager_for
 from stoker._util import events
 from stoker._util.errors import StokerError
 from stoker._util.interrupts import INTERRUPTS, raised_when_dropped
-from stoker._util.torch_private import profiler_enabled
+from stoker._util.torch_private import custom_collate_types, profiler_enabled
+from stoker._worker.held_generators import holds_generators
 
 
 class BatchIterator:
@@ -48,7 +52,7 @@ class BatchIterator:
         self._stager: Stager | None = None
         self._epoch: Epoch | None = None
         self._handles: list[Any] = []
-        self._changes = ChangeWatch({})
+        self._changes = ChangeWatch({}, False)
         self._even: EvenRanks | None = None
         self._rank_guards: RankGuards | None = None
         self._closed = self._spent = False
@@ -57,7 +61,7 @@ class BatchIterator:
 
     def restart(self, settings: LoaderSettings, stream_length: int | None = None) -> None:
         """Begin the next epoch, on the same workers if they are persistent."""
-        served, changes, started = None, None, time.perf_counter()
+        started = time.perf_counter()
         self._returned = 0.0  # When `next()` last did.
         count = self._choose_workers(settings)
         if count > settings.spec.workers:
@@ -67,18 +71,17 @@ class BatchIterator:
         self._loader_state.stats.workers = count
         self._leave_ranks()
         self._has_met_ranks = False
+        served, keeps_workers = None, False
         if self._epoch is not None and self._engine is not None:
             stays = settings.persistent and self._engine.is_usable()
             if stays and self._loader_state.resume.loaded is None:
-                spec, changes = self._epoch.spec, self._changes.look()
-                # `set_epoch` could undo the sharding that a stream's `worker_init_fn` has done.
-                may_be_sharded = spec.is_stream and spec.worker_init_fn is not None
-                if not (may_be_sharded and changes and changes.go_beyond_the_epoch()):
-                    served, settings = (
-                        self._epoch.position,
-                        dataclasses.replace(settings, spec=spec),
-                    )
-        if served is None:
+                keeps_workers = not self.needs_new_workers(settings) or self._lent is not None
+                served = self._epoch.position
+                if keeps_workers:
+                    settings = dataclasses.replace(settings, spec=self._epoch.spec)
+                else:
+                    served = _for_new_workers(served, count)
+        if not keeps_workers:
             self._release()
         self._settings, self._stream_length = settings, stream_length
         self._yielded = 0
@@ -86,10 +89,10 @@ class BatchIterator:
         loaded = self._loader_state.resume.loaded
         try:
             epoch = Epoch(settings, self._loader_state, served)
-            if served is not None:
-                epoch.changes = changes
+            if keeps_workers:
+                epoch.changes = self._changes.changes
             elif settings.persistent:
-                self._changes = ChangeWatch(settings.spec.roots())
+                self._changes = ChangeWatch(settings.spec.roots(), settings.spec.repairs)
             self._start(epoch, has_workers=count > 0)
             if self._loader_state.waiting_since is None:  # Or `next()` counts this time.
                 self._loader_state.stats._add_wait(*[time.perf_counter() - started] * 2)
@@ -100,22 +103,26 @@ class BatchIterator:
                 self._loader_state.resume.position, self._loader_state.resume.loaded = None, loaded
             raise
 
+    def needs_new_workers(self, settings: LoaderSettings) -> bool:
+        """Whether the dataset has changed in a way that cannot be carried to persistent workers."""
+        spec, watch = settings.spec, self._changes
+        watch.look(spec.roots())
+        if not spec.repairs:
+            self._loader_state.notices.once("changes", watch.warning())
+            return False
+        # Such a function may have built on the old values, as when it shards a list of files.
+        return watch.needs_new_workers or (watch.goes_beyond_the_epoch and spec.has_users_init())
+
     def _choose_workers(self, settings: LoaderSettings) -> int:
-        """The count that was given, unless it is "auto" and no other could change a batch."""
+        """The count that was given, unless it is "auto" and no other could change the order."""
         loader_state, spec = self._loader_state, settings.spec
-        guards, auto = loader_state.guards, loader_state.auto_workers
         if not settings.is_auto or self._lent or not _order_is_fixed(settings):
-            auto.forget()
+            loader_state.auto_workers.forget()
             return spec.workers
-        if not (guards.loading_is_pure and looks_independent(spec.roots())):
-            auto.forget()
-        # These three need a worker to recycle, to wait for or to survive.
-        is_guarded = settings.memory != "auto" or settings.timeout or spec.skips_errors
-        may_use_none = not (
-            is_guarded or guards.batches_share_memory or loader_state.stats.restarts
+        may_use_none = _may_load_here(settings) and not loader_state.stats.restarts
+        return loader_state.auto_workers.choose(
+            spec.workers, loader_state.stats.epoch, may_use_none
         )
-        may_use_none &= twisters.can_set_aside()
-        return auto.choose(spec.workers, loader_state.stats.epoch, may_use_none)
 
     def _start(self, epoch: Epoch, has_workers: bool) -> None:
         settings, self._epoch = epoch.settings, epoch
@@ -325,12 +332,32 @@ class BatchIterator:
         return self._handles
 
 
+def _for_new_workers(served: Position, workers: int) -> Position:
+    """Their seed is derived, so that the training process draws what it would have drawn."""
+    position = served.frozen()
+    position.base_seed = mix(served.base_seed, served.round) >> 1
+    position.cursors = [Cursor()] * workers
+    return position
+
+
 def _order_is_fixed(settings: LoaderSettings) -> bool:
     """Whether the sampler gives the same order however far ahead of the loop it is read."""
     if settings.persistent or events.observers or not settings.treats_processes_alike():
         return False
     has_generator = settings.generator or samplers.own_generators(settings.index_sampler)
     return samplers.is_torchs_own(chosen_sampler(settings.index_sampler)) and not has_generator
+
+
+def _may_load_here(settings: LoaderSettings) -> bool:
+    """Whether the training process would make the same batches as a worker, and stay the same."""
+    spec = settings.spec
+    # These three need a worker to recycle, to wait for or to survive.
+    is_guarded = settings.memory != "auto" or settings.timeout or spec.skips_errors
+    # Any other collate may hand the loop a part of the dataset itself.
+    is_copied = spec.collate_fn is default_collate and not custom_collate_types()
+    if is_guarded or not (is_copied and spec.is_stateless and twisters.can_set_aside()):
+        return False
+    return not holds_generators(spec)
 
 
 def _next_observed(iterator: BatchIterator) -> Any:

@@ -12,6 +12,7 @@ from stoker._transport.serialization import INLINE_BYTES
 
 _SPLIT_BYTES = 16 << 20  # From this size on, several workers load one batch together.
 _HUGE_BYTES = 128 << 20  # One more batch this large can take more memory than torch's loader does.
+_OPENING_BATCHES = 8  # A pass splits up to so many of its first batches, whatever their size.
 _PART_BYTES = 8 << 20  # Smaller parts would cost the loop more messages than they are worth.
 # A batch that is not collated in place also exists as samples and as a result in its worker.
 _COPIES_WHILE_LOADING = 3
@@ -32,6 +33,7 @@ class PrefetchConfig(NamedTuple):
     workers: int
     prefetch: int  # Tasks that each worker is given ahead.
     splits: bool = False  # Whether several workers may fill one batch.
+    in_place: bool = False  # Whether samples are expected to go straight to their rows.
     counts_held: bool = False  # Whether the batch in the loop's hands counts as one of `prefetch`.
     adapts: bool = False  # Whether the sampler may run further ahead than torch runs it.
     threads: int = 1  # In each worker.
@@ -43,8 +45,8 @@ class PrefetchConfig(NamedTuple):
 class PrefetchHistory:
     """What one epoch's policy has learned for the next."""
 
-    split_bytes: int | None = None  # The size of the batches, if they were split.
-    extra_batches: int = 0  # Further split batches that it took to keep the workers busy.
+    split_bytes: int | None = None  # The size of the batches, if they can be split.
+    extra_batches: int = 0  # Further large batches that it took to keep the workers busy.
 
 
 class PrefetchPolicy:
@@ -59,7 +61,8 @@ class PrefetchPolicy:
         history.extra_batches = max(0, history.extra_batches - 1)  # So a passing need fades.
         self._extra_prefetch = 0  # Further tasks for each worker, where batches take little time.
         self._seconds = 1.0  # That a recent task took.
-        self._in_place = config.splits
+        self._in_place = config.in_place
+        self._is_divisible = False
         self._most_parts = min(config.workers, MOST_PARTS)
         self._most_loading: int | None = None  # Holds until the first batch is taken.
         self._idle = IdleTime(config.workers)
@@ -67,11 +70,24 @@ class PrefetchPolicy:
     def depth(self) -> int:
         """The most batches that are loading or waiting for the loop."""
         tasks = (self.config.prefetch + self._extra_prefetch) * self.active_workers
-        return tasks if self.parts == 1 else -(-tasks // self.parts) + self.history.extra_batches
+        if not self.saves_memory():
+            return tasks
+        if self.parts == 1 and self.estimate > _HUGE_BYTES:
+            tasks -= self.active_workers // 2
+        return -(-tasks // self.parts) + self.history.extra_batches
+
+    def saves_memory(self) -> bool:
+        """Whether batches are so large that fewer are in flight than torch's loader allows."""
+        return self.parts > 1 or (self.config.counts_held and self.estimate >= _SPLIT_BYTES)
+
+    def parts_of(self, ordinal: int) -> int:
+        """The tasks for the pass's batch of this number. All workers share in the first ones."""
+        opens = self._is_divisible and ordinal < min(self.config.workers, _OPENING_BATCHES)
+        return self._most_parts if opens else self.parts
 
     def lookahead(self) -> int:
         """The batches to draw from the sampler: no fewer than torch, since a sampler can tell."""
-        return max(self.config.prefetch * self.config.workers, self.depth())
+        return max(self.config.prefetch * self.config.workers, self._ahead())
 
     def may_start(self, admitted: int, loading: int, in_use: int, room: int, auto: bool) -> bool:
         """Whether one more batch may start, with `room` bytes left of a budget that may be "auto".
@@ -99,6 +115,8 @@ class PrefetchPolicy:
 
     def probe_bytes(self, limit: int) -> int:
         """The batch size at which a worker stops after its first sample, to wait for orders."""
+        if self.config.splits and self._most_parts > 1:
+            return 0
         return min(_SPLIT_BYTES, limit // (_COPIES_WHILE_LOADING * self.config.workers))
 
     def is_grouped(self) -> bool:
@@ -110,8 +128,8 @@ class PrefetchPolicy:
         return not self.is_grouped() or 4 * admitted <= 3 * self.depth()
 
     def room_to_deepen(self, room: int) -> int:
-        """How many more split batches could start, within `room` and what torch would hold."""
-        if self.parts == 1:
+        """How many more large batches could start, within `room` and what torch would hold."""
+        if not self.saves_memory():
             return 0
         short_of_torch = self.config.prefetch * self.config.workers - self._ahead()
         return max(0, min(short_of_torch, room // self.estimate))
@@ -122,11 +140,12 @@ class PrefetchPolicy:
         self._adapt(rows)
 
     def on_first_size(self, nbytes: int, divisible: bool, crowds_cores: bool = False) -> None:
-        """Fix the number of parts. `crowds_cores` says that the batch is large and needs a core."""
+        """Fix the number of parts. `crowds_cores` says that loading a sample needs a core."""
         self.on_size(nbytes)
-        if self.config.splits and divisible and nbytes >= _SPLIT_BYTES:
+        self._is_divisible = self.config.splits and divisible
+        if self._is_divisible and nbytes >= _SPLIT_BYTES:
             self.parts = min(self._most_parts, max(2, nbytes // _PART_BYTES))
-        if crowds_cores and self.parts == 1:
+        if crowds_cores and not self._is_divisible and nbytes >= _SPLIT_BYTES:
             self._most_loading = self.config.cores  # More than that would all be late together.
 
     def on_size(self, nbytes: int) -> None:
@@ -137,15 +156,14 @@ class PrefetchPolicy:
         self._in_place = in_place
         self._seconds = min(4 * seconds, 0.8 * self._seconds + 0.2 * seconds) + 1e-6
         self._adapt(rows)
-        is_split = self.parts > 1 and self.estimate >= _SPLIT_BYTES
-        self.history.split_bytes = self.estimate if is_split else None
+        self.history.split_bytes = self.estimate if self._is_divisible and in_place else None
 
     def on_idle(self, workers: Iterable[int], seconds: float) -> None:
         """The loop has waited for a batch while these workers had no task."""
         self._idle.add(workers, seconds)
 
-    def on_split_delivered(self, now: float, room: int) -> None:
-        """Allow up to twice the split batches in flight, if workers have been idle."""
+    def on_large_delivered(self, now: float, room: int) -> None:
+        """Allow up to twice the large batches in flight, if workers have been idle."""
         if self._idle.is_excessive(now, is_uneven=self.history.extra_batches > 0):
             self.history.extra_batches += min(self._ahead(), self.room_to_deepen(room))
 
@@ -166,18 +184,18 @@ class PrefetchPolicy:
             self._extra_prefetch = max(self._extra_prefetch, config.threads // calls)
 
     def _ahead(self) -> int:
-        """The split batches in flight beside the one that the loop is using."""
+        """The batches in flight beside the one that the loop is using."""
         return max(1, self.depth() - self._counts_held())
 
     def _counts_held(self) -> bool:
         # With only one batch in flight, its early parts wait for its slowest. Few are worth that.
-        if not self.config.counts_held or self.parts == 1:
+        if not (self.config.counts_held and self.saves_memory()):
             return False
         return self.depth() - self.history.extra_batches > 2 or self.estimate > _HUGE_BYTES
 
 
 class IdleTime:
-    """The time that each worker has waited for the slowest part of a split batch.
+    """The time that each worker has had no task while the loop waited for a large batch.
 
     If the same worker is always last, as on a slower core, more batches in flight gain nothing.
     So a high average is tolerated more than a high minimum, until samples prove to be uneven.

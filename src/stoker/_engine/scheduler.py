@@ -69,13 +69,13 @@ class Scheduler:
         self._probes_left = self._workers if probes and in_order else 0
         self._knows_size = not self._probes_left
         self._load = [0] * self._workers
-        self._admitted = self._loading = 0
+        self._admitted = self._loading = self._divided = self._extra_starts = 0
         # Batches in the loop's hands: all, those that it keeps for good, and all at its last ask.
         self._held = self._kept = self._held_before = 0
         self._has_pulled = self._asked = False
 
     def presume(self, nbytes: int) -> None:
-        """Split batches by an earlier epoch's size, instead of waiting for the first sample."""
+        """Go by an earlier epoch's size, instead of waiting for the first sample."""
         self._probes_left, self._knows_size = 0, True
         self.policy.on_first_size(nbytes, divisible=True)
 
@@ -89,6 +89,11 @@ class Scheduler:
                 self.policy.on_first_batch(index_batch.rows)
             batch = self._batches[index_batch.number] = Batch(index_batch, index_batch.keys)
             self._queue.append(batch)
+
+    def read_further(self) -> None:
+        """Start one more batch on each worker than has started, whatever the policy says."""
+        self._extra_starts = self.policy.active_workers
+        self.refill(self._admitted + self._extra_starts - self.policy.lookahead())
 
     def end_stream(self, worker: int) -> None:
         self.ended.add(worker)
@@ -136,10 +141,13 @@ class Scheduler:
         if batch.worker < 0 and not self._assign(batch):
             return []
         line.popleft()
+        self._extra_starts = max(0, self._extra_starts - 1)
         self._enter(batch)
         return self._divide(batch)
 
     def _has_room(self, batch: Batch) -> bool:
+        if self._extra_starts:
+            return True
         if self.is_unbounded or (self._asked and self._is_awaited(batch)):
             return True  # The loop is never made to wait for memory that only it can free.
         budget = self._account.budget
@@ -182,7 +190,7 @@ class Scheduler:
         return task
 
     def _probe(self, batch: Batch) -> list[Task]:
-        """Every worker starts on its own batch at once, and stops if that is a large one."""
+        """Every worker starts on its own batch at once, and stops if it is large or to be split."""
         self._probes_left -= 1
         self._probed.append(batch)
         self._assign(batch)
@@ -191,7 +199,8 @@ class Scheduler:
 
     def _divide(self, batch: Batch) -> list[Task]:
         rows = batch.index_batch.rows
-        parts = min(self.policy.parts, rows)
+        parts = min(self.policy.parts_of(self._divided), rows)
+        self._divided += 1
         if parts < 2 or not isinstance(batch.keys, list | tuple):
             return [self._task(batch, batch.worker, batch.keys)]
         batch.split, batch.parts = True, parts

@@ -5,10 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
+from stoker._inspect.objects import attributes
 from stoker._launch.options import run_options
 from stoker._protocol.messages import WorkerSpec
+from stoker._sampling.samplers import layers
 from stoker._sampling.source_batches import SourceBatches, index_sampler_for
 from stoker._sampling.stream_mix import StreamMix
 from stoker._speedups import session
@@ -33,6 +41,7 @@ DEFAULT_OPTIONS = {
 }
 UNTOUCHED = "_stoker_untouched"  # An attribute of a loader that only a tool of stoker's reads from.
 _MOST_THREADS = 4096
+_MOST_PREFETCHED = 100_000
 
 
 def flagged_options() -> dict[str, Any]:
@@ -105,6 +114,14 @@ def count_workers(num_workers: Any) -> Any:
     return host.auto_workers()
 
 
+def check_prefetch(prefetch: int | None, workers: int) -> None:
+    if (prefetch or 0) * workers > _MOST_PREFETCHED:
+        raise ValueError(
+            f"prefetch_factor={prefetch} would load {prefetch} batches ahead in each of {workers} "
+            f"workers, and the most is {_MOST_PREFETCHED:,} in all"
+        )
+
+
 def has_source_batches(dataset: Any) -> bool:
     """Whether it is a Mix of streams that chooses each batch's size."""
     return isinstance(dataset, StreamMix) and dataset._batch_sizes is not None
@@ -162,6 +179,7 @@ def read_settings(loader: DataLoader[Any]) -> LoaderSettings:
     prefetch = 2 if loader.prefetch_factor is None else loader.prefetch_factor
     if workers and prefetch <= 0:
         raise AssertionError("prefetch_factor must be greater than 0 with workers")
+    check_prefetch(prefetch, workers)
     if not workers and loader.timeout:
         raise AssertionError("a timeout needs workers: with num_workers=0 it must be 0")
     spec = WorkerSpec(
@@ -180,6 +198,7 @@ def read_settings(loader: DataLoader[Any]) -> LoaderSettings:
         draws_as_torch=options["seeding"] == "worker",
         stateless=options["stateless"],
         repairs=options["repair"] and options["seeding"] != "worker",
+        is_shuffled=any(map(_shuffles, layers(index_sampler))),
     )
     batches_itself = isinstance(index_sampler, SourceBatches) or has_source_batches(loader.dataset)
     if batches_itself and not spec.batched:
@@ -212,6 +231,11 @@ def read_settings(loader: DataLoader[Any]) -> LoaderSettings:
         made_at=made_at if splits_ranks and UNTOUCHED not in vars(loader) else None,
         is_auto=workers == vars(loader).get("_stoker_auto_workers"),
     )
+
+
+def _shuffles(sampler: Any) -> bool:
+    is_random = isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+    return is_random or attributes(sampler).get("shuffle") is True
 
 
 def cache_and_memory(loader: Any, options: dict[str, Any]) -> tuple[CacheOptions | None, Any]:

@@ -2,7 +2,6 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
 
 from stoker._backends.pool import Pool
 from stoker._engine.scheduler import Scheduler
@@ -47,7 +46,7 @@ class Takeover:
         """The seconds on one sample after which a worker is held up."""
         return max(_HELD_UP_SECONDS, _HELD_UP_ROWS * min(self._row_seconds, default=1.0))
 
-    def moves(self, idle: list[int], is_allowed: Callable[[], bool]) -> list[Task]:
+    def moves(self, idle: list[int]) -> list[Task]:
         """Withdraw what another worker should load, and return the tasks to send in its place."""
         now, patience = time.monotonic(), self.patience()
         if not idle and now < self._next_look:
@@ -73,8 +72,6 @@ class Takeover:
             is_late = held[task.worker] > max(patience, backlog[target] * row_seconds)
             if not (is_late or (running != task.id and not backlog[target])):
                 continue
-            if not is_allowed():
-                break
             if later := self._withdraw(task, row if running == task.id else None, target):
                 backlog[target] += _rows(later)
                 moved.append(later)

@@ -68,7 +68,9 @@ class ZipIterator:
     def _prepare_pool(self) -> None:
         self._settings = settings_in_zip(self._loaders)
         self.persistent = any(one.persistent for one in self._settings)
-        if self.persistent and self._engine is not None and self._engine.is_usable():
+        stays = self.persistent and self._engine is not None and self._engine.is_usable()
+        members = [(self._members[number], self._settings[number]) for number in self._dispatchers]
+        if stays and not any(member.needs_new_workers(settings) for member, settings in members):
             return
         # A stream, or a loader that draws as torch does, has a process's generators to itself.
         pooled = {

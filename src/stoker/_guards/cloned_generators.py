@@ -65,11 +65,13 @@ class GeneratorWatch:
         """Call after every batch. Returns evidence for `RepeatedRandomness`, if there is new."""
         if not self._watched:
             return None
-        from stoker._rng import generators
+        from stoker._rng import generators, held
 
         self._batches += 1
         evidence, watched = [], []
         for one in self._watched:
+            if held.is_seeded_by_loader(one.generator):
+                continue
             with contextlib.suppress(Exception):
                 state, checksums = generators.state_of(one.generator), one.checksums
                 if (latest := generators.checksum(state)) not in checksums:

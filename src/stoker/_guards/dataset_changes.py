@@ -1,104 +1,191 @@
-"""A guard for changes to a dataset of which persistent workers already have their copies.
+"""Changes to a dataset of which persistent workers already have their copies.
 
-What `set_epoch` did is carried to them. Any other change is reported, unless they see it too.
+Plain values and calls of `set_epoch` are carried to the workers. Any other change needs new ones.
 """
 
 import contextlib
-import copy
-import functools
-import inspect
 import pickle
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-from torch.utils.data import Dataset
+import cloudpickle
 
-from stoker._guards.repeats import digest
-from stoker._inspect.objects import fields, is_library, names_in
-from stoker._inspect.walk import Path, Reached, breadth_first
+from stoker._guards import attributes
+from stoker._guards.attributes import STATE, AttributeHasher, Path
+from stoker._guards.content import LimitReached, Sink, hash_of
+from stoker._inspect.objects import package_of
 from stoker._rng import generators
 
-_MOST_OBJECTS = 500  # Beside datasets and whatever has `set_epoch`, which are all looked at.
-_MOST_MARKS = 2000
-_MOST_ITEMS = 64
-_SCALARS = int, float, str, bytes
-_MISSING = object()
+_SHARE_OF_TIME = 0.02  # Of the time between two looks, that comparing whole containers may take.
+_LEAST_SECONDS = 0.02  # That it may take in any case.
+_FIRST_SECONDS = 5.0  # That it may take for a value that is new.
+_MOST_BYTES = 4 << 20  # Of all that is carried. A copy in each worker takes memory.
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_EPOCH_NAMES = "epoch", "_epoch", "_epoch_is_set"
+_MISSING: Any = type("Missing", (), {})()
+
+
+class NewValue(NamedTuple):
+    """An attribute's value in the training process."""
+
+    shown: str  # The attribute's name in a message.
+    pickled: bytes
+    earlier: tuple[Any, ...]  # If it was a number or a text: the values that workers were given.
 
 
 class Changes(NamedTuple):
-    """The changes to a dataset since its workers started.
+    """The changes to a dataset since its workers started."""
 
-    An attribute's path is that of its object, and then its name. A mark is a cheap summary of a
-    value, which is equal for equal values in any process.
-    """
-
-    epochs: dict[Path, int]  # For `set_epoch`.
-    values: dict[Path, bytes]  # Attributes that `set_epoch` has changed, pickled.
-    marks: dict[Path, Any]  # Of the attributes that have changed.
-
-    def go_beyond_the_epoch(self) -> bool:
-        """Whether `set_epoch` has done more than note its argument."""
-        return any("epoch" not in path[-1].lower() for path in self.values)
+    epochs: dict[Path, int]  # For `set_epoch`, by its object.
+    values: dict[Path, NewValue]  # By the path of an object, and then the attribute's name.
 
 
-def _objects(roots: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
-    """The roots and the objects that they hold, nearest first."""
-    others = 0
+@dataclass(slots=True)
+class _Attribute:
+    """A value as it was at the last look."""
 
-    def is_wanted(value: Any) -> bool:
-        return others < _MOST_OBJECTS or _is_data(value)
+    value: Any
+    length: int | None = None
+    hash: int | None = None  # None if there was no time for it.
+    seconds: float = 0.0  # That the hash takes.
+    is_plain: bool = True
+    kept: Any = None
 
-    def expand(node: Reached) -> Iterator[Reached]:
-        nonlocal others
-        if not is_wanted(node.value):
+
+class ChangeWatch:
+    """The trainer's watch on a dataset's attributes. It is made as the workers start."""
+
+    def __init__(self, roots: Mapping[str, Any], repairs: bool) -> None:
+        """Unless it `repairs`, only the epoch of stoker's own streams is carried."""
+        self.changes: Changes | None = None  # It is the same object until more has changed.
+        self.needs_new_workers = False
+        self.goes_beyond_the_epoch = False
+        self._first_changed: str | None = None  # As a message shows it.
+        self._roots, self._repairs = dict(roots), repairs
+        self._owners = list(attributes.owners(roots))
+        self._apart = {id(owner): owner for _, _, owner in self._owners}
+        self._epochs = {path: _epoch_of(owner) for path, _, owner in self._owners}
+        self._measured: dict[int, _Attribute] = {}  # By the value's id, during one look.
+        self._deadline = time.monotonic() + _FIRST_SECONDS
+        self._attributes = {
+            path: {name: self._measure(value) for name, value in _settings(owner).items()}
+            for path, _, owner in self._owners
+        }
+        # A dataset may itself be a list or an array.
+        self._data = {n: self._measure(r) for n, r in roots.items() if id(r) not in self._apart}
+        self._measured = {}
+        self._looked_at = time.monotonic()
+        self._saved_seconds = self._most_seconds = 0.0
+
+    def look(self, roots: Mapping[str, Any]) -> None:
+        """Bring the public attributes up to date."""
+        started = time.monotonic()
+        self._saved_seconds += (started - self._looked_at) * _SHARE_OF_TIME
+        self._deadline = started + max(_FIRST_SECONDS, self._saved_seconds)
+        self._most_seconds = self._affordable_seconds(max(_LEAST_SECONDS, self._saved_seconds))
+        for name, root in roots.items():
+            if name in self._data:
+                before, self._data[name] = self._data[name], self._again(self._data[name], root)
+                is_changed = _differ(before, self._data[name])
+            else:
+                is_changed = root != self._roots[name] if callable(root) else False
+            if is_changed:
+                self._first_changed, self.needs_new_workers = self._first_changed or name, True
+        for path, shown, owner in self._owners:
+            self._compare(path, shown, owner)
+        self._measured, self._looked_at = {}, time.monotonic()
+        self._saved_seconds = max(0.0, self._saved_seconds - (self._looked_at - started))
+
+    def warning(self) -> str | None:
+        """For a loader that leaves its workers as they are."""
+        return self._first_changed and (
+            f"{self._first_changed} has changed in the training process, but persistent workers "
+            "keep the copy that they started with. Turn persistent_workers off, or call "
+            "loader.close() after such a change."
+        )
+
+    def _affordable_seconds(self, seconds: float) -> float:
+        """The cost of the dearest hash that fits in this time, together with all cheaper ones."""
+        groups = [self._data, *self._attributes.values()]
+        costs = {id(one): one.seconds for group in groups for one in group.values() if one.seconds}
+        most = 0.0
+        for cost in sorted(costs.values()):
+            if (seconds := seconds - cost) >= 0:
+                most = cost
+        return most
+
+    def _measure(self, value: Any) -> _Attribute:
+        if type(value) in _SCALARS:
+            return _Attribute(value)
+        if id(value) not in self._measured:
+            started, sink = time.thread_time(), Sink(deadline=self._deadline)
+            hasher = AttributeHasher(sink, self._apart)
+            measured = self._measured[id(value)] = _Attribute(
+                value, _length(value), kept=hasher.kept
+            )
+            with contextlib.suppress(Exception):  # Such as a list that holds itself.
+                hasher.dump(value)
+                measured.hash = sink.hash.intdigest()
+            measured.is_plain = hasher.is_plain and measured.hash is not None
+            measured.seconds = (time.thread_time() - started) * (1 if measured.hash else 2)
+        return self._measured[id(value)]
+
+    def _again(self, before: _Attribute, value: Any) -> _Attribute:
+        is_same_object = before.value is value and before.length == _length(value)
+        is_skipped = is_same_object and before.seconds > self._most_seconds
+        return before if is_skipped else self._measure(value)
+
+    def _compare(self, path: Path, shown: str, owner: Any) -> None:
+        earlier, now = self._attributes[path], _settings(owner)
+        epoch, carries = _epoch_of(owner), self._repairs or package_of(type(owner)) == "stoker"
+        if carries and epoch is not None and epoch != self._epochs[path]:
+            self._epochs[path] = epoch
+            self._note({path: epoch}, {})
+        for name in [*now, *(earlier.keys() - now.keys())]:
+            before = earlier.get(name) or _Attribute(_MISSING)
+            after = earlier[name] = self._again(before, now.get(name, _MISSING))
+            if not _differ(before, after) or _comes_from_loading(name, before.value, after):
+                continue
+            is_epoch = hasattr(type(owner), "set_epoch") and name in _EPOCH_NAMES
+            if not (self._repairs or (carries and is_epoch)):
+                if not name.startswith("_") or type(after.value) in _SCALARS:  # It may be a cache.
+                    self._first_changed = self._first_changed or f"{shown}.{name}"
+                continue
+            self.goes_beyond_the_epoch |= not is_epoch
+            if after.is_plain and after.value is not _MISSING and attributes.can_assign(owner):
+                self._carry((*path, name), f"{shown}.{name}", before.value, after.value)
+            else:
+                self.needs_new_workers = True
+
+    def _carry(self, path: Path, shown: str, before: Any, value: Any) -> None:
+        carried = self.changes.values if self.changes else {}
+        room = _MOST_BYTES - sum(len(one.pickled) for at, one in carried.items() if at != path)
+        try:
+            pickle.dump(value, Sink(room))  # It stops early in a large one.
+        except Exception:
+            self.needs_new_workers = True
             return
-        others += not _is_data(node.value)
-        for name, held in fields(node.value).copy().items():
-            if _is_object(held):
-                yield Reached((*node.path, f".{name}"), held)
-            yield from (Reached((*node.path, f".{name}[{k!r}]"), item) for k, item in _parts(held))
+        earlier = (*carried[path].earlier[:1], before) if path in carried else (before,)
+        is_scalar = _SCALARS.issuperset(map(type, earlier))
+        self._note({}, {path: NewValue(shown, pickle.dumps(value), earlier if is_scalar else ())})
 
-    starts = [Reached((n,), r.__self__ if inspect.ismethod(r) else r) for n, r in roots.items()]
-    return ((path, value) for path, value, _ in breadth_first(starts, expand) if is_wanted(value))
-
-
-def _is_data(value: Any) -> bool:
-    return issubclass(type(value), Dataset) or hasattr(type(value), "set_epoch")
+    def _note(self, epochs: dict[Path, int], values: dict[Path, NewValue]) -> None:
+        so_far = self.changes or Changes({}, {})
+        self.changes = Changes(so_far.epochs | epochs, so_far.values | values)
 
 
-def _is_object(value: Any) -> bool:
-    is_code = inspect.isroutine(value) or inspect.ismodule(value) or inspect.isclass(value)
-    if is_code or not fields(value):
-        return False
-    module = type(value).__module__
-    return _is_data(value) or callable(value) or not is_library(module) or module == "argparse"
+def _settings(owner: Any) -> dict[str, Any]:
+    """Its attributes. stoker's own datasets keep what is each process's own in private ones."""
+    found = attributes.members(owner)
+    if package_of(type(owner)) != "stoker":
+        return found
+    return {name: value for name, value in found.items() if name[0] != "_" or name in _EPOCH_NAMES}
 
 
-def _parts(value: Any) -> list[tuple[Any, Any]]:
-    """The objects in a short list or dict, or in a long one of datasets."""
-    if type(value) not in (list, tuple, dict) or not value:
-        return []
-    keys, items = (value, value.values()) if type(value) is dict else (range(len(value)), value)
-    if len(value) > _MOST_ITEMS and not _is_data(next(iter(items))):
-        return []
-    return [(key, item) for key, item in zip(keys, items, strict=True) if _is_object(item)]
-
-
-def _mark(value: Any) -> Any:
-    """A summary that any process gives equal values. It may miss a change in a large one."""
-    if inspect.isroutine(value) or inspect.isclass(value):
-        return getattr(value, "__qualname__", None)
-    if _is_object(value):
-        return type(value).__name__  # Its attributes have marks of their own.
-    if generators.is_private(value):
-        return generators.checksum(generators.state_of(value))
-    if isinstance(value, np.ndarray):  # It may be mapped from a slow drive.
-        return value.shape, digest(np.asarray(value).flat[:1024])
-    if isinstance(value, range | set | frozenset):
-        return repr(value) if isinstance(value, range) else len(value)
-    size = len(value) if type(value) in (list, tuple, dict) else None
-    return size, None if _parts(value) else digest(value)
+def _length(value: Any) -> int | None:
+    return len(value) if type(value) in (list, dict, set) else None
 
 
 def _epoch_of(value: Any) -> int | None:
@@ -106,116 +193,53 @@ def _epoch_of(value: Any) -> int | None:
     return int(epoch) if epoch is not None and hasattr(epoch, "__index__") else None
 
 
-@functools.lru_cache(256)
-def _named_by_set_epoch(kind: type) -> frozenset[str]:
-    """The names in the class's `set_epoch`, and in the methods that it calls."""
-    names: set[str] = set()
-    pending = ["set_epoch"]
-    while pending:
-        name = pending.pop()
-        for method in (vars(base).get(name) for base in kind.__mro__):
-            code = inspect.isroutine(method) and getattr(inspect.unwrap(method), "__code__", None)
-            new = set(names_in(code) if code else ()) - names
-            names |= new
-            pending += new
-    return frozenset(names)
+def _differ(before: _Attribute, after: _Attribute) -> bool:
+    if before.hash is not None and after.hash is not None:
+        return before.hash != after.hash
+    if type(before.value) is type(after.value) in _SCALARS:
+        return before.value is not after.value and bool(before.value != after.value)
+    return before.value is not after.value or before.length != after.length
 
 
-def _is_setting(owner: Any, name: str, value: Any) -> bool:
-    """Generators and private attributes, such as caches, tend to be each process's own."""
-    module = type(owner).__module__
-    if name.startswith("_"):
-        return isinstance(value, _SCALARS) and not is_library(module)
-    return not module.startswith("stoker") and not generators.is_private(value)
-
-
-def _is_new_setting(owner: Any, name: str, value: Any) -> bool:
-    """Of the attributes that appear later, most are handles that each process opens for itself."""
-    if (default := getattr(type(owner), name, None)) is not None:
-        return not hasattr(default, "__get__")  # Or it is a `cached_property`.
-    return isinstance(value, _SCALARS) and not name.startswith("_")
-
-
-class ChangeWatch:
-    """The trainer's watch on a dataset's attributes. It is made as the workers start."""
-
-    def __init__(self, roots: Mapping[str, Any]) -> None:
-        self._roots = roots
-        self._epochs: dict[Path, int] = {}
-        self._marks: dict[Path, Any] = {}
-        self._carried: dict[Path, Any] = {}  # The values themselves, since a mark may be unsure.
-        self._changes = Changes({}, {}, {})
-        self._first: set[Path] = set()  # The objects that were there from the start.
-        self._compare(is_first=True)
-
-    def look(self) -> Changes | None:
-        self._compare(is_first=False)
-        return copy.deepcopy(self._changes) if any(self._changes) else None
-
-    def _compare(self, is_first: bool) -> None:
-        names: dict[Path, frozenset[str]] = {}
-        for path, owner in _objects(self._roots):
-            if (epoch := _epoch_of(owner)) is not None:
-                if not is_first and epoch != self._epochs.get(path):
-                    self._changes.epochs[path] = epoch
-                self._epochs[path] = epoch
-            named = _named_by_set_epoch(type(owner))  # type: ignore[arg-type]
-            outer = names.get(path[:-1], frozenset())
-            if path[-1][1:].partition("[")[0] in outer:  # As in `self.schedule.step = epoch`.
-                named |= outer
-            names[path] = named
-            for name, value in fields(owner).copy().items():
-                if name in named and not _is_object(value) and not _parts(value):
-                    self._compare_carried((*path, name), value, is_first)
-                elif (*path, name) in self._marks:
-                    if (mark := _mark(value)) != self._marks[(*path, name)]:
-                        self._changes.marks[(*path, name)] = self._marks[(*path, name)] = mark
-                elif len(self._marks) < _MOST_MARKS and _is_setting(owner, name, value):
-                    if is_first:
-                        self._marks[(*path, name)] = _mark(value)
-                    elif path in self._first and _is_new_setting(owner, name, value):
-                        self._changes.marks[(*path, name)] = _mark(value)
-                        self._marks[(*path, name)] = _mark(value)
-        if is_first:
-            self._first = set(names)
-
-    def _compare_carried(self, path: Path, value: Any, is_first: bool) -> None:
-        before, mark = self._carried.get(path, _MISSING), _mark(value)
-        has_changed = before is not value or mark != self._marks[path]
-        self._carried[path], self._marks[path] = value, mark
-        if has_changed and not is_first:
-            self._changes.marks[path] = mark
-            with contextlib.suppress(Exception):  # The workers then report that they lack it.
-                self._changes.values[path] = pickle.dumps(value)
+def _comes_from_loading(name: str, before: Any, after: _Attribute) -> bool:
+    """Whether the training process has only drawn from a generator, or opened a file for itself."""
+    if name == STATE:
+        with contextlib.suppress(Exception):  # An engine that NumPy does not have.
+            return generators.leads_to(before, after.value)
+    was_unset = before is None or before is _MISSING or before is after.value
+    is_transform = callable(after.value) and attributes.is_owner(after.value)
+    if after.is_plain or is_transform or not (was_unset and after.kept):
+        return False
+    try:
+        cloudpickle.dump(after.value, Sink(_MOST_BYTES))
+    except Exception as error:
+        return not isinstance(error, LimitReached)
+    return False
 
 
 def apply(roots: Mapping[str, Any], changes: Changes, applied: Changes | None) -> str | None:
     """A worker's side: take what is new since `applied`, and give a warning about the rest."""
-    applied = applied or Changes({}, {}, {})
-    owners = dict(_objects(roots))
+    applied, missed, called = applied or Changes({}, {}), None, set()
     for path, epoch in changes.epochs.items():
-        is_new = epoch != applied.epochs.get(path)
-        if is_new and path in owners and _epoch_of(owners[path]) != epoch:
-            owners[path].set_epoch(epoch)
-    for path, pickled in changes.values.items():
-        if pickled != applied.values.get(path) and path[:-1] in owners:
-            _take(owners[path[:-1]], path[-1], pickled)
-    owners = dict(_objects(roots))
-    for path, mark in changes.marks.items():
-        value = fields(owners.get(path[:-1])).get(path[-1], _MISSING)
-        if mark != applied.marks.get(path) and (value is _MISSING or _mark(value) != mark):
-            return (
-                f"{''.join(path[:-1])}.{path[-1]} has changed in the training process, but "
-                "persistent workers keep the copy that they started with; only set_epoch reaches "
-                "them. Turn persistent_workers off, or call loader.close() after such a change."
-            )
-    return None
-
-
-def _take(owner: Any, name: str, pickled: bytes) -> None:
-    """An equal value is left alone, since it may be in memory that the trainer shares."""
-    with contextlib.suppress(Exception):  # The comparison of marks then reports it.
-        value, present = pickle.loads(pickled), fields(owner).get(name)
-        is_shared = getattr(present, "is_shared", bool)()
-        if not (is_shared and _mark(present) == _mark(value)):
-            object.__setattr__(owner, name, value)
+        owner: Any = attributes.find(roots, path) if epoch != applied.epochs.get(path) else None
+        if hasattr(type(owner), "set_epoch"):
+            called.add(path)
+            if _epoch_of(owner) != epoch:
+                owner.set_epoch(epoch)
+    for path, new in changes.values.items():
+        if new == applied.values.get(path):
+            continue
+        owner, value = attributes.find(roots, path[:-1]), pickle.loads(new.pickled)
+        present = attributes.members(owner).get(path[-1], _MISSING)
+        if hash_of(present) == hash_of(value):  # It may be in memory that the trainer shares.
+            continue
+        has_moved = new.earlier and type(present) in _SCALARS and present not in new.earlier
+        follows_call = any(path[: len(owners)] == owners for owners in called)
+        if owner is None or (has_moved and not follows_call):
+            missed = missed or new.shown
+        else:
+            attributes.assign(owner, path[-1], value)
+    return missed and (
+        f"{missed} has changed in the training process, but a persistent worker has changed it "
+        "too, and keeps its own value. Call loader.close() to start over from the trainer's."
+    )

@@ -3,6 +3,7 @@
 import pathlib
 import sys
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,30 +81,36 @@ def are_varied(digests: Sequence[int | None]) -> bool:
     return len(set(digests) - {None}) >= max(4, 0.8 * len(digests))
 
 
+def are_same_items(digests: Sequence[int | None], others: Sequence[int | None]) -> bool:
+    """Whether two streams begin alike or, if they are not too short to tell, in another order."""
+    return digests == others or (len(digests) >= 16 and Counter(digests) == Counter(others))
+
+
+def repeated_items_text(worker: int, other: int) -> str:
+    return (
+        f"Workers {min(worker, other)} and {max(worker, other)} yield the same "
+        "items, so each sample of this IterableDataset is duplicated, once for every "
+        "worker. Shard it in __iter__: with info = torch.utils.data.get_worker_info(), "
+        "yield only itertools.islice(items, info.id, None, info.num_workers)."
+    )
+
+
 class RepeatedStream:
     """A guard that warns once, when two workers' streams begin with the same items."""
 
     def __init__(self) -> None:
-        self._streams: dict[int, list[int]] = {}
+        self._streams: dict[int, list[int | None]] = {}
         self._said = False
 
     def add(self, worker_id: int, digests: Sequence[int | None]) -> str | None:
         """Call once a worker has `STREAM_DIGESTS` digests or its stream ends, with all of them."""
-        known = [one for one in digests if one is not None]
-        distinct = set(known)
         if self._said or not are_varied(digests):
             return None
-        self._streams[worker_id] = known
+        known = self._streams[worker_id] = [one for one in digests if one is not None]
         for worker, other in self._streams.items():
-            reordered = len(known) >= 16 and distinct == set(other)
-            if worker != worker_id and (known == other or reordered):
+            if worker != worker_id and are_same_items(known, other):
                 self._said = True
-                return (
-                    f"Workers {min(worker, worker_id)} and {max(worker, worker_id)} yield the same "
-                    "items, so each sample of this IterableDataset is duplicated, once for every "
-                    "worker. Shard it in __iter__: with info = torch.utils.data.get_worker_info(), "
-                    "yield only itertools.islice(items, info.id, None, info.num_workers)."
-                )
+                return repeated_items_text(worker, worker_id)
         return None
 
 

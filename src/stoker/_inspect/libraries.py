@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from stoker._inspect.objects import class_dict, closure
+from stoker._inspect.objects import PYTHONS_MODULES, class_dict, closure
 
 # Each package that is trusted, and how the name of its distribution begins.
 _DISTRIBUTIONS = {
@@ -15,7 +15,7 @@ _DISTRIBUTIONS = {
     **{name: name for name in ("transformers", "datasets", "webdataset", "defusedxml")},
     "PIL": "pillow",
 }
-_STANDARD = sys.stdlib_module_names - {"__main__", "unittest"}  # A mock stands for the user's code.
+_STANDARD = PYTHONS_MODULES - {"unittest"}  # A mock stands for the user's code.
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
 _HOLDERS = {
     types.MethodType: ("__func__",),

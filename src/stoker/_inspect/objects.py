@@ -12,9 +12,10 @@ OPAQUE_PACKAGES = frozenset(
     | {"threading", "multiprocessing", "concurrent", "asyncio", "enum", "typing", "random"}
     | {"IPython", "ipykernel", "tqdm", "wandb", "lightning", "pytorch_lightning", "ray"}
 )
+PYTHONS_MODULES = sys.stdlib_module_names - {"__main__"}
 _LIBRARIES = (
     OPAQUE_PACKAGES
-    | (sys.stdlib_module_names - {"__main__"})
+    | PYTHONS_MODULES
     | {"torch", "torchvision", "torchaudio", "torchdata", "stoker", "cv2", "sklearn", "timm"}
     | {"datasets", "transformers", "tokenizers", "albumentations", "webdataset", "fsspec"}
 )

@@ -81,14 +81,16 @@ def walk(
     atoms: bool = False,
     others: Mapping[str, Any] | None = None,
     keys: Sequence[Any] = (),
+    all_datasets: bool = False,
 ) -> Iterator[Reached]:
     """Yield about `budget` objects, the nearest first.
 
     `share` is how many elements of a large container are sampled; nested containers divide it.
     With `keys`, large containers give the elements at those keys instead. Numbers and strings
-    are yielded only with `atoms`. `others` are roots for what `roots` do not lead to.
+    are yielded only with `atoms`. `others` are roots for what `roots` do not lead to. With
+    `all_datasets`, a container of datasets is never sampled.
     """
-    sampler = _PartSampler(share, atoms, keys)
+    sampler = _PartSampler(share, atoms, keys, all_datasets)
     try:
         for group in (roots, others or {}):
             sampler.most_seen = len(sampler.seen) + budget
@@ -101,8 +103,8 @@ def walk(
 class _PartSampler:
     """The state of one `walk`, which picks the parts of each object to go on to."""
 
-    def __init__(self, share: int, atoms: bool, keys: Sequence[Any]) -> None:
-        self.share, self.atoms, self.keys = share, atoms, keys
+    def __init__(self, share: int, atoms: bool, keys: Sequence[Any], all_datasets: bool) -> None:
+        self.share, self.atoms, self.keys, self.all_datasets = share, atoms, keys, all_datasets
         self.seen: dict[int, Any] = {}
         self.most_seen = 0
         self.shares: dict[int, int] = {}  # How many elements to sample, by the container's id.
@@ -148,6 +150,8 @@ class _PartSampler:
             return _members
         if issubclass(kind, (types.FunctionType, types.MethodType, functools.partial)):
             return _captured
+        if kind is types.BuiltinMethodType:
+            return _receiver
         if kind is _CACHE_WRAPPER:
             return _cached
         opaque = package_of(kind) in OPAQUE_PACKAGES or is_a(value, "torch", "Tensor")
@@ -157,6 +161,8 @@ class _PartSampler:
         base: Any = next(base for base in (list, tuple, deque) if issubclass(type(value), base))
         length = base.__len__(value)
         positions: Sequence[int] = range(length)
+        if length and self.is_taken_whole(base.__getitem__(value, 0)):
+            share = length
         if length > max(share, 8) and not (
             length <= _NAMED_PARTS and self.is_part(base.__getitem__(value, 0))
         ):
@@ -173,7 +179,7 @@ class _PartSampler:
 
     def entries(self, value: Any, share: int) -> list[_Child]:
         length, items = dict.__len__(value), dict.items(value)
-        if length <= _RECORD_FIELDS:
+        if length <= _RECORD_FIELDS or self.is_taken_whole(next(iter(items))[1]):
             children = [
                 (f'["{key[:60]}"]' if type(key) is str else ANY, item, 1.0) for key, item in items
             ]
@@ -186,6 +192,9 @@ class _PartSampler:
             children = _weighted([item for _, item in ends], length)
             children += _weighted([key for key, _ in ends], length)
         return children if type(value) is dict else children + _fields(value, share)
+
+    def is_taken_whole(self, first: Any) -> bool:
+        return self.all_datasets and is_a(first, "torch.utils.data", "Dataset")
 
     def is_part(self, value: Any) -> bool:
         """Tell a dataset or a transform from a piece of data."""
@@ -269,6 +278,10 @@ def _captured(function: Any, share: int) -> list[_Child]:
         elif not is_library(item.__name__):
             children += [(f"{item.__name__}.{key}", vars(item).get(key), 1.0) for key in names]
     return children
+
+
+def _receiver(method: Any, share: int) -> list[_Child]:
+    return [(".__self__", method.__self__, 1.0)]
 
 
 def _cached(function: Any, share: int) -> list[_Child]:

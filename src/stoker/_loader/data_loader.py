@@ -17,6 +17,7 @@ from stoker._engine.loader_state import loader_state_of
 from stoker._engine.settings import (
     DEFAULT_OPTIONS,
     check_options,
+    check_prefetch,
     count_workers,
     has_source_batches,
     index_sampler_of,
@@ -141,6 +142,7 @@ class DataLoader(StockLoader[_Sample_co]):
             pin_memory_device=pin_memory_device,
             **({"in_order": in_order} if _STOCK_HAS_IN_ORDER else {}),
         )
+        check_prefetch(prefetch_factor, self.num_workers)
         self.in_order = in_order
         vars(self)["_stoker_made_at"] = calling_line()
         self._prefetch_chosen = prefetch_factor is not None

@@ -76,7 +76,7 @@ class LoaderSummary:
         reads_files = any(totals[f"speedups/{name}"] for name in _FROM_FILES)
         is_cached = options["cache"] or options["cache_path"]
         is_heavy = totals["wait_seconds"] / totals["batches"] > 0.001
-        if self.workers < auto_workers() and is_heavy and not (self._is_stream and self.workers):
+        if self.workers < auto_workers() and is_heavy and not self._is_stream:
             return "--workers auto"
         if not is_cached and (reads_files or is_blocked):
             return "--cache auto"

@@ -1,12 +1,15 @@
 """What the trainer and its workers say to each other, whatever carries it."""
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stoker._checkpoint.cursor import Cursor
 from stoker._guards.dataset_changes import Changes
+from stoker._inspect.known import is_known
+from stoker._inspect.objects import package_of
 from stoker._sampling.reader import Reader
 from stoker._speedups.cache.file_cache import FileCache
 from stoker._speedups.cache.location import CacheOptions
@@ -33,12 +36,46 @@ class WorkerSpec:
     draws_as_torch: bool = False  # Each worker is seeded once, and loads what torch's would.
     stateless: bool = False  # The user has said that no sample depends on who loads it, or when.
     repairs: bool = False  # Whether to mend the mistakes that torch's loader lets pass.
+    is_shuffled: bool = False  # Whether the sampler is known to draw each epoch's order.
     cache: FileCache | None = None  # Set as an epoch begins.
     node_cache: tuple[CacheOptions, str] | None = None  # In its place on Ray, with a job's name.
 
     def roots(self) -> dict[str, Any]:
         """The user's objects, by the names that messages give them."""
         return {"dataset": self.dataset, "collate_fn": self.collate_fn}
+
+    def has_users_init(self) -> bool:
+        """Whether there is a `worker_init_fn` other than a framework's, which only seeds."""
+        function = getattr(self.worker_init_fn, "func", self.worker_init_fn)
+        is_frameworks = package_of(function) in ("lightning", "lightning_fabric", "transformers")
+        return function is not None and not is_frameworks
+
+    @functools.cached_property
+    def is_stateless(self) -> bool:
+        """Whether a sample is known, or said, to be the same whoever loads it, and whenever.
+
+        The trainer asks before it starts the workers, which then have the answer.
+        """
+        if self.is_stream or self.stateless:
+            return not self.is_stream
+        return self.worker_init_fn is None and is_known(self.dataset, self.collate_fn)
+
+
+class SampleMark(NamedTuple):
+    """What a worker says of a batch's last sample, for a check on its replacement."""
+
+    row: int  # WHOLE_BATCH for the result of `__getitems__`.
+    hash: int
+    draws: Any  # The global generators before it, unless it was seeded by its place.
+
+
+class LastSample(NamedTuple):
+    """The last sample that a lost worker loaded."""
+
+    keys: Any  # Of its batch.
+    position: int  # Of its batch.
+    round: int
+    mark: SampleMark
 
 
 class Begin(NamedTuple):
@@ -52,7 +89,7 @@ class Begin(NamedTuple):
     changes: Changes | None = None  # To the trainer's dataset, since persistent workers started.
     is_midway: bool = False  # It replaces a worker, or resumes, so earlier draws are missing.
     reader: Reader | None = None  # For a stream.
-    examines: bool = False  # Whether to report if loading the first batch changes the dataset.
+    last_sample: LastSample | None = None  # Of the worker that this one replaces.
 
 
 class Mode(enum.IntEnum):
@@ -131,6 +168,7 @@ class Done(NamedTuple):
     sources: dict[int, tuple[int, float]] | None = None  # For a Mix: samples and seconds.
     in_place: bool = False
     speedups: Usage | None = None
+    mark: tuple[int, int, Any] | None = None  # A `SampleMark`, which is slower to pickle.
 
 
 class Note(NamedTuple):
@@ -157,7 +195,7 @@ class Retiring(NamedTuple):
 
 
 class CannotStart(NamedTuple):
-    """A worker's last message, if it could not rebuild the dataset."""
+    """A worker's last message, if it could not rebuild the dataset or take another's place."""
 
     text: str
 

@@ -21,6 +21,7 @@ GLOBAL_INSTANCES: Generators = {
     "numpy.random": np.random.mtrand._rand,
     "torch": torch.default_generator,
 }
+NUMPY_GLOBAL = GLOBAL_INSTANCES["numpy.random"]
 _KINDS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
 _WORDS_SEARCHED = 1 << 15
 

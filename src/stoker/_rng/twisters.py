@@ -1,4 +1,4 @@
-"""The memory of the global generators, which are all Mersenne Twisters.
+"""The memory of Mersenne Twisters, which all the global generators are.
 
 Writing a state there is far quicker than a call to `seed`. Each layout is checked against the
 generator's public state; where it is another, the public calls do the work.
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker._rng.generators import GLOBAL_INSTANCES, state_of
+from stoker._rng.generators import GLOBAL_INSTANCES, NUMPY_GLOBAL, state_of
 from stoker._util.torch_private import TWISTER_MARK, twister_address
 
 WORDS = 624
@@ -66,16 +66,37 @@ def mark_reader(generator: Any) -> Callable[[], Any]:
     return functools.partial(state_of, generator)
 
 
+def engine_of(generator: Any) -> Any:
+    """The bit generator behind a NumPy generator of either kind, or None."""
+    return getattr(generator, "_bit_generator", None)
+
+
+def of_private(generator: Any) -> Twister | None:
+    """A generator's memory, if it is a twister that can be reached. Its words are drawn first."""
+    if isinstance(generator, random.Random):
+        return _reach_python(generator)
+    if not isinstance(generator, torch.Generator):
+        return _reach_numpy(generator)
+    return _reach_torch(generator, {_LEFT: WORDS, _NEXT: 1})
+
+
 def of_numpy() -> Twister:
-    legacy = GLOBAL_INSTANCES["numpy.random"]
-    engine = legacy._bit_generator
-    if type(engine) is np.random.MT19937 and (offset := _has_gauss_offset()) > 0:
-        state: Any = engine.state["state"]
-        memory = _words_at(engine.ctypes.state_address, WORDS + 1, engine)
-        if (memory[0], memory[WORDS]) == (state["key"][0], state["pos"]):
-            has_gauss = _words_at(id(legacy) + offset, 1, legacy)
-            return Twister(memory[:WORDS], [(memory[WORDS:], 0), (has_gauss, 0)])
-    return Twister(_SeedingWords(lambda words: np.random.seed(words[:8])))
+    seeding = _SeedingWords(lambda words: np.random.seed(words[:8]))
+    return _reach_numpy(NUMPY_GLOBAL) or Twister(seeding)
+
+
+def _reach_numpy(generator: Any) -> Twister | None:
+    engine = engine_of(generator)
+    if type(engine) is not np.random.MT19937 or (offset := _has_gauss_offset()) <= 0:
+        return None
+    state: Any = engine.state["state"]
+    memory = _words_at(engine.ctypes.state_address, WORDS + 1, engine)
+    if (memory[0], memory[WORDS]) != (state["key"][0], state["pos"]):
+        return None
+    resets = [(memory[WORDS:], 0)]
+    if isinstance(generator, np.random.RandomState):
+        resets.append((_words_at(id(generator) + offset, 1, generator), 0))
+    return Twister(memory[:WORDS], resets)
 
 
 @functools.cache
@@ -92,22 +113,32 @@ def python_generator() -> Any:
 
 
 def of_random() -> Twister:
-    *words, position = random.getstate()[1]
-    memory = _python_words(python_generator())
-    if (memory[0], memory[1]) == (position, words[0]):
-        return Twister(memory[1:], [(memory, 0)])
-    return Twister(_SeedingWords(lambda words: random.seed(words[:8].tobytes())))
+    seeding = _SeedingWords(lambda words: random.seed(words[:8].tobytes()))
+    return _reach_python(python_generator()) or Twister(seeding)
+
+
+def _reach_python(generator: random.Random) -> Twister | None:
+    *words, position = random.Random.getstate(generator)[1]
+    memory = _python_words(generator)
+    is_reached = (memory[0], memory[1]) == (position, words[0])
+    return Twister(memory[1:], [(memory, 0)]) if is_reached else None
+
+
+def _reach_torch(generator: torch.Generator, fields: dict[int, int]) -> Twister | None:
+    if not (address := twister_address(generator)):
+        return None
+    memory = _words_at(address, _TORCH_WORDS, generator)
+    fields = fields | {_HOLDS_FLOAT: 0, _HOLDS_DOUBLE: 0}
+    resets = [(memory[at:], value) for at, value in fields.items()]
+    return Twister(memory[_STATE : _STATE + WORDS], resets)
 
 
 def of_torch(initial_seed: int) -> Twister:
     """`torch.initial_seed()` goes on returning `initial_seed`."""
     generator = torch.default_generator
-    if address := twister_address(generator):
-        memory = _words_at(address, _TORCH_WORDS, generator)
-        fields = dict(enumerate(struct.unpack("2I", struct.pack("Q", initial_seed))))
-        fields |= {_LEFT: 1, _NEXT: 0, _HOLDS_FLOAT: 0, _HOLDS_DOUBLE: 0}
-        resets = [(memory[at:], value) for at, value in fields.items()]
-        return Twister(memory[_STATE : _STATE + WORDS], resets)
+    fields = dict(enumerate(struct.unpack("2I", struct.pack("Q", initial_seed))))
+    if twister := _reach_torch(generator, fields | {_LEFT: 1, _NEXT: 0}):
+        return twister
     state = torch.Generator().manual_seed(initial_seed).get_state()
 
     def seed(words: np.ndarray) -> None:  # torch.manual_seed would use only 32 bits.
@@ -126,7 +157,7 @@ class SetAside:
     """A context after which the global generators are as before. It takes a few microseconds."""
 
     def __init__(self) -> None:
-        legacy, self._python = GLOBAL_INSTANCES["numpy.random"], python_generator()
+        legacy, self._python = NUMPY_GLOBAL, python_generator()
         engine, generator = legacy._bit_generator, torch.default_generator
         places = (
             _words_at(engine.ctypes.state_address, WORDS + 1, engine),
@@ -146,6 +177,9 @@ class SetAside:
     def __exit__(self, *exception: object) -> None:
         self.moved = self.state() != self._saved
         if self.moved:
-            *saved, self._python.gauss_next = self._saved
-            for memory, before in zip(self._memory, saved, strict=True):
-                memory[:] = before
+            self.restore(self._saved)
+
+    def restore(self, state: list[Any]) -> None:
+        *saved, self._python.gauss_next = state
+        for memory, before in zip(self._memory, saved, strict=True):
+            memory[:] = before

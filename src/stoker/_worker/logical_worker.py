@@ -7,7 +7,6 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from stoker._guards import dataset_changes
-from stoker._guards.independence import Examination
 from stoker._inspect.unpicklable import find_unpicklable, refuses
 from stoker._protocol.messages import (
     Begin,
@@ -31,14 +30,20 @@ from stoker._util import events
 from stoker._util.torch_private import make_worker_info, publish_worker_info
 from stoker._worker.collation import collation_error, name_row
 from stoker._worker.failures import SampleError, capture, summary
+from stoker._worker.held_generators import HeldGenerators
 from stoker._worker.map_source import MapSource
 from stoker._worker.sample_guards import SampleGuards
-from stoker._worker.seeding import Seeder, seed_as_stock_does
+from stoker._worker.seeding import Seeder, SeederWithHeld, seed_as_stock_does
 from stoker._worker.source import BatchSource
 from stoker._worker.stream_source import StreamSource
 
 Result = tuple[Done, Segment | None]  # A reply, and the memory that its serialized batch is in.
 _SPARE_BYTES = 24  # Per row and loose leaf, so that a batch's labels fit behind its fields.
+_CANNOT_REPLACE = (
+    "It replaces a worker that died or outgrew its memory, but {difference}. The dataset may keep "
+    "a state, such as a place in a file, that went with that worker, so samples could be lost or "
+    "repeated. If no sample depends on those before it, pass stateless=True."
+)
 
 
 class LogicalWorker:
@@ -63,8 +68,6 @@ class LogicalWorker:
         self._epoch_failure: Failure | None = None
         self._reusable: ReusableBatch | None = None
         self._changes: dataset_changes.Changes | None = None
-        self._examines = False
-        self._examination: Examination | None = None
         self._tell = functools.partial(_tell, send, begin.spec, begin.worker)
         seed_as_stock_does(begin.base_seed, begin.worker)
         seeded = capture_globals()
@@ -74,12 +77,15 @@ class LogicalWorker:
                 spec.name, begin.worker, spec.roots(), spec.threads, spec.batch_size or 1
             )
         before = seeded if spec.worker_init_fn is not None else None
+        self._held = held = HeldGenerators(spec)
         try:
             if spec.worker_init_fn is not None:
-                spec.worker_init_fn(begin.worker)
+                with held.leaving_alone_the_seeded():
+                    spec.worker_init_fn(begin.worker)
         except Exception as error:
             self._setup_failure = capture(error, self._place, "It was raised by worker_init_fn.")
-        self._seeder = Seeder(begin.base_seed, before)
+        seeds = begin.base_seed, before
+        self._seeder = SeederWithHeld(*seeds, held) if held else Seeder(*seeds)
         self.guards = SampleGuards(spec, self._tell, None)
         self.source: BatchSource
         if spec.is_stream:
@@ -89,8 +95,7 @@ class LogicalWorker:
             self.source = MapSource(spec, status, self.guards, self._seeder, upcoming)
 
     def begin(self, begin: Begin) -> None:
-        self._seeder.begin(begin.round)
-        self._examines = begin.examines
+        self._seed_for(begin.round)
         self._epoch_failure = self._setup_failure
         if begin.changes is not None and self._epoch_failure is None:
             self._take_changes(begin.changes, begin.round)
@@ -103,10 +108,24 @@ class LogicalWorker:
         for observer in events.observers:
             observer.on_worker_ready(self.spec.name)
 
+    def _seed_for(self, round: int) -> None:
+        self._seeder.begin(round)
+        self._held.begin(self.base_seed if self.spec.is_shuffled else None, round)
+
+    def refusal(self, begin: Begin) -> str | None:
+        """After `begin`: why this worker cannot carry on for the one that it replaces."""
+        if begin.last_sample is None or self._epoch_failure is not None:
+            return None
+        assert isinstance(self.source, MapSource)
+        self._seed_for(begin.last_sample.round)
+        difference = self.source.difference_from(begin.last_sample)
+        self._seed_for(begin.round)
+        return difference and _CANNOT_REPLACE.format(difference=difference)
+
     def _take_changes(self, changes: dataset_changes.Changes, round: int) -> None:
         try:
             # A `set_epoch` that shuffles must do so alike in all workers.
-            with globals_preserved():
+            with globals_preserved(), self._held.following_the_seeded():
                 seed_as_stock_does(self.base_seed + round, 0)
                 text = dataset_changes.apply(self.spec.roots(), changes, self._changes)
         except Exception as error:
@@ -122,20 +141,14 @@ class LogicalWorker:
         if self.source.reseeds:
             self._seeder.report_initial_seed()
 
-    def _examine(self, task: Task) -> None:
-        if self._examines:
-            self._examines, self._examination = False, Examination(self.spec.roots(), task.keys)
-
     def probe(self, task: Task) -> Sized:
         assert isinstance(self.source, MapSource)
-        self._examine(task)
         return Sized(task.id) if self._epoch_failure else self.source.probe(task)
 
     def run(self, task: Task, space: Space, slot: Segment | None) -> Result:
         source, segment = self.source, None
         if self._epoch_failure is not None:
             return Done(task.id, None, failure=self._epoch_failure), None
-        self._examine(task)
         try:
             with source.speedups:
                 done, segment = self._produce(task, space, slot)
@@ -146,21 +159,19 @@ class LogicalWorker:
             note = "It was raised while the batch was put together."
             done = Done(task.id, None, failure=capture(error, self._place, note))
         skips = source.finish(task)
-        if (examination := self._examination) is not None:
-            self._examination = None
-            self._tell("examined", (examination.is_unchanged(), examination.shares_memory))
         self.guards.after_batch(task.keys)
         cursor, times = source.report(), source.take_source_times()
-        if (usage := source.speedups.take_usage()) or skips or cursor or times:
-            done = done._replace(skips=skips, cursor=cursor, sources=times, speedups=usage)
+        usage, mark = source.speedups.take_usage(), source.take_mark()
+        if usage or skips or cursor or times or mark:
+            done = Done(*done[:6], skips, cursor, times, done.in_place, usage, mark)
         return done, segment
 
     def _produce(self, task: Task, space: Space, slot: Segment | None) -> Result:
         source = self.source
-        if (batch := source.fill(task)) is not NotImplemented:
-            return self._serialize(task, batch, task.size, space)
         if task.mode == Mode.PART:
             return self._fill_part(task, space, slot)
+        if (batch := source.fill(task)) is not NotImplemented:
+            return self._serialize(task, batch, task.size, space)
         if source.stacks_rows:
             return self._fill_whole(task, space)
         samples, numbers = source.fetch(task)
@@ -276,8 +287,6 @@ class LogicalWorker:
         if batch is NotImplemented:
             return Done(task.id, None), None
         self._status.enter(task.id, SENDING)
-        if self._examination is not None and not self.source.stacks_rows:
-            self._examination.see(batch)
         try:
             serialized, segment = serialize(batch, space, begun, used)
         except OSError:

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from stoker._protocol.messages import Begin, Mode, Sized, Skip, Task, WorkerSpec
+from stoker._guards.content import hash_of
+from stoker._protocol.messages import Begin, LastSample, Mode, Sized, Skip, Task, WorkerSpec
 from stoker._protocol.worker_status import WHOLE_BATCH, WorkerStatus
 from stoker._rng import reseeds
 from stoker._sampling.mix import Mix
@@ -20,6 +21,7 @@ from stoker._worker import wrappers
 from stoker._worker.failures import SampleError, summary
 from stoker._worker.read_ahead import Call, ReadAhead
 from stoker._worker.sample_guards import SampleGuards
+from stoker._worker.sample_marks import SampleMarks, draws_restored
 from stoker._worker.seeding import Seeder
 from stoker._worker.source import BatchSource
 from stoker._worker.vitals import seconds_not_blocked
@@ -54,6 +56,9 @@ class MapSource(BatchSource):
             # Such rows need no seed and no early copy, which would cost more than they do.
             self._filler = functools.partial(_collate_rows, self._getter)
         self._load: Callable[[Callable[[Any], Any], int, Any], Any] = _unseeded
+        # With `threads`, the user has said that the order of loading does not matter.
+        is_checked = seeder is not None and spec.threads == 1 and not spec.is_stateless
+        self._marks = SampleMarks() if is_checked else None
 
     def begin(self, begin: Begin) -> None:
         self._probed.clear()
@@ -66,6 +71,32 @@ class MapSource(BatchSource):
     def use_seeder(self, seeder: Seeder | None) -> None:
         self._seeder = seeder
         self._load = seeder.load if seeder and self.seeds_samples else _unseeded
+        if self._marks is not None and not self.seeds_samples:
+            self._load = self._marks.load_unseeded
+
+    def take_mark(self) -> tuple[int, int, Any] | None:
+        return self._marks.take() if self._marks else None
+
+    def difference_from(self, last: LastSample) -> str | None:
+        """Load a lost worker's last sample again, and say how that went if it is another."""
+        assert self._seeder is not None
+        row, keys, is_seeded = last.mark.row, last.keys, last.mark.draws is None
+        key = keys[row] if self.spec.batched and row != WHOLE_BATCH else keys
+        name = wrappers.describe_sample(self.spec.dataset, key)
+        try:
+            with self.speedups, draws_restored(last.mark):
+                if row != WHOLE_BATCH:
+                    load = self._seeder.load if is_seeded else _unseeded
+                    sample = load(self.speedups.around(self._getter), last.position + row, key)
+                else:
+                    name = wrappers.describe_batch(keys)
+                    if is_seeded:
+                        self._seeder.seed_batch(last.position, keys, 0)
+                    sample = _last_of(self.speedups.load(self.spec.dataset.__getitems__, keys))
+        except Exception as error:
+            return f"{name}, which that one loaded last, now raises {summary(error)}"
+        is_same = hash_of(sample)[0] == last.mark.hash
+        return None if is_same else f"{name}, which that one loaded last, comes out otherwise"
 
     def _fills(self) -> bool:
         return self._filler is not None and not self._declined and not custom_collate_types()
@@ -171,6 +202,7 @@ class MapSource(BatchSource):
         threads = self._start_threads(task)
         enter, load, get = self._status.enter, self._load, self.speedups.around(self._getter)
         task_id, position, excluded = task.id, task.position, task.excluded
+        marks, last_row = self._marks, task.size - 1
         for row, key in self._rows(task):
             if row in excluded:
                 self._skip(row, key, "it kills every worker that loads it")
@@ -194,22 +226,27 @@ class MapSource(BatchSource):
             if sample is None and self.misfits is not None:
                 self._skip(row, key, "sample is None")
                 continue
+            if marks is not None and (row == last_row or self.skips):
+                marks.note(row, sample)
             yield row, sample
             del sample  # Its memory is then warm for the next one.
 
     def fetch(self, task: Task) -> tuple[Any, list[int] | None]:
         if not self._by_sample:
             return self._whole_batch(task), None
+        reuse = self._guards.reuse
         if self._seeder or self._threads or self.spec.skips_errors:
+            return super().fetch(task)
+        reuse.begin()
+        if reuse.wants_all and task.size > 1:
             return super().fetch(task)
         samples: list[Any] = []
         keys = iter(task.keys if self.spec.batched else [task.keys])
-        if self._guards.reuse_checks and task.size > 1:
+        if task.size > 1:
             self._extend(samples, [next(keys)])
-            self._guards.first_sample(samples[0])
+            reuse.see(samples[0])
         self._extend(samples, keys)
-        self._guards.all_samples()
-        return samples, None
+        return reuse.intact(samples), None
 
     def _count(self, task: Task, samples: Any) -> int:
         return len(samples) if self._by_sample else task.size - len(self.skips)
@@ -246,10 +283,15 @@ class MapSource(BatchSource):
         if self.seeds_samples and self._seeder is not None:
             self._seeder.seed_batch(task.position, keys, 0)
         load = self.speedups.load_in_thread if thread else self.speedups.load
+        if self._marks is not None and not self.seeds_samples:
+            self._marks.note_draws()
         try:
-            return load(self.spec.dataset.__getitems__, keys, task.size)
+            samples = load(self.spec.dataset.__getitems__, keys, task.size)
         finally:
             self._status.leave(thread)
+        if self._marks is not None and keys is task.keys:
+            self._marks.note(WHOLE_BATCH, _last_of(samples))
+        return samples
 
     def _whole_batch(self, task: Task) -> Any:
         """The result of `__getitems__`, or NotImplemented if every row was skipped."""
@@ -296,6 +338,10 @@ class MapSource(BatchSource):
 
 def _collate_rows(get: Callable[[Any], Any], keys: Iterable[Any]) -> Any:
     return default_collate(list(map(get, keys)))
+
+
+def _last_of(samples: Any) -> Any:
+    return samples[-1] if type(samples) is list and samples else samples
 
 
 def _unseeded(get: Callable[[Any], Any], position: int, key: Any) -> Any:

@@ -4,14 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker._guards.cloned_generators import GeneratorWatch
+from stoker._guards.content import hash_of
 from stoker._guards.leaks import LeakWatch
-from stoker._guards.repeats import STREAM_DIGESTS, digest
+from stoker._guards.repeats import STREAM_DIGESTS
 from stoker._inspect.object_pages import object_pages
 from stoker._protocol.messages import WorkerSpec
 from stoker._rng.generators import States, capture_globals
 from stoker._sampling.reader import Reader
 from stoker._sampling.stream_mix import StreamMix
 from stoker._util.sizes import MB, format_bytes
+from stoker._worker.reused_buffers import ReusedBuffers
 
 _MIX_ITEMS_WATCHED = 2048
 _NOTABLE_COPIES = 64 * MB
@@ -19,11 +21,6 @@ _COPIED = (
     "Each forked worker is copying {path}, about {size} of Python objects, just by reading it: "
     "that writes their reference counts (copy-on-write). Hold the rows in one buffer instead, such "
     "as a numpy array that is not of dtype object, an Arrow table or stoker.Records(rows)."
-)
-_REUSED = (
-    "A sample changed while the rest of its batch was loading: {name} reuses the same buffer "
-    "for several samples, so the collate function sees them overwritten. Return a new object, "
-    "or a .clone() or .copy(), for each sample."
 )
 _THREADED_DRAWS = (
     "{name} draws from the global generator of {generators} while threads={threads}. The draws "
@@ -43,9 +40,9 @@ class SampleGuards:
         self._tell = tell
         self._generators = None if leaks else GeneratorWatch(spec.roots())
         self.leaks = leaks or LeakWatch(spec.roots(), in_worker=True)
-        self.reuse_checks = 2
-        self._first: tuple[Any, int | None] | None = None
-        self._digests: dict[int, list[int | None]] = {}  # By source.
+        self.reuse = ReusedBuffers(spec, tell)
+        self._hashes: dict[int, list[int | None]] = {}  # Of a stream's first items, by source.
+        self._has_news = self._has_ended = False
         self._items = 0
         self._has_weighed_objects = False
         self._threaded_states: States | None = None
@@ -53,15 +50,15 @@ class SampleGuards:
 
     def begin_stream(self, reader: Reader) -> Callable[[Any, int], bool] | None:
         """A function to show items and their sources to while it is true, if others read too."""
-        self._digests, self._items = {}, 0
+        self._hashes, self._items, self._has_ended = {}, 0, False
         return self._see_item if reader.workers > 1 or reader.world > 1 else None
 
     def _see_item(self, item: Any, source: int) -> bool:
-        digests = self._digests.setdefault(source, [])
-        if len(digests) < STREAM_DIGESTS:
-            digests.append(digest(item))
-            if len(digests) == STREAM_DIGESTS:
-                self._tell("items", (source, digests))
+        hashes = self._hashes.setdefault(source, [])
+        if len(hashes) < STREAM_DIGESTS:
+            number, is_whole = hash_of(item)
+            hashes.append(number if is_whole else None)
+            self._has_news = True
         self._items += 1
         is_mix = isinstance(self._spec.dataset, StreamMix)
         if not (goes_on := self._items < (_MIX_ITEMS_WATCHED if is_mix else STREAM_DIGESTS)):
@@ -69,23 +66,17 @@ class SampleGuards:
         return goes_on
 
     def end_stream(self) -> None:
-        while self._digests:
-            source, digests = self._digests.popitem()
-            if len(digests) < STREAM_DIGESTS:
-                self._tell("items", (source, digests))
+        if self._hashes and not self._has_ended:
+            self._has_ended = True
+            self._tell_items()
 
-    def first_sample(self, sample: Any) -> None:
-        """Of a batch whose samples are held until all are loaded."""
-        if self.reuse_checks:
-            self.reuse_checks -= 1
-            self._first = sample, digest(sample)
-
-    def all_samples(self) -> None:
-        if self._first is not None:
-            (sample, before), self._first = self._first, None
-            if before is not None and digest(sample) not in (before, None):
-                self.reuse_checks = 0
-                self._tell("reuse", _REUSED.format(name=type(self._spec.dataset).__name__))
+    def _tell_items(self) -> None:
+        self._has_news = False
+        items = {
+            source: (hashes[:], self._has_ended or len(hashes) == STREAM_DIGESTS)
+            for source, hashes in self._hashes.items()
+        }
+        self._tell("items", items)
 
     def before_threads(self) -> None:
         if self._threaded_checks:
@@ -102,7 +93,8 @@ class SampleGuards:
                 self._tell("threaded draws", text)
 
     def after_batch(self, keys: Any) -> None:
-        self._first = None
+        if self._has_news:
+            self._tell_items()
         if text := self.leaks.check(keys if type(keys) is list else ()):
             self._tell("leak", text)
         if self._generators is not None and (evidence := self._generators.observe()):

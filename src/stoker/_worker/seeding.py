@@ -16,6 +16,7 @@ from stoker._rng.generators import States, capture_globals
 from stoker._rng.seeds import key_number, mix
 from stoker._speedups import native
 from stoker._transport.segment import address_of
+from stoker._worker.held_generators import HeldGenerators
 
 _LOW_WORD = (1 << 32) - 1
 _MASK = (1 << 64) - 1
@@ -67,12 +68,34 @@ class Seeder:
 
     def seed_batch(self, position: int, keys: object, stage: int) -> None:
         """For `__getitems__` (stage 0) and `collate_fn` (stage 1)."""
-        self.load(int, (-2 - 2 * position - stage) & _MASK, key_number(keys))
+        self.load(int, _batch_position(position, stage), key_number(keys))
 
     def report_initial_seed(self) -> None:
         """Put `torch.initial_seed()` back at the worker's seed, between samples."""
         if torch.initial_seed() != self._initial_seed:
             torch.default_generator.manual_seed(self._initial_seed)
+
+
+class SeederWithHeld(Seeder):
+    """A seeder for a dataset that also holds generators of its own."""
+
+    def __init__(self, base_seed: int, before_init: States | None, held: HeldGenerators) -> None:
+        super().__init__(base_seed, before_init)
+        self._held = held
+
+    def load(self, get: Callable[[Any], Any], position: int, key: Any) -> Any:
+        self._held.seed(position, key_number(key), key)
+        return self._held.load(functools.partial(super().load, get, position), key)
+
+    def seed_batch(self, position: int, keys: object, stage: int) -> None:
+        position, number = _batch_position(position, stage), key_number(keys)
+        self._held.seed(position, number)
+        super().load(int, position, number)
+
+
+def _batch_position(position: int, stage: int) -> int:
+    """A position that no sample has."""
+    return (-2 - 2 * position - stage) & _MASK
 
 
 def _state_writer(

@@ -53,14 +53,16 @@ class BatchSource:
     def fetch(self, task: Task) -> tuple[Any, list[int] | None]:
         """All the samples, and their rows unless none is missing."""
         loaded: dict[int, Any] = {}
+        reuse = self._guards.reuse
+        reuse.begin()
         for row, sample in self.samples(task):
-            if not loaded and self.spec.batched:
-                self._guards.first_sample(sample)
+            if task.size > 1 and (reuse.wants_all or not loaded):
+                reuse.see(sample)
             loaded[row] = sample
-        self._guards.all_samples()
-        if not self.is_whole(task, len(loaded)):
-            return NotImplemented, None
-        return list(loaded.values()), list(loaded)
+        samples = reuse.intact(list(loaded.values()))
+        return (
+            (samples, list(loaded)) if self.is_whole(task, len(loaded)) else (NotImplemented, None)
+        )
 
     def is_whole(self, task: Task, count: int) -> bool:
         """Whether `count` samples make a batch to deliver."""
@@ -102,6 +104,10 @@ class BatchSource:
 
     def take_source_times(self) -> dict[int, tuple[int, float]] | None:
         """For a Mix, each source's samples and seconds since the last call."""
+        return None
+
+    def take_mark(self) -> tuple[int, int, Any] | None:
+        """The `SampleMark` of the latest task, if a replacement for this worker will need one."""
         return None
 
     def report(self) -> Cursor | None:

@@ -9,6 +9,7 @@ from typing import Protocol
 from stoker._protocol.messages import (
     Allowance,
     Begin,
+    CannotStart,
     Command,
     Done,
     Mode,
@@ -100,6 +101,9 @@ class WorkerLoop:
             )
         self._switch_to(worker)
         worker.begin(begin)
+        if refusal := worker.refusal(begin):
+            self.retired = True
+            self._connection.send(CannotStart(refusal))
 
     def _run(self, task: Task, slot: Segment | None) -> None:
         worker = self._workers[task.spec]

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from stoker._inspect.libraries import is_own
 from stoker._inspect.wrappers import step_inside
 from stoker._sampling.mix import Mix
 from stoker._transport.serialization import is_dense
@@ -16,22 +17,24 @@ _SMALL_ROW_BYTES = 2048
 
 
 def _is_plain(dataset: Any, kind: type[Any]) -> bool:
-    """Whether a dataset is a `kind`, or of a subclass that fetches no differently."""
-    return (
-        isinstance(dataset, kind)
-        and type(dataset).__getitem__ is kind.__getitem__
-        and getattr(type(dataset), "__getitems__", None) is getattr(kind, "__getitems__", None)
-        and "__getitems__" not in getattr(dataset, "__dict__", ())
-    )
+    """Whether a dataset fetches with the very functions that `kind`'s library gave it."""
+    if not isinstance(dataset, kind) or "__getitems__" in getattr(dataset, "__dict__", ()):
+        return False
+    fetchers = _fetchers(kind)
+    return _fetchers(type(dataset)) == fetchers and _are_own(fetchers)
+
+
+def _fetchers(kind: type[Any]) -> tuple[Any, Any]:
+    return kind.__getitem__, getattr(kind, "__getitems__", None)
+
+
+_are_own = functools.lru_cache(64)(is_own)
 
 
 def fetches_whole_batches(dataset: Any) -> bool:
     """Whether `__getitems__` does more than a loop over `__getitem__`."""
     if _is_plain(dataset, Subset):
         return fetches_whole_batches(dataset.dataset)
-    if _is_plain(dataset, StackDataset):
-        parts = dataset.datasets
-        return any(map(fetches_whole_batches, parts.values() if isinstance(parts, dict) else parts))
     return bool(getattr(dataset, "__getitems__", None))
 
 
@@ -51,7 +54,7 @@ def holds_small_rows(dataset: Any) -> bool:
     """Whether samples are small rows of arrays in memory, read by no code of the user's."""
     if _is_plain(dataset, Subset):
         return holds_small_rows(dataset.dataset)
-    if type(dataset) is Mix:
+    if type(dataset) is Mix and _is_plain(dataset, Mix):
         return all(map(holds_small_rows, dataset._sources))
     if _is_plain(dataset, ConcatDataset):
         return all(map(holds_small_rows, dataset.datasets))
@@ -81,14 +84,20 @@ def show_key(key: Any) -> str:
     return text if len(text) <= 120 else text[:117] + "..."
 
 
-def describe_sample(dataset: Any, key: Any) -> str:
-    """Such as `sample 70 (index 6 of dataset.datasets[2], a Pages)`."""
-    path, leaf, inner = "dataset", dataset, key
+def innermost(dataset: Any, key: Any) -> tuple[str, Any, Any]:
+    """The path to the dataset inside the wrappers that has this key, that dataset, and its key."""
+    path = "dataset"
     try:
-        while step := _step_inside(leaf, inner):
-            path, leaf, inner = path + step[0], step[1], step[2]
+        while step := _step_inside(dataset, key):
+            path, dataset, key = path + step[0], step[1], step[2]
     except Exception:  # The index may be the very thing that is wrong.
         pass
+    return path, dataset, key
+
+
+def describe_sample(dataset: Any, key: Any) -> str:
+    """Such as `sample 70 (index 6 of dataset.datasets[2], a Pages)`."""
+    path, leaf, inner = innermost(dataset, key)
     if leaf is dataset:
         return f"sample {show_key(key)} of {type(dataset).__name__}"
     where = f"index {show_key(inner)} of {path}, a {type(leaf).__name__}"

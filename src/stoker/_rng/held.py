@@ -1,0 +1,112 @@
+"""A generator that a dataset holds, which can be put in a state that follows from its own."""
+
+import hashlib
+import random
+import time
+from typing import Any
+
+import numpy as np
+
+from stoker._rng import generators, twisters
+
+_SEARCHES = 64  # After so many long runs of draws with no seeding, the next are taken on trust.
+_WORDS_A_SECOND = 5e8  # More than any twister gives.
+_BLOCKS_AT_ONCE = 64
+
+
+class HeldGenerator:
+    """`seed` gives it a state for each sample, until the user's code seeds it."""
+
+    def __init__(self, generator: Any) -> None:
+        self.generator = generator
+        self._twister = twisters.of_private(generator)
+        self._engine: Any = None if self._twister else twisters.engine_of(generator)
+        self._given: Any = None  # The twister's words, or the engine's state, as they were seeded.
+        self._searches = _SEARCHES
+        self._seeded_at = 0.0
+        self.is_left_alone = self._twister is self._engine is None
+        self.take_origin()
+
+    def take_origin(self) -> None:
+        """Derive later seeds from the state that the generator has now."""
+        origin = repr(generators.state_of(self.generator)).encode()
+        self._hash, self._given = hashlib.shake_128(origin), None
+
+    def seed(self, place: bytes) -> None:
+        self.is_left_alone = self.is_left_alone or self.was_seeded_by_user()
+        if self.is_left_alone:
+            return
+        source = self._hash.copy()
+        source.update(place)
+        if self._twister is not None:
+            self._given, self._seeded_at = source.digest(4 * twisters.WORDS), time.process_time()
+            self._twister.words[:] = memoryview(self._given).cast("I")
+            for field, value in self._twister.resets:
+                field[0] = value
+            if isinstance(self.generator, random.Random):
+                self.generator.gauss_next = None  # type: ignore[attr-defined]
+            return
+        self._given = _engine_state(self._engine, source.digest(32))
+        if isinstance(self.generator, np.random.RandomState):
+            self.generator.set_state(self._given)  # It drops a normal draw that was held back.
+        else:
+            self._engine.state = self._given
+
+    def was_seeded_by_user(self) -> bool:
+        """Whether its state is one that draws alone cannot have led to since `seed`."""
+        if self._given is None:
+            return False
+        if self._twister is None:
+            return _stream_of(self._engine.state) != _stream_of(self._given)
+        words = self._twister.words.tobytes()
+        if words == self._given or not self._searches:
+            return False
+        self._searches -= 1
+        seconds = time.process_time() - self._seeded_at + 0.01  # The clock may be that coarse.
+        return not _leads_to(self._given, words, seconds * _WORDS_A_SECOND)
+
+
+# By engine. Several loaders of a Zip may hold one generator, whose first state must count for all.
+_held: dict[int, HeldGenerator] = {}
+
+
+def held_generator(generator: Any) -> HeldGenerator:
+    key = id(twisters.engine_of(generator) or generator)
+    return _held.get(key) or _held.setdefault(key, HeldGenerator(generator))
+
+
+def is_seeded_by_loader(generator: Any) -> bool:
+    held = _held.get(id(twisters.engine_of(generator) or generator))
+    return held is not None and not held.is_left_alone
+
+
+def _engine_state(engine: Any, entropy: bytes) -> dict[str, Any]:
+    number = int.from_bytes(entropy, "little")
+    if not isinstance(engine, np.random.PCG64 | np.random.PCG64DXSM):
+        return dict(type(engine)(number).state)
+    state = {"state": number >> 128, "inc": number & (1 << 128) - 1 | 1}
+    return {"bit_generator": type(engine).__name__, "state": state, "has_uint32": 0, "uinteger": 0}
+
+
+def _stream_of(state: dict[str, Any]) -> Any:
+    """The part of a NumPy engine's state that seeding sets and draws keep."""
+    inner = state["state"]
+    return inner.get("inc") or list(inner.get("key", ()))
+
+
+def _leads_to(start: bytes, later: bytes, most_words: float) -> bool:
+    """Whether a twister with the words `start` comes to have the words `later`."""
+    engine = np.random.MT19937(0)
+
+    def begin(words: bytes) -> None:
+        state = {"key": np.frombuffer(words, np.uint32), "pos": 0}
+        engine.state = {"bit_generator": "MT19937", "state": state}  # type: ignore[typeddict-item]
+
+    begin(later)
+    wanted = engine.random_raw(2)
+    begin(start)
+    for _ in range(int(most_words) // (_BLOCKS_AT_ONCE * twisters.WORDS) + 1):
+        blocks = engine.random_raw((_BLOCKS_AT_ONCE, twisters.WORDS))
+        if (blocks[:, :2] == wanted).all(axis=1).any():
+            return True
+    return False
