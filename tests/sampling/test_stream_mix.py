@@ -135,9 +135,9 @@ class Unsharded(IterableDataset):
         return iter(range(50000, 50500))
 
 
-def test_a_source_that_each_worker_repeats_is_named(load, reports):
-    list(load(stoker.Mix({"fine": stream([300, 300]), "own": Unsharded()}, length=600)))
-    reports.one_warning("yield the same items.*source 'own'")
+def test_a_source_that_each_worker_repeats_is_named(load):
+    with pytest.raises(stoker.StokerError, match=r"yield the same items.*source 'own'"):
+        list(load(stoker.Mix({"fine": stream([300, 300]), "own": Unsharded()}, length=600)))
 
 
 def test_a_source_that_is_empty_in_one_worker_is_refused(load):
