@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset, get_worker_info
 
 import stoker
 from stoker._engine.auto_workers import AutoWorkers
-from stoker._engine.stats import Rates
+from stoker._engine.stats import Rates, WorkerTime
 from stoker._speedups import native
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -291,18 +291,18 @@ def test_auto_keeps_its_workers_where_none_could_differ(dataset, options):
 )
 def test_the_choice_settles_on_the_fastest_count(seconds, blocked, best):
     auto, last, counts = AutoWorkers(), Rates(), []
-    for _ in range(15):
-        counts.append(count := auto.choose(2, last, may_use_none=True))
+    for epoch in range(15):
+        total = WorkerTime(epoch, epoch, epoch * blocked)
+        counts.append(count := auto.choose(2, last, total, may_use_none=True))
         last = Rates(100, 800, seconds[count], seconds[count])
-        auto.loading_seconds, auto.reported_seconds, auto.blocked_seconds = 1.0, 1.0, blocked
     assert set(counts) == set(seconds) and counts[5:] == [best] * 10
 
 
 def test_auto_judges_the_wait_for_storage_by_the_time_that_was_reported():
     auto = AutoWorkers()
-    auto.choose(2, Rates(), may_use_none=True)
-    auto.loading_seconds, auto.reported_seconds, auto.blocked_seconds = 20.0, 15.0, 14.5
-    assert auto.choose(2, Rates(8, 2048, 10.0, 10.0), may_use_none=True) == 32
+    auto.choose(2, Rates(), WorkerTime(), may_use_none=True)
+    total = WorkerTime(20.0, 15.0, 14.5)
+    assert auto.choose(2, Rates(8, 2048, 10.0, 10.0), total, may_use_none=True) == 32
 
 
 class Volumes(Dataset):

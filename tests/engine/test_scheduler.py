@@ -19,9 +19,7 @@ FAILURE = Failure(None, "ValueError", "bad sample")
 def schedule(policy, budget, batches, **options):
     order = (IndexBatch(n, keys[0], len(keys), keys, None) for n, keys in enumerate(batches))
     ids = itertools.count(1)
-    return Scheduler(
-        policy, Account(budget), lambda: next(order, None), ids, probes=True, **options
-    )
+    return Scheduler(policy, Account(budget), lambda: next(order, None), ids, **options)
 
 
 class Simulation:
@@ -41,6 +39,7 @@ class Simulation:
         config = PrefetchConfig(
             workers,
             prefetch=shape.randint(1, 4),
+            probes=True,
             splits=self.splits,
             in_place=self.splits,
             counts_held=shape.random() < 0.5,

@@ -3,9 +3,10 @@
 It is pure: it is told times, and touches no process and no clock.
 """
 
+import copy
 import math
 
-from stoker._engine.stats import Rates
+from stoker._engine.stats import Rates, WorkerTime
 
 _LEAST_BATCHES = 8  # A shorter pass says little.
 # No workers are tried if their time was at most so many times the loop's wait. That time includes
@@ -20,25 +21,21 @@ class AutoWorkers:
     """What a loader's epochs have cost with each count of workers."""
 
     def __init__(self) -> None:
-        self.loading_seconds = 0.0  # That workers have spent on the latest epoch.
-        # Workers report their vitals now and then, so these cover only a part of that time.
-        self.reported_seconds = 0.0
-        self.blocked_seconds = 0.0  # Of those, neither computing nor waiting for a core.
+        self._time_before = WorkerTime()  # As the latest epoch began.
         self._seconds: dict[int, float] = {}  # A sample, with the training step.
         self._count: int | None = None  # Of the latest epoch.
         self._epochs = 0
 
-    def choose(self, usual: int, last: Rates, may_use_none: bool) -> int:
-        """`usual` suits the cores. `last` is the latest epoch."""
-        loading, count = self.loading_seconds, self._count
-        blocked_share = self.blocked_seconds / max(self.reported_seconds, 1e-9)
-        self.loading_seconds = self.reported_seconds = self.blocked_seconds = 0.0
+    def choose(self, usual: int, last: Rates, total: WorkerTime, may_use_none: bool) -> int:
+        """`usual` suits the cores. `last` is the latest epoch, and `total` covers all."""
+        spent, self._time_before = total.since(self._time_before), copy.copy(total)
+        count = self._count
         if count is None:
             count = usual
         elif last.batches >= _LEAST_BATCHES and last.samples:
             self._seconds[count] = last.elapsed_seconds / last.samples
             self._epochs += 1
-            trial = _trial(usual, last, loading, blocked_share) if count else None
+            trial = _trial(usual, last, spent.loading, spent.blocked_share) if count else None
             if trial is not None and trial not in self._seconds and (trial or may_use_none):
                 count = trial
             elif self._epochs in _REPEATED_AT:

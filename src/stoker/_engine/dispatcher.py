@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import default_collate
-
 from stoker._backends.pool import Pool, UnsendableKeys
 from stoker._checkpoint.cursor import Cursor
 from stoker._checkpoint.stream_deal import can_deal
 from stoker._engine.budget import Account, Budget
+from stoker._engine.division import Division, division_of, prefetch_config
 from stoker._engine.epoch import Epoch
-from stoker._engine.prefetch import PrefetchConfig, PrefetchPolicy
+from stoker._engine.prefetch import PrefetchPolicy
 from stoker._engine.scheduler import Batch, Scheduler
 from stoker._engine.takeover import Takeover
 from stoker._guards.repeated_items import Verdict
@@ -30,7 +29,6 @@ from stoker._protocol.messages import (
 )
 from stoker._sampling.sampler_iterator import IndexBatch
 from stoker._speedups import session
-from stoker._system.host import ranks_on_host, usable_cores
 from stoker._transport import rows
 from stoker._transport.device import Stager
 from stoker._transport.serialization import INLINE_BYTES, deserialize
@@ -95,33 +93,8 @@ class EpochDispatcher:
         self._checks_repeats = spec.is_stream and spec.repairs and spec.workers > 1
         # By worker: the task, its round and the mark of the last sample that was loaded.
         self.marks: dict[int, tuple[Task, int, tuple[int, int, Any]]] = {}
-        is_stateless = spec.is_stateless
-        self._may_move = is_stateless and spec.workers > 1 and settings.treats_processes_alike()
-        # What such workers load ahead of a loop that breaks off shows in their next epoch.
-        self._reads_ahead_as_torch = settings.persistent and (
-            spec.draws_as_torch or not (is_stateless or spec.threads > 1)
-        )
-        by_sample = spec.batched and not wrappers.fetches_whole_batches(spec.dataset)
-        # A probe loads one sample alone, which would keep a worker's threads waiting.
-        probes = by_sample and order is not None and spec.threads == 1
-        probes &= not self._reads_ahead_as_torch
-        in_place = probes and spec.collate_fn is default_collate and pool.slots is not None
-        splits = in_place and is_stateless and not spec.draws_as_torch
-        config = PrefetchConfig(
-            spec.workers,
-            settings.prefetch,
-            splits,
-            in_place,
-            counts_held=not settings.prefetch_chosen and stager is None,
-            adapts=order is not None
-            and order.predictable
-            and settings.in_order
-            and not self._reads_ahead_as_torch
-            and not (settings.prefetch_chosen or order.generator or settings.generator),
-            threads=spec.threads,
-            by_sample=by_sample,
-            cores=None if pool.slots is None else max(1, usable_cores() // ranks_on_host()),
-        )
+        self._division = division_of(settings)
+        config = prefetch_config(epoch, self._division, pool.slots is not None, stager is not None)
         history = epoch.loader_state.prefetch
         self.policy = PrefetchPolicy(config, history)
         keyless = (IndexBatch(n, 0, spec.batch_size or 1, None, None) for n in itertools.count())
@@ -132,7 +105,6 @@ class EpochDispatcher:
             ids,
             spec=number,
             in_order=settings.in_order,
-            probes=probes,
             stream_turn=epoch.position.turn if order is None else None,
         )
         processes = list(map(self.process_of, range(spec.workers)))
@@ -141,7 +113,7 @@ class EpochDispatcher:
             if cursor.ended:
                 self.scheduler.end_stream(worker)
         # A worker's own generators repeat only if it loads its samples in the same order each time.
-        if splits and settings.in_order and history.split_bytes and not spec.worker_init_fn:
+        if config.splits and settings.in_order and history.split_bytes and not spec.worker_init_fn:
             self.scheduler.presume(history.split_bytes)
 
     def process_of(self, worker: int) -> int:
@@ -189,7 +161,7 @@ class EpochDispatcher:
                 nbytes += rows.CLAIM_BYTES + 1024
                 entry.slot = slots.take(nbytes) or slots.grow(nbytes, self._account.budget.room())
                 rows.clear_claims(entry.slot.segment)
-            is_movable = self._may_move and not self.policy.is_grouped()
+            is_movable = self._division is Division.MOVING and not self.policy.is_grouped()
             is_probed = tasks[0].mode == Mode.PROBE or batch.sized is not None
             for task in tasks:
                 # A probe's worker holds the first sample of its batch.
@@ -230,7 +202,7 @@ class EpochDispatcher:
         task = scheduler.tasks[done.task][0]
         del self._owners[task.id]
         self._takeover.finished(done)
-        self.epoch.loader_state.auto_workers.loading_seconds += done.seconds
+        self.epoch.loader_state.stats._worker_time.loading += done.seconds
         if done.mark is not None:
             self.marks[task.worker] = task, self.epoch.position.round, done.mark
         if done.cursor is not None:
@@ -431,7 +403,7 @@ class EpochDispatcher:
 
     def abandon(self, workers_gone: bool) -> None:
         """Free the slots that no worker is still writing to."""
-        if self._reads_ahead_as_torch and not (workers_gone or self.abandoned):
+        if self._division is Division.AS_TORCH and not (workers_gone or self.abandoned):
             # torch's persistent workers load all that was prefetched.
             self.scheduler.is_unbounded = True
             while self.scheduler.queued() and self.admit():

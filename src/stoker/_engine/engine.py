@@ -8,7 +8,6 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
 from multiprocessing import util
 from typing import Any
 
@@ -47,6 +46,19 @@ INTERRUPTED = (
 )
 
 
+class _Bookkeeping:
+    """A context for changing the engine's records. An exception leaves them torn for good."""
+
+    def __init__(self) -> None:
+        self.is_open = False  # It stays open after an exception.
+
+    def __enter__(self) -> None:
+        self.is_open = True
+
+    def __exit__(self, error_type: object, *details: object) -> None:
+        self.is_open = error_type is not None
+
+
 class Engine:
     """Serves one loader, or the several of a `Zip`, each in a dispatcher of its own."""
 
@@ -67,7 +79,7 @@ class Engine:
         self._allowances: dict[int, int] = {}
         self._lock = threading.RLock()
         self._inside = False
-        self._torn = False  # An exception left the bookkeeping half done.
+        self._books = _Bookkeeping()
         self._fatal: StokerError | None = None  # Only copies are raised: it must hold no frames.
         self._hurried = False
         self._released: list[EpochDispatcher] = []
@@ -75,46 +87,42 @@ class Engine:
         _close_at_exit(self)
 
     def is_usable(self) -> bool:
-        return not (self.closed or self._torn or self._fatal) and self._pid == os.getpid()
+        return not (self.closed or self._books.is_open or self._fatal) and self._pid == os.getpid()
 
     def open_dispatcher(self, number: int, epoch: Epoch, stager: Stager | None) -> EpochDispatcher:
         """Start an epoch, dropping what is left of the same loader's last one."""
         with self._lock:
-            self._inside = self._torn = True
-            if (earlier := self._dispatchers.get(number)) is not None:
-                earlier.abandon(workers_gone=False)
-            dispatcher = EpochDispatcher(
-                epoch, number, self.pool, self._budget, self._ids, self._owners, stager
-            )
-            is_continued = epoch.position.round > 0 and earlier is not None
-            if is_continued and earlier.epoch.changes is epoch.changes:  # type: ignore[union-attr]
-                dispatcher.marks = earlier.marks  # type: ignore[union-attr]
-            self._dispatchers[number] = dispatcher
-            self._wanted[number] = dispatcher.policy.wanted_bytes()
-            dispatcher.on_release = functools.partial(
-                _released, weakref.ref(self), weakref.ref(dispatcher)
-            )
-            for worker in range(dispatcher.spec.workers):
-                dispatcher.begin(worker)
-                self._allow(dispatcher.process_of(worker))
-                self.pool.flush()
-            self._inside = self._torn = False
+            with self._books:
+                dispatcher = self._replace_dispatcher(number, epoch, stager)
             order = epoch.order
             if order is not None and epoch.position.opens_twice:
                 order.open()
             if order is None or not order.waits_for_set_epoch():
                 dispatcher.scheduler.refill()
                 self._unsettled.add(dispatcher)
-                self._guarded(self._dispatch)
+                with self._books:
+                    self._dispatch()
             return dispatcher
 
-    def _guarded(self, action: Callable[[], object]) -> None:
-        self._inside = self._torn = True
-        try:
-            action()
-            self._torn = False
-        finally:
-            self._inside = False
+    def _replace_dispatcher(
+        self, number: int, epoch: Epoch, stager: Stager | None
+    ) -> EpochDispatcher:
+        if (earlier := self._dispatchers.get(number)) is not None:
+            earlier.abandon(workers_gone=False)
+        dispatcher = self._dispatchers[number] = EpochDispatcher(
+            epoch, number, self.pool, self._budget, self._ids, self._owners, stager
+        )
+        if earlier and epoch.position.round and earlier.epoch.changes is epoch.changes:
+            dispatcher.marks = earlier.marks  # The same workers go on with the same dataset.
+        self._wanted[number] = dispatcher.policy.wanted_bytes()
+        dispatcher.on_release = functools.partial(
+            _released, weakref.ref(self), weakref.ref(dispatcher)
+        )
+        for worker in range(dispatcher.spec.workers):
+            dispatcher.begin(worker)
+            self._allow(dispatcher.process_of(worker))
+            self.pool.flush()
+        return dispatcher
 
     def next(self, dispatcher: EpochDispatcher) -> Any:
         """The dispatcher's next batch, or END."""
@@ -138,19 +146,19 @@ class Engine:
                 try:
                     return dispatcher.deliver(batch)
                 finally:
-                    self._torn = True
-                    self._after_delivery(dispatcher)
-                    self._torn = False
+                    with self._books:
+                        self._after_delivery(dispatcher)
             except INTERRUPTS:
                 self._hurried = True
-                self._torn |= not is_waiting
+                self._books.is_open |= not is_waiting
                 raise
             finally:
                 self._inside = False
 
     def loaded_ahead(self, dispatcher: EpochDispatcher) -> int:
         with self._lock:
-            self._guarded(self._collect)
+            with self._books:
+                self._collect()
             return dispatcher.loaded_ahead()
 
     def _check_open(self) -> None:
@@ -158,7 +166,7 @@ class Engine:
             raise copy.copy(self._fatal) or StokerError(
                 "the loader was closed; iterate over it again"
             )
-        if self._torn:
+        if self._books.is_open:
             raise StokerError(INTERRUPTED)
 
     def _after_delivery(self, dispatcher: EpochDispatcher) -> None:
@@ -175,18 +183,17 @@ class Engine:
         started = ticked = heard = 0.0
         naps, stall_reported = dispatcher.policy.is_grouped(), False
         while True:
-            self._torn = True
-            batch = dispatcher.next_ready()
-            if batch is None:
-                if self._collect():
-                    heard = time.monotonic()
-                    batch = dispatcher.next_ready()
-                if batch is None and dispatcher.spec.is_stream:
-                    dispatcher.scheduler.refill(1)
-                self._unsettled.add(dispatcher)
-                self._dispatch()
-                batch = batch or dispatcher.next_ready()
-            self._torn = False
+            with self._books:
+                batch = dispatcher.next_ready()
+                if batch is None:
+                    if self._collect():
+                        heard = time.monotonic()
+                        batch = dispatcher.next_ready()
+                    if batch is None and dispatcher.spec.is_stream:
+                        dispatcher.scheduler.refill(1)
+                    self._unsettled.add(dispatcher)
+                    self._dispatch()
+                    batch = batch or dispatcher.next_ready()
             if batch is not None or not dispatcher.scheduler.pending():
                 return batch
             if self._fatal is not None:
@@ -202,9 +209,8 @@ class Engine:
                     f"DataLoader timed out after {timeout} seconds. {account}", seconds=timeout
                 )
             if now - ticked >= _TICK_SECONDS:
-                self._torn = True
-                self._free_stuck_workers(dispatcher)
-                self._torn = False
+                with self._books:
+                    self._free_stuck_workers(dispatcher)
                 if self._fatal is not None:
                     continue  # A worker is gone, and none could take its place.
                 if not timeout and not stall_reported:
@@ -219,9 +225,10 @@ class Engine:
             else:
                 patience = min(_TICK_SECONDS, heard + timeout - now if timeout else 1)
                 if dispatcher.has_offers():
-                    self._torn = True
-                    patience = min(patience, dispatcher.take_over(self._idle_workers(dispatcher)))
-                    self._torn = False
+                    with self._books:
+                        patience = min(
+                            patience, dispatcher.take_over(self._idle_workers(dispatcher))
+                        )
                 self.pool.wait(patience)
                 if dispatcher.policy.room_to_deepen(dispatcher.scheduler.spare_bytes()):
                     dispatcher.policy.on_idle(
@@ -275,8 +282,9 @@ class Engine:
         self._released.append(dispatcher)
         if self.is_usable() and self._lock.acquire(blocking=False):
             try:
-                if not self._inside and not self._torn:
-                    self._guarded(self._dispatch)
+                if not (self._inside or self._books.is_open):
+                    with self._books:
+                        self._dispatch()
             finally:
                 self._lock.release()
 
@@ -323,14 +331,10 @@ class Engine:
         if len(self._dispatchers) == 1:
             (dispatcher,) = self._dispatchers.values()
             loader_state = dispatcher.epoch.loader_state
-            busy, blocked = loader_state.stats._worker_seconds
-            seconds = busy + vitals.busy_seconds, blocked + vitals.blocked_seconds
-            loader_state.stats._worker_seconds = seconds
-            loader_state.auto_workers.reported_seconds += vitals.busy_seconds
-            loader_state.auto_workers.blocked_seconds += vitals.blocked_seconds
-            loader_state.guards.vitals(
-                dispatcher.spec, vitals, time.monotonic(), loader_state.waited()
-            )
+            total = loader_state.stats._worker_time
+            total.reported += vitals.busy_seconds
+            total.blocked += vitals.blocked_seconds
+            loader_state.guards.vitals(dispatcher.spec, total, loader_state.waited())
 
     def _set_growth(self, process: int, growth: int) -> None:
         change = growth - self._growth.get(process, 0)
@@ -409,7 +413,7 @@ class Engine:
             return
         self.closed = True
         dispatchers = {*self._dispatchers.values(), *self._owners.values()}
-        idle = not (self._owners or self._torn or self._fatal)
+        idle = not (self._owners or self._books.is_open or self._fatal)
         try:
             self.pool.close(_HURRIED_GRACE_SECONDS if self._hurried else _GRACE_SECONDS, idle)
         finally:

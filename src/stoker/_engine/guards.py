@@ -1,23 +1,26 @@
 """The guards that run in the trainer, on its own observations and on the workers' notes."""
 
 import contextlib
+import copy
 import math
+import time
 import zlib
 from collections import defaultdict
 from typing import Any
 
 from stoker._checkpoint.cursor import Cursor
 from stoker._engine.notices import Notices
+from stoker._engine.stats import WorkerTime
 from stoker._guards.cloned_generators import RepeatedRandomness
 from stoker._guards.leaks import KeptBatches, LeakWatch
 from stoker._guards.repeated_items import FirstItems, RepeatedItems
 from stoker._guards.repeats import RepeatedStream, SetEpochWatch, are_varied
-from stoker._protocol.messages import Note, Vitals, WorkerSpec
+from stoker._protocol.messages import Note, WorkerSpec
 from stoker._sampling.stream_mix import StreamMix
 from stoker._util.errors import StokerError
 
 _IDLE_EVIDENCE_SECONDS = 3.0
-_IDLE_EVIDENCE_REPORTS = 8
+_IDLE_EVIDENCE_WORK_SECONDS = 2.0
 
 
 class Guards:
@@ -37,8 +40,7 @@ class Guards:
         self.ranks_differ: bool | None = None
         self._leaks: LeakWatch | None = None
         self._epochs = 0
-        self._idle_since: tuple[float, float] | None = None
-        self._idle_reports = self._reports = 0
+        self._idle_since: tuple[float, float, WorkerTime] | None = None
 
     def trainer_leaks(self, spec: WorkerSpec) -> LeakWatch:
         self._leaks = self._leaks or LeakWatch(spec.roots(), in_worker=False)
@@ -89,19 +91,18 @@ class Guards:
             f"are meant, pass repair=False.{self._concerning(found.source)}"
         )
 
-    def vitals(self, spec: WorkerSpec, vitals: Vitals, now: float, waited: float) -> None:
-        """`waited` is the loop's total time in `next()` up to `now`."""
-        if spec.threads > 1 or vitals.busy_seconds < 0.2:
+    def vitals(self, spec: WorkerSpec, total: WorkerTime, waited: float) -> None:
+        """Call as a worker reports. `waited` is the loop's total time in `next()`."""
+        if spec.threads > 1:
             return
-        if self._idle_since is None:
-            self._idle_since, self._idle_reports, self._reports = (now, waited), 0, 0
-        self._reports += 1
-        self._idle_reports += vitals.blocked_seconds > 0.75 * vitals.busy_seconds
-        elapsed, waited = now - self._idle_since[0], waited - self._idle_since[1]
-        if elapsed < _IDLE_EVIDENCE_SECONDS or self._reports < _IDLE_EVIDENCE_REPORTS:
+        now = time.monotonic()
+        self._idle_since = self._idle_since or (now, waited, copy.copy(total))
+        then, waited_then, total_then = self._idle_since
+        elapsed, waited, recent = now - then, waited - waited_then, total.since(total_then)
+        if elapsed < _IDLE_EVIDENCE_SECONDS or recent.reported < _IDLE_EVIDENCE_WORK_SECONDS:
             return
         self._idle_since = None
-        if waited > elapsed / 2 and self._idle_reports >= 0.8 * self._reports:
+        if waited > elapsed / 2 and recent.blocked_share > 0.75:
             fix = (
                 "Use more workers, or copy the data to faster storage."
                 if spec.is_stream

@@ -120,9 +120,8 @@ class BatchIterator:
             loader_state.auto_workers.forget()
             return spec.workers
         may_use_none = _may_load_here(settings) and not loader_state.stats.restarts
-        return loader_state.auto_workers.choose(
-            spec.workers, loader_state.stats.epoch, may_use_none
-        )
+        stats, choose = loader_state.stats, loader_state.auto_workers.choose
+        return choose(spec.workers, stats.epoch, stats._worker_time, may_use_none)
 
     def _start(self, epoch: Epoch, has_workers: bool) -> None:
         settings, self._epoch = epoch.settings, epoch

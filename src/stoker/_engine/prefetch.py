@@ -32,6 +32,7 @@ class PrefetchConfig(NamedTuple):
 
     workers: int
     prefetch: int  # Tasks that each worker is given ahead.
+    probes: bool = False  # Whether each worker's first sample reveals the size of a batch.
     splits: bool = False  # Whether several workers may fill one batch.
     in_place: bool = False  # Whether samples are expected to go straight to their rows.
     counts_held: bool = False  # Whether the batch in the loop's hands counts as one of `prefetch`.

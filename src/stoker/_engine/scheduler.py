@@ -34,7 +34,6 @@ class Scheduler:
     """The tasks of one epoch of one loader, from the sampler's keys to finished batches.
 
     Who loads a sample follows from positions and sizes alone; timing decides only when.
-    With `probes`, each worker's first sample reveals the size of a batch before one is loaded.
     """
 
     def __init__(
@@ -46,7 +45,6 @@ class Scheduler:
         *,
         spec: int = 0,
         in_order: bool = True,
-        probes: bool = False,
         stream_turn: int | None = None,
     ) -> None:
         """`pull` gives the next batch to load. `stream_turn` is a stream's first worker."""
@@ -66,7 +64,7 @@ class Scheduler:
         self._queue: deque[Batch] = deque()
         self._probed: deque[Batch] = deque()
         self._arrived: deque[Batch] = deque()
-        self._probes_left = self._workers if probes and in_order else 0
+        self._probes_left = self._workers if policy.config.probes and in_order else 0
         self._knows_size = not self._probes_left
         self._load = [0] * self._workers
         self._admitted = self._loading = self._divided = self._extra_starts = 0

@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import astuple, dataclass, field, fields, replace
 from typing import Any
 
 from stoker._speedups.cache.client import CacheStats
@@ -43,6 +43,22 @@ class Rates:
 
 
 @dataclass
+class WorkerTime:
+    """The seconds that a loader's workers have spent on tasks."""
+
+    loading: float = 0.0
+    reported: float = 0.0  # The part that workers have reported on, which they do now and then.
+    blocked: float = 0.0  # Of that part, neither computing nor waiting for a core.
+
+    @property
+    def blocked_share(self) -> float:
+        return self.blocked / self.reported if self.reported else 0.0
+
+    def since(self, earlier: "WorkerTime") -> "WorkerTime":
+        return WorkerTime(*map(operator.sub, astuple(self), astuple(earlier)))
+
+
+@dataclass
 class Stats(Rates):
     """Totals over all of a loader's epochs."""
 
@@ -57,7 +73,7 @@ class Stats(Rates):
     repeated: int = 0  # Samples that even_ranks="repeat" delivered again.
     workers: int = 0  # Of the latest epoch, which is of interest with num_workers="auto".
     _before_epoch: Rates = field(default_factory=Rates, repr=False)
-    _worker_seconds: tuple[float, float] = field(default=(0, 0), repr=False)  # Busy, and blocked.
+    _worker_time: WorkerTime = field(default_factory=WorkerTime, repr=False)
 
     @property
     def epoch(self) -> Rates:
@@ -82,7 +98,8 @@ class Stats(Rates):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Stats()) | state)  # An earlier release pickled fewer fields.
+        # An earlier release pickled other fields.
+        vars(self).update({name: state.get(name, one) for name, one in vars(Stats()).items()})
 
     def _copy(self) -> "Stats":
         return replace(self, **{name: copy.copy(value) for name, value in vars(self).items()})

@@ -40,7 +40,7 @@ class LoaderSummary:
     def _totals(self) -> Counter[str]:
         totals = self._earlier.copy()
         totals.update(self.stats.as_dict())
-        totals.update(dict(zip(("busy", "blocked"), self.stats._worker_seconds, strict=True)))
+        totals.update(vars(self.stats._worker_time))
         return totals
 
     def text(self) -> str | None:
@@ -72,7 +72,7 @@ class LoaderSummary:
         return "\n  ".join(lines)
 
     def _flag(self, totals: Counter[str]) -> str | None:
-        options, is_blocked = self.options, totals["blocked"] > totals["busy"] / 2
+        options, is_blocked = self.options, totals["blocked"] > totals["reported"] / 2
         reads_files = any(totals[f"speedups/{name}"] for name in _FROM_FILES)
         is_cached = options["cache"] or options["cache_path"]
         is_heavy = totals["wait_seconds"] / totals["batches"] > 0.001
