@@ -13,6 +13,7 @@ from stoker._guards.content import hash_of
 from stoker._protocol.messages import Begin, LastSample, Mode, Sized, Skip, Task, WorkerSpec
 from stoker._protocol.worker_status import WHOLE_BATCH, WorkerStatus
 from stoker._rng import reseeds
+from stoker._sampling import wrapped_mix
 from stoker._sampling.mix import Mix
 from stoker._transport.layout import learn, snapshot, weigh
 from stoker._util import events
@@ -52,6 +53,8 @@ class MapSource(BatchSource):
         self._getter: Callable[[Any], Any] = functools.partial(operator.getitem, spec.dataset)
         if isinstance(spec.dataset, Mix):
             self._getter = _timed(spec.dataset, self._timings)
+        elif wrapped_mix.wrapped_mixes(spec.dataset):
+            self._getter = functools.partial(wrapped_mix.read, spec.dataset)
         if self._filler is None and self.stacks_rows and wrappers.holds_small_rows(spec.dataset):
             # Such rows need no seed and no early copy, which would cost more than they do.
             self._filler = functools.partial(_collate_rows, self._getter)

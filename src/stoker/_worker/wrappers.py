@@ -11,6 +11,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from stoker._inspect.libraries import is_own
 from stoker._inspect.wrappers import step_inside
 from stoker._sampling.mix import Mix
+from stoker._sampling.wrapped_mix import resolved
 from stoker._transport.serialization import is_dense
 
 _SMALL_ROW_BYTES = 2048
@@ -88,7 +89,8 @@ def innermost(dataset: Any, key: Any) -> tuple[str, Any, Any]:
     """The path to the dataset inside the wrappers that has this key, that dataset, and its key."""
     path = "dataset"
     try:
-        while step := _step_inside(dataset, key):
+        holder, held = resolved(dataset, key)  # In this epoch.
+        while step := _step_inside(dataset, held if dataset is holder else key):
             path, dataset, key = path + step[0], step[1], step[2]
     except Exception:  # The index may be the very thing that is wrong.
         pass
