@@ -8,6 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from loader_kit import printed
 from torch.utils import data
 
 from stoker import DataLoader, Mix, StokerWarning
@@ -203,7 +204,7 @@ def test_stats_count_each_source():
 )
 def test_what_another_loader_or_a_wrapper_would_lose_is_said(options, loss):
     mix = Mix(sources(5, 45), **options)
-    loader = batches(data.Subset(mix, range(len(mix))))
+    loader = batches(data.StackDataset(mix))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         list(loader)
@@ -250,3 +251,25 @@ def test_a_share_that_rounds_to_nothing_is_said():
 def test_bad_arguments_are_named(parts, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Mix(parts, **options)
+
+
+class Breaks(list):
+    def __getitem__(self, index):
+        return 1 // (index != 7)
+
+
+def test_in_a_subset_it_moves_on_and_an_error_names_the_sample_of_that_epoch():
+    mix = Mix([Breaks(range(20))], length=4)
+    loader = DataLoader(data.Subset(mix, [3, 0]), 2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        list(loader)
+    with pytest.raises(ZeroDivisionError) as raised:
+        list(loader)
+    assert "index 7 of dataset.dataset's source 0" in printed(raised.value)
+
+
+def test_in_a_subset_it_stays_fixed_under_a_sampler_that_may_know_its_indices():
+    loader = DataLoader(data.Subset(Mix([range(20)], length=4), [3, 0]), 2, sampler=[1, 0])
+    with pytest.warns(StokerWarning, match="may rely on what each index holds"):
+        assert [batch.tolist() for _ in range(2) for batch in loader] == [[0, 3]] * 2

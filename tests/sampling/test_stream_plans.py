@@ -7,8 +7,10 @@ import random
 from collections import Counter
 
 import pytest
+import torch
 from loader_kit import die, first_time, flat
 from stream_kit import everything, joined, read, saved
+from torch.utils.data import ConcatDataset, random_split
 
 import stoker
 from stoker._sampling import buffer_edits, shard_sizes
@@ -188,3 +190,32 @@ def test_a_source_too_large_to_count_is_still_read_whole(plan, seed, monkeypatch
     monkeypatch.setattr(shard_sizes, "_MOST_BYTES", 0)
     counts = Counter(joined(plan.run(plan.mix(900), 3, 3, changes_layout=True)))
     assert counts.keys() == set(joined(plan.samples))
+
+
+@pytest.mark.many_cases
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_parts_of_a_split_mix_cover_its_sources_and_stay_apart(seed):
+    rng = random.Random(seed)
+    inner = stoker.Mix([range(100, 140), range(200, 210)], [1, 1], length=20)
+    sources = [range(rng.randint(20, 45)), inner if seed % 2 else range(100, 110)]
+    mix = stoker.Mix(sources, [1, 1], length=20)
+    parts = random_split(mix, [13, 7], torch.Generator().manual_seed(seed))
+    parts[1] = ConcatDataset([[-1], parts[1]])
+
+    def epochs(part, stop):
+        seen, state = [], {}
+        for steps in (stop, None):
+            options = {"num_workers": rng.choice([0, 2]), "generator": torch.Generator()}
+            with stoker.DataLoader(part, 2, shuffle=True, **options) as loader:
+                loader.load_state_dict(state)
+                batches = itertools.chain.from_iterable(itertools.repeat(loader))
+                total = 8 * len(loader)
+                seen += itertools.islice(batches, total - len(seen) if steps is None else steps)
+                state = saved(loader.state_dict())
+        return flat(seen)
+
+    train, held_out = (epochs(part, rng.randint(1, 25)) for part in parts)
+    assert train == epochs(parts[0], 0)
+    assert not set(train) & set(held_out)
+    expected = [*sources[0], *([*range(100, 140), *range(200, 210)] if seed % 2 else sources[1])]
+    assert {*train, *held_out} == {-1, *expected}

@@ -161,7 +161,7 @@ class Mix(Dataset[Any]):
             losses.append("every epoch reads the same part of each large source")
         if losses:
             warn(
-                "This Mix is read by another loader, or through a wrapper such as Subset, so "
+                "This Mix is read by another loader, or inside a wrapper that is no Subset, so "
                 f"{' and '.join(losses)}. Give the Mix itself to stoker.DataLoader, and split or "
                 "wrap its sources instead."
             )

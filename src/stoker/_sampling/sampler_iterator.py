@@ -18,6 +18,7 @@ from stoker._sampling import rank_shares, samplers
 from stoker._sampling.mix import Mix
 from stoker._sampling.source_batches import chosen_sampler, mix_moves_on
 from stoker._sampling.throttle import Throttle
+from stoker._sampling.wrapped_mix import in_epoch
 from stoker._util import events, plain_values
 
 # The own state of a "sampler", of its "iterator" or of both, after so many "batches".
@@ -72,6 +73,7 @@ class SamplerIterator:
         self._batched = batched
         self._mix = dataset if isinstance(dataset, Mix) else None
         self.moves_on = mix_moves_on(dataset, index_sampler)
+        self._wraps_mix = self.moves_on and self._mix is None
         self._shuffles = self._mix is not None and samplers.shuffles(index_sampler)
         self._throttle: Throttle | None = None
         self._epoch_after_iter: int | None = None
@@ -200,6 +202,9 @@ class SamplerIterator:
         number, position = self.pulled, self.position
         rows = _count(indices) if self._batched else 1
         keys = indices if self._mix is None else self._locate(self._mix, indices)
+        if self._wraps_mix:
+            epoch = self.epoch if self.moves_on else 0
+            keys = [in_epoch(n, epoch) for n in keys] if self._batched else in_epoch(keys, epoch)
         self.pulled, self.position = number + 1, position + rows
         if not number:
             self.first_check = key_number(indices)

@@ -13,6 +13,7 @@ from stoker._sampling import samplers
 from stoker._sampling.buckets import Buckets
 from stoker._sampling.mix import Mix
 from stoker._sampling.rank_shares import deal
+from stoker._sampling.wrapped_mix import warn_of_batch_sizes, wrapped_mixes
 
 _INDIFFERENT = (SequentialSampler, RandomSampler, DistributedSampler, BatchSampler)
 # Their samplers shuffle, shard or pass on indices, and never look at a sample.
@@ -111,15 +112,16 @@ def chosen_sampler(index_sampler: Any) -> Any:
 
 
 def mix_moves_on(dataset: Any, index_sampler: Any) -> bool:
-    """Whether it is a Mix whose indices may stand for other samples in each epoch.
+    """Whether it is a Mix, or wraps one, whose indices may stand for other samples in each epoch.
 
     They may not under a sampler that could know a length, a weight or a split for each index.
     """
-    if not isinstance(dataset, Mix):
+    warn_of_batch_sizes(wrapped := wrapped_mixes(dataset))
+    if not (mixes := [dataset] if isinstance(dataset, Mix) else wrapped):
         return False
     for layer in samplers.layers(index_sampler):
         if not _is_indifferent(layer, len(dataset)):
-            dataset._warn_of_fixed_indices(type(layer).__name__)
+            mixes[0]._warn_of_fixed_indices(type(layer).__name__)
             return False
     return True
 
