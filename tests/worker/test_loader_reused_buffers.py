@@ -53,7 +53,8 @@ class Items(IterableDataset):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("workers", "dataset"), [(0, Calls), (1, Calls), (1, Items)])
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("dataset", [Calls, Items])
 def test_a_custom_collate_gets_the_right_samples(load, kind, workers, dataset):
     function, read = KINDS[kind]
     loader = load(dataset(function), num_workers=workers, collate_fn=lambda all: [*map(read, all)])

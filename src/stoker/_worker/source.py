@@ -55,14 +55,19 @@ class BatchSource:
         loaded: dict[int, Any] = {}
         reuse = self._guards.reuse
         reuse.begin()
+        holds_several = self.may_hold_several(task)
         for row, sample in self.samples(task):
-            if task.size > 1 and (reuse.wants_all or not loaded):
+            if holds_several and (reuse.wants_all or not loaded):
                 reuse.see(sample)
             loaded[row] = sample
         samples = reuse.intact(list(loaded.values()))
         return (
             (samples, list(loaded)) if self.is_whole(task, len(loaded)) else (NotImplemented, None)
         )
+
+    def may_hold_several(self, task: Task) -> bool:
+        """Whether a sample of this task may have to wait while a later one loads."""
+        return task.size > 1
 
     def is_whole(self, task: Task, count: int) -> bool:
         """Whether `count` samples make a batch to deliver."""

@@ -249,7 +249,9 @@ class StreamSource(BatchSource):
         outer, announced.reader = announced.reader, self.reader
         try:
             is_watched = self._in_worker or self._watch or self.spec.skips_errors
-            if is_watched or self._state.early or self.ended:
+            self._guards.reuse.begin()
+            is_copied = self._guards.reuse.wants_all and self.may_hold_several(task)
+            if is_watched or is_copied or self._state.early or self.ended:
                 return super().fetch(task)
             return self._take(task), None
         finally:
@@ -262,7 +264,12 @@ class StreamSource(BatchSource):
         self._begin_batch()
         size = self._size
         try:
-            self.speedups.load(items.extend, itertools.islice(self._iterator, size), size)
+            self.speedups.load(items.extend, itertools.islice(self._iterator, 1))
+            if items and size > 1:
+                self._guards.reuse.see(items[0])
+                self.speedups.load(
+                    items.extend, itertools.islice(self._iterator, size - 1), size - 1
+                )
         except Exception as error:
             self._items += len(items)
             raise SampleError(error, self._where(error)) from None
@@ -270,7 +277,12 @@ class StreamSource(BatchSource):
         self.ended = len(items) < size
         if not self.ended:
             self._last = items[-1]
-        return items if self.is_whole(task, len(items)) else NotImplemented
+        return (
+            self._guards.reuse.intact(items) if self.is_whole(task, len(items)) else NotImplemented
+        )
+
+    def may_hold_several(self, task: Task) -> bool:
+        return task.size > 1 or (self._is_mix and bool(self.spec.dataset._batch_sizes))
 
     def take_source_times(self) -> dict[int, tuple[int, float]] | None:
         return self._iterator.take_times() if isinstance(self._iterator, MixReader) else None
