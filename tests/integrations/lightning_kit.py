@@ -71,7 +71,7 @@ class SaveAlways(lightning.Callback):
 
 def trainer(**options):
     if torch.distributed.is_initialized():
-        options |= {"strategy": "ddp", "devices": torch.distributed.get_world_size()}
+        options = {"strategy": "ddp", "devices": torch.distributed.get_world_size()} | options
     silent = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     defaults = {"accelerator": "cpu", "max_epochs": 1, "num_sanity_val_steps": 0}
     return lightning.Trainer(**dict.fromkeys(silent, False) | defaults | options)

@@ -5,18 +5,32 @@ import sys
 
 from stoker._inspect.objects import is_a
 
-_DATA_PARALLEL = ("dp", "data", "ddp", "fsdp", "hsdp", "replicate", "shard")
+_DATA_PARALLEL = ("dp", "data", "ddp", "fsdp", "hsdp", "replicate", "shard", "batch")
+_MODEL_PARALLEL = ("tp", "tensor", "pp", "pipe", "cp", "context", "sp", "seq", "mp", "model")
 
 
 def splits_a_model() -> bool:
     """It goes through all objects, so it is for asking once."""
-    objects = gc.get_objects()
+    megatron = sys.modules.get("megatron.core.parallel_state")  # It has groups, and no mesh.
+    if megatron is not None and megatron.model_parallel_is_initialized():
+        world = sys.modules["torch.distributed"].get_world_size()
+        return megatron.get_data_parallel_world_size() < world
+    if not _has_a_model_dimension():
+        return False
+    gc.collect()  # The mesh may be one that the program has dropped.
+    return _has_a_model_dimension()
+
+
+def _has_a_model_dimension() -> bool:
     kind = getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", None)
-    for mesh in (one for one in objects if type(one) is kind):
-        modules = {type(one).__name__ for one in objects if is_a(one, "torch.nn", "Module")}
-        is_wrapped = any("FSDP" in name or "DataParallel" in name for name in modules)
-        names = mesh.mesh_dim_names or ["data" if is_wrapped else "model"] * mesh.ndim
-        sizes = zip(names, mesh.shape, strict=True)
-        if any(size > 1 and not name.startswith(_DATA_PARALLEL) for name, size in sizes):
-            return True
-    return "megatron.core" in sys.modules  # It has process groups of its own, and no mesh.
+    names = {
+        name.lower()
+        for mesh in (gc.get_referrers(kind) if kind else ())
+        if type(mesh) is kind and hasattr(mesh, "mesh_dim_names")
+        for name, size in zip(mesh.mesh_dim_names or [""] * mesh.ndim, mesh.shape, strict=True)
+        if size > 1 and not name.lower().startswith(_DATA_PARALLEL)
+    }
+    if not names or any(name.startswith(_MODEL_PARALLEL) for name in names):
+        return bool(names)
+    modules = {type(one).__name__ for one in gc.get_objects() if is_a(one, "torch.nn", "Module")}
+    return not any("FSDP" in name or "DataParallel" in name for name in modules)

@@ -9,7 +9,9 @@ from stoker._launch.hooks import after_import
 _ADAPTERS = {
     "accelerate.checkpointing": "accelerate_checkpoints",
     "accelerate.data_loader": "accelerate",
+    "lightning.fabric.fabric": "fabric",
     "lightning.pytorch.trainer.trainer": "lightning",
+    "lightning_fabric.fabric": "fabric",
     "pytorch_lightning.trainer.trainer": "lightning",
 }
 

@@ -4,6 +4,7 @@ Accelerate copies torch's arguments into a wrapper around a new stock loader. It
 sharding included, and that inner loader is then made stoker's.
 """
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -13,9 +14,11 @@ import torch.utils.data
 from torch.utils.data import DistributedSampler
 
 from stoker._engine.settings import has_source_batches
+from stoker._engine.turns.shares import splitters, tell_ranks
 from stoker._integrations.adoption import is_adopted
 from stoker._loader.data_loader import DataLoader
 from stoker._sampling.buckets import Buckets
+from stoker._sampling.reader import given_ranks_of, ranks_of
 from stoker._sampling.samplers import sharder, shuffles
 from stoker._sampling.stream import SplitStream
 from stoker._util.errors import warn
@@ -38,12 +41,12 @@ def _prepare(prepare: Callable[..., Any], *arguments: Any, **options: Any) -> An
     settings = inspect.signature(prepare).bind(*arguments, **options).arguments
     given = settings.pop("dataloader")
     model = _inner(given)
-    if isinstance(getattr(model, "dataset", None), SplitStream) and not _is_ours(model):
-        settings = _unsharded(prepare, settings)  # Under torch's loader it always splits itself.
     # A script that was written for torchdata's loader may have checkpoints in its format.
     wants_torchdata = settings.get("use_stateful_dataloader") and is_adopted(model)
-    if isinstance(getattr(model, "batch_sampler", None), Buckets):  # It shards itself.
-        settings = _unsharded(prepare, settings)
+    if _shards_itself(model):
+        if settings.get("torch_device_mesh") is not None:
+            tell_ranks(model, *_ranks(prepare, settings))
+        settings, prepare = _unsharded(prepare, settings), _keeping_the_last_batch(prepare)
     if wants_torchdata or not _is_ours(model):
         return prepare(given, **settings)
     # stoker's loader has a state of its own, so torchdata's is not needed in its place.
@@ -51,14 +54,47 @@ def _prepare(prepare: Callable[..., Any], *arguments: Any, **options: Any) -> An
     if given is model and model._stoker_spelled_out() is not model:
         given = model._stoker_spelled_out(_sampler_for_mix(prepare, model, settings))
         settings = _unsharded(prepare, settings)
-    elif has_source_batches(model.dataset):
-        settings = _unsharded(prepare, settings)
     rebuilt = _keep_engine(prepare(given, **settings), model, stateful, stands_in=True)
     # Accelerate deals a stream's batches to the ranks itself, so it must be given all of them.
     is_dispatched = type(_wrapper(rebuilt)).__name__ == "DataLoaderDispatcher"
     if is_dispatched or type(_inner(rebuilt).dataset).__name__ == "IterableDatasetShard":
         vars(_inner(rebuilt))["_stoker_splits_ranks"] = False
+    elif settings.get("torch_device_mesh") is not None:  # All ranks may hold parts of one model.
+        tell_ranks(model, 0, 1)
     return rebuilt
+
+
+def _shards_itself(loader: Any) -> bool:
+    dataset = getattr(loader, "dataset", None)
+    index_sampler = getattr(loader, "batch_sampler", None)
+    index_sampler = getattr(loader, "sampler", None) if index_sampler is None else index_sampler
+    for one in splitters(dataset, index_sampler):
+        if isinstance(one, Buckets) or has_source_batches(one):
+            return True
+        if isinstance(one, SplitStream) and given_ranks_of(one) is None:
+            return not _is_ours(loader)  # Only stoker's can have it read whole, to be dealt out.
+        if ranks_of(one, one)[1] > 1:
+            return True
+    return False
+
+
+def _keeping_the_last_batch(prepare: Callable[..., Any]) -> Callable[..., Any]:
+    """`gather_for_metrics` would cut the last step's samples down to those of a single rank."""
+
+    @functools.wraps(prepare)
+    def prepared(*arguments: Any, **settings: Any) -> Any:
+        rebuilt = prepare(*arguments, **settings)
+        _wrapper(rebuilt)._drop_last = True  # The wrapper reads it only for that cut.
+        return rebuilt
+
+    return prepared
+
+
+def _ranks(prepare: Callable[..., Any], settings: dict[str, Any]) -> tuple[int, int]:
+    """The rank and the number of ranks by which Accelerate would shard."""
+    one_sample: Any = [0]
+    probe = prepare(torch.utils.data.DataLoader(one_sample), **settings | _ALONE).batch_sampler
+    return getattr(probe, "process_index", 0), getattr(probe, "num_processes", 1)
 
 
 def _unsharded(prepare: Callable[..., Any], settings: dict[str, Any]) -> dict[str, Any]:
@@ -68,9 +104,7 @@ def _unsharded(prepare: Callable[..., Any], settings: dict[str, Any]) -> dict[st
 
 def _sampler_for_mix(prepare: Callable[..., Any], loader: Any, settings: dict[str, Any]) -> Any:
     """A Mix with `batch_sizes` shards itself, so that all ranks take the same source at a step."""
-    one_sample: Any = [0]
-    probe = prepare(torch.utils.data.DataLoader(one_sample), **settings | _ALONE).batch_sampler
-    world, rank = getattr(probe, "num_processes", 1), getattr(probe, "process_index", 0)
+    rank, world = _ranks(prepare, settings)
     if sharder(loader.sampler) or (world == 1 and not settings.get("use_seedable_sampler")):
         return None
     seed = settings.get("data_seed") or 0

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from stoker._engine.turns.shares import tell_ranks
 from stoker._inspect.walk import package_of
 from stoker._integrations import lightning_checkpoints
 from stoker._loader.data_loader import DataLoader
@@ -38,6 +39,9 @@ def _process(
     """Lightning shards a loader here, by rebuilding it, and seeds its workers."""
     if type(dataloader) is Zip:
         return _process_zip(dataloader, lambda x: _process(process, trainer, trainer_fn, stage, x))
+    ranks = getattr(trainer, "distributed_sampler_kwargs", None)
+    if ranks and 0 < ranks["num_replicas"] < trainer.world_size:  # The model is split.
+        tell_ranks(dataloader, ranks["rank"], ranks["num_replicas"])
     if isinstance(getattr(dataloader, "batch_sampler", None), Buckets):  # It shards itself.
         with attribute_set(trainer._accelerator_connector, "use_distributed_sampler", False):
             stage = stage.TESTING if stage == stage.PREDICTING else stage

@@ -1,12 +1,15 @@
 """Accelerate on two gloo ranks. It is imported before stoker, and nothing is installed."""
 
 import copy
+import itertools
 import warnings
 
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
+from accelerate.data_loader import prepare_data_loader
 from integration_data import Counting, Numbers, Threaded, flat, plain
 from integration_kit import of_all_ranks, run_checks, same
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader as Stock
 
 import stoker
@@ -129,6 +132,38 @@ def check_a_prepared_loader_can_be_copied():
     prepared = accelerator().prepare(stoker.DataLoader(Numbers(8), 2, threads=2))
     twin = copy.deepcopy(prepared)
     same((twin.threads, plain(list(twin))), (2, plain(list(prepared))))
+
+
+def check_a_shard_sampler_is_sharded_once():
+    if torch.distributed.get_rank() == 0:
+        stoker.pack(list(range(44)), "pack", num_workers=0)
+    torch.distributed.barrier()
+    pack = stoker.Packed("pack")
+    for kind, ranks in itertools.product(
+        (stoker.DataLoader, Stock), [{}, {"num_replicas": 1, "rank": 0}]
+    ):
+        running = accelerator()
+        prepared = running.prepare(kind(pack, 8, sampler=pack.shard_sampler(**ranks)))
+        gathered = [running.gather_for_metrics(batch).tolist() for batch in prepared]
+        same(sorted(flat(gathered)), list(range(44)))
+
+
+def check_a_stream_that_was_given_its_ranks_is_not_dealt_out_again():
+    ranks = {"rank": torch.distributed.get_rank(), "num_replicas": 2}
+    loader = stoker.DataLoader(stoker.Stream([range(8), range(8, 16)], iter, **ranks), 2)
+    batches = plain(list(accelerator().prepare(loader)))
+    same(sorted(flat(flat(of_all_ranks(batches)))), list(range(16)))
+
+
+def check_ranks_that_split_a_model_get_the_same_batches():
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    accelerator()
+    for kind in (stoker.DataLoader, Stock):
+        stream = kind(stoker.Stream([range(8), range(8, 16)], iter), 2)
+        for loader in (stream, kind(Numbers(16), batch_sampler=stoker.Buckets([5] * 16, 20))):
+            prepared = prepare_data_loader(loader, torch_device_mesh=mesh)
+            first, second = of_all_ranks(plain(list(prepared)))
+            same((first, sorted(flat(first))), (second, list(range(16))))
 
 
 def check_under_install():

@@ -12,7 +12,9 @@ from unittest import mock
 import torch
 from integration_data import Counting, Noisy, Numbers, Threaded, flat, plain
 from integration_kit import of_all_ranks, run_checks, same
+from lightning import fabric
 from lightning.pytorch.loops import _TrainingEpochLoop
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning_kit import Hooks, Noting, Scoring, assert_resumes, fit, seeded, trainer
 from torch.utils.data import WeightedRandomSampler
 
@@ -184,6 +186,26 @@ def check_an_uneven_stream_resumes_here_and_on_one_rank():
     with mock.patch("torch.distributed.is_initialized", bool), mock.patch.dict(os.environ, RANK=""):
         (alone := make()).load_state_dict(stream_deal.with_peers(states[0], states))
         same(sorted(seen + flat(plain(list(alone)))), flat(alone.dataset.shards))
+
+
+def check_ranks_that_split_a_model_get_the_same_batches():
+    class Split(Noting):
+        def configure_model(self):
+            pass
+
+    def loaders():
+        yield stoker.DataLoader(stoker.Stream([range(8), range(8, 16)], iter), 2)
+        yield stoker.DataLoader(Numbers(16), batch_sampler=stoker.Buckets([5] * 16, 20))
+
+    sizes = {"data_parallel_size": 1, "tensor_parallel_size": 2}
+    for loader, other in zip(loaders(), loaders(), strict=True):
+        trainer(strategy=ModelParallelStrategy(**sizes)).fit(module := Split(), loader)
+        strategy = fabric.strategies.ModelParallelStrategy(lambda model, mesh: model, **sizes)
+        running = fabric.Fabric(accelerator="cpu", strategy=strategy, devices=2)
+        running.launch()
+        for own in (module.trained, plain(list(running.setup_dataloaders(other)))):
+            first, second = of_all_ranks(own)
+            same((first, sorted(flat(first))), (second, list(range(16))))
 
 
 if __name__ == "__main__":

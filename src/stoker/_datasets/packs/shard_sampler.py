@@ -24,6 +24,8 @@ class ShardSampler(DistributedSampler[int]):
     It is a DistributedSampler because frameworks leave those in place, and call their `set_epoch`.
     """
 
+    _is_given_ranks = True
+
     def __init__(
         self,
         dataset: Any,
@@ -33,7 +35,8 @@ class ShardSampler(DistributedSampler[int]):
         drop_last: bool = False,
         window: int | None = None,
     ) -> None:
-        self._alone = num_replicas is None and rank is None and not _has_joined()
+        self._is_given_ranks = num_replicas is not None or rank is not None
+        self._alone = not (self._is_given_ranks or _has_joined())
         if self._alone:
             num_replicas, rank = 1, 0
         super().__init__(dataset, num_replicas, rank, True, seed, drop_last)
@@ -48,9 +51,22 @@ class ShardSampler(DistributedSampler[int]):
     def _adopt_process_group(self) -> None:
         """A trainer may start the process group after the sampler was made."""
         if self._alone and _has_joined():
-            epoch, self._alone = self.epoch, False
-            super().__init__(self.dataset, seed=self.seed, drop_last=self.drop_last)
-            self.epoch = epoch
+            self._split(None, None)
+
+    def _split(self, rank: int | None, num_replicas: int | None) -> None:
+        epoch, self._alone = self.epoch, False
+        super().__init__(self.dataset, num_replicas, rank, True, self.seed, self.drop_last)
+        self.epoch = epoch
+
+    @property
+    def _stoker_given_ranks(self) -> tuple[int, int] | None:
+        self._adopt_process_group()
+        return (self.rank, self.num_replicas) if self._is_given_ranks else None
+
+    @_stoker_given_ranks.setter
+    def _stoker_given_ranks(self, ranks: tuple[int, int]) -> None:
+        self._is_given_ranks = True
+        self._split(*ranks)
 
     def __len__(self) -> int:
         self._adopt_process_group()

@@ -1,0 +1,1 @@
+"""Which epoch a pass belongs to, and how the ranks agree on that."""
