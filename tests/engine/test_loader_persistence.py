@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from loader_kit import Calls, Numbers, assert_same, flat, printed, under
+from loader_kit import Calls, Numbers, assert_same, flat, pid, printed, under
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
 
 import stoker
@@ -269,7 +269,10 @@ class Settings(Numbers):
         self.labels, self.pairs = [0] * 5000, [("name", 0)] * 5000
         self.named, self.rows = dict.fromkeys(range(5000), 0), [Row() for _ in range(200)]
         self.array, self.tensor = np.zeros((100, 9000), int), torch.zeros(5000)
-        self.frame, self.chosen = pd.DataFrame({"y": [0] * 5000}), set(range(100))
+        self.frame, self.chosen = (
+            pd.DataFrame({"y": 0, "tags": [[] for _ in range(5000)], "name": "a"}),
+            set(range(100)),
+        )
         self.steps, self.closure = [Scale()], captured()
         self.transform, self.bound = abs, functools.partial(round, ndigits=0)
 
@@ -278,31 +281,31 @@ class Settings(Numbers):
         values += self.pairs[1237][1], self.named[1237], self.rows[123].label, self.array[77, 1237]
         values += self.tensor[1237], self.frame.y[1237], sum(self.chosen), self.steps[0].factor
         values += self.closure(0), self.transform(-1), self.bound(0.4), hasattr(self, "added")
-        return sum(map(float, values))
+        return sum(map(float, values)) + len(self.frame.tags[3])
 
 
-# Each changes `data`, and is followed by whether the same workers can be given the change.
-CHANGES = {
-    "data.scale = 1": True,
-    "type(data).bias += 1": True,
-    "data._private[0] = 1": True,
-    "data.args.size = 1": True,
-    "data.labels[1237] = 1": True,
-    "data.pairs[1237] = 'name', 1": True,
-    "data.named[1237] = 1": True,
-    "data.tensor[1237] = 1": True,
-    "data.frame.loc[1237, 'y'] = 1": True,
-    "data.chosen ^= {5, 500}": True,
-    "data.steps[0].factor = 2": True,
-    "data.closure.change()": True,
-    "data.added = 1": True,
-    "data.array[77, 1237] = 1": False,
-    "data.rows[123].label = 1": False,
-    "data.transform = round": False,
-    "data.bound.keywords['ndigits'] = 1": False,
-    "del data.added": False,
-    "data.scale = 2": True,
-}
+CHANGES = (
+    "data.scale = 1",
+    "type(data).bias += 1",
+    "data._private[0] = 1",
+    "data.args.size = 1",
+    "data.labels[1237] = 1",
+    "data.pairs[1237] = 'name', 1",
+    "data.named[1237] = 1",
+    "data.tensor[1237] = 1",
+    "data.frame.loc[1237, 'y'] = 1",
+    "data.chosen ^= {5, 500}",
+    "data.steps[0].factor = 2",
+    "data.closure.change()",
+    "data.added = 1",
+    "data.array[77, 1237] = 1",
+    "data.rows[123].label = 1",
+    "data.transform = round",
+    "data.bound.keywords['ndigits'] = 1",
+    "del data.added",
+    "data.scale = 2",
+    "data.frame.tags[3].append(1)",
+)
 
 
 @pytest.mark.parametrize("zipped", [False, True])
@@ -319,11 +322,11 @@ def test_every_kind_of_change_reaches_the_workers(load, monkeypatch, zipped):
     loader = load(Subset(data, range(8)), **PERSISTENT)
     steps = stoker.Zip([loader]) if zipped else loader
     before, workers = epoch()
-    for change, keeps_workers in CHANGES.items():
+    for change in CHANGES:
         exec(change, {"data": data})
         values, now = epoch()
         assert values == [data[0]] * 8 != before, change
-        assert (now == workers) == keeps_workers, change
+        assert now != workers, change
         assert epoch() == (values, now), change
         before, workers = values, now
 
@@ -343,26 +346,73 @@ def test_new_workers_draw_anew_and_leave_the_order_as_on_torchs_loader(load):
     assert [len(torch.cat([one[at] for one in ours]).unique()) for at in (1, 2)] == [6, 96]
 
 
-class Reader(Numbers):
-    """It opens its file when it is first read, and reads on from where it was."""
+def test_a_file_that_the_trainer_opens_for_a_look_is_no_change(load):
+    class Reader(Numbers):
+        file = None
 
-    place, file, scale = 0, None, 1
+        def __getitem__(self, index):
+            self.file = self.file or sqlite3.connect(":memory:")
+            return pid()
 
-    def __getitem__(self, index):
-        self.file = self.file or sqlite3.connect(":memory:")
-        self.place += 1
-        return self.place * self.scale
-
-
-def test_workers_keep_their_own_state_through_a_change_and_a_look_at_a_sample(load, reports):
-    loader = load(dataset := Reader(2), num_workers=1, **PERSISTENT)
-    dataset.place = 0
-    assert flat(loader) == [1, 2]
-    dataset.scale = 10
-    assert flat(loader) == [30, 40] and not reports.said()
+    workers = flat(loader := load(dataset := Reader(8), **PERSISTENT))
     dataset[0]
+    assert flat(loader) == workers
+
+
+def test_a_change_arrives_whole_or_not_at_all(load, monkeypatch):
+    class Pairs(Numbers):
+        def __getitem__(self, index):
+            self.opened = self.opened or self.path
+            return self.opened + self.large[index, 0], self.labels[index]
+
+    monkeypatch.setattr(dataset_changes, "_SHARE_OF_TIME", 0)
+    monkeypatch.setattr(dataset_changes, "_LEAST_SECONDS", 0.001)  # Too few for the large array.
+    data = Pairs(8)
+    vars(data).update(path=10, opened=None, labels=np.arange(10, 18))
+    data.large = np.arange(8).repeat(1 << 20).reshape(8, -1)
+    list(loader := load(data, **PERSISTENT))
+    data.path, data.large[:], data.labels[:] = 20, data.large[::-1].copy(), range(27, 19, -1)
+    assert [flat(column) for column in zip(*loader, strict=True)] == [list(range(27, 19, -1))] * 2
+
+
+def test_workers_do_not_repeat_a_set_epoch_that_writes_to_shared_memory(load):
+    class Ordered(Epochs):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+            self.order.copy_(self.order.roll(1))
+
+        def __getitem__(self, index):
+            return self.order[index] + 100 * self.epoch
+
+    data = Ordered(8)
+    data.order = torch.arange(8).share_memory_()
+    list(loader := load(data, **PERSISTENT))
+    data.set_epoch(1)
+    assert flat(loader) == [107, *range(100, 107)]
+
+
+class Endless(IterableDataset):
+    """Each epoch reads on from where the last one stopped."""
+
+    def __init__(self):
+        self.place, self.scale, self.transform = 0, 1, abs
+
+    def __iter__(self):
+        for _ in range(2):
+            self.place += 1
+            yield self.transform(self.place) * self.scale
+
+
+def test_a_stream_keeps_its_place_through_every_change(load, reports):
+    loader = load(stream := Endless(), num_workers=1, **PERSISTENT)
+    assert flat(loader) == [1, 2]
+    stream.scale = 10
+    assert flat(loader) == [30, 40] and not reports.said()
+    next(iter(stream))
     assert flat(loader) == [50, 60]
     reports.one_warning("dataset.place has changed")
+    stream.transform = round
+    assert flat(loader) == [70, 80]
 
 
 @pytest.mark.parametrize("options", [{"repair": False}, {"seeding": "worker"}], ids=str)

@@ -33,7 +33,7 @@ UNSHARDED = {
     "endless": itertools.count,
     "large": lambda: map(marked, range(100)),
     "shuffled": lambda: random.sample(range(40), 40),
-    "in pairs": lambda: range(worker_id() // 2, 300, 2),
+    "shuffled, as long as is watched": lambda: random.sample(range(64), 64),
 }
 
 
@@ -53,6 +53,7 @@ def test_it_raises_with_the_fixes_before_a_repeat(load, kind, batch_size):
 HEALTHY = {
     "a long common header": lambda: [*range(40), *range(100 + worker_id(), 200, 2)],
     "few values": lambda: [number % 3 for number in range(90)],
+    "a small pool": lambda: (n for _ in range(3) for n in random.sample(range(32), 32)),
     "one value": lambda: [7] * 90,
     "drawn with replacement": lambda: random.Random(worker_id()).choices(range(150), k=90),
 }
@@ -65,7 +66,19 @@ def test_items_that_only_overlap_come_as_on_torchs_loader(load, kind, batch_size
     stock = torch.utils.data.DataLoader(
         stream, batch_size, num_workers=2, multiprocessing_context="fork"
     )
-    assert flat(load(stream, batch_size=batch_size)) == flat(stock)
+    torch.manual_seed(0)
+    expected = flat(stock)
+    torch.manual_seed(0)
+    assert flat(load(stream, batch_size=batch_size)) == expected
+
+
+@pytest.mark.parametrize(
+    "items",
+    [lambda: range(worker_id() // 2, 300, 2), lambda: range(random.randrange(1), 100)],
+    ids=["only some workers", "a shard that is drawn at random"],
+)
+def test_workers_that_may_agree_by_chance_bring_no_error(load, reports, items):
+    assert len(flat(load(Items(items), num_workers=3))) >= 300
 
 
 def test_a_small_budget_does_not_let_a_repeat_through(load, reports):

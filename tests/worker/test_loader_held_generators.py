@@ -1,12 +1,13 @@
 """A generator that a dataset holds is seeded for each sample, unless the user's code seeds it."""
 
+import itertools
 import random
 import types
 
 import numpy as np
 import pytest
 import torch
-from loader_kit import Calls, Numbers, die, first_time, flat, printed, under
+from loader_kit import Calls, Numbers, die, first_time, flat, under
 from torch.utils.data import ConcatDataset, DataLoader, get_worker_info
 
 import stoker
@@ -114,7 +115,9 @@ class Reseeds(Noisy):
 
 
 def seed_worker(worker):
-    get_worker_info().dataset.seed(worker + 1)
+    get_worker_info().dataset.seed(
+        worker + 1 if KINDS[get_worker_info().dataset.kind][2] is set_state else worker
+    )
 
 
 @kinds
@@ -138,19 +141,28 @@ def test_a_replaced_worker_draws_what_the_old_one_would_have(load, reports, tmp_
     assert flat(load(Fatal())) == flat(load(Noisy()))
 
 
-def test_an_order_that_each_worker_would_draw_otherwise_is_refused(load):
-    class Shuffles(Numbers):
-        order = None
+class Lazy(Numbers):
+    """It builds its table as it is first read, and draws for each sample too."""
 
-        def __init__(self):
-            super().__init__()
-            self.rng = np.random.default_rng(0)
+    table = None
 
-        def __getitem__(self, index):
-            if self.order is None:
-                self.order = self.rng.permutation(32)
-            return self.order[index]
+    def __init__(self, is_drawn):
+        super().__init__()
+        self.rng, self.is_drawn = np.random.default_rng(0), is_drawn
 
-    with pytest.raises(stoker.StokerError) as caught:
-        next(iter(load(Shuffles(), batch_size=8)))
-    assert "attribute order" in printed(caught.value)
+    def __getitem__(self, index):
+        if self.table is None:
+            self.table = self.rng.permutation(32) if self.is_drawn else np.arange(32)
+        return self.table[index] + self.rng.random()
+
+
+def test_a_table_that_each_worker_draws_otherwise_is_refused(load):
+    batches = iter(load(ConcatDataset([np.zeros(8), Lazy(is_drawn=True)])))
+    with pytest.raises(stoker.StokerError, match="attribute table"):
+        list(itertools.islice(batches, 4))
+    assert list(map(int, flat(load(Lazy(is_drawn=False))))) == list(range(32))
+
+
+def test_a_generator_for_each_sample_is_left_alone(load):
+    rngs = [np.random.default_rng(seed) for seed in range(100)]
+    assert flat(load(Calls(lambda index: rngs[index].random(), 100))) == [r.random() for r in rngs]

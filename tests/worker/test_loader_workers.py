@@ -132,12 +132,13 @@ def test_a_big_batch_is_split_by_position_not_by_timing(load, reports, through_s
 
 
 @everywhere
-def test_persistent_workers_keep_their_process_and_dataset(load, reports):
+def test_persistent_workers_keep_their_dataset_until_it_changes(load, reports):
     dataset = Stateful(4)
     loader = load(dataset, batch_size=2, persistent_workers=True)
     assert flat(loader) == [1, 2, 1, 2]
+    assert flat(loader) == [3, 4, 3, 4]
     dataset.scale = 10
-    assert flat(loader) == [30, 40, 30, 40]
+    assert flat(loader) == [10, 20, 10, 20]
     assert not reports.said()
 
 

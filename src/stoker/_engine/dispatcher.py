@@ -360,6 +360,8 @@ class EpochDispatcher:
     def _open(self, batch: Batch, entry: _InFlight) -> Any:
         if entry.error is not None:
             raise entry.error()
+        if text := self.epoch.loader_state.guards.disagreement:
+            raise StokerError(text)
         results = sorted(batch.results.items()) if batch.split else batch.results.items()
         for _, done in results:
             if done.failure is not None:

@@ -14,7 +14,7 @@ from stoker._engine.stats import WorkerTime
 from stoker._guards.cloned_generators import RepeatedRandomness
 from stoker._guards.leaks import KeptBatches, LeakWatch
 from stoker._guards.repeated_items import FirstItems, RepeatedItems
-from stoker._guards.repeats import RepeatedStream, SetEpochWatch, are_varied
+from stoker._guards.repeats import RepeatedStream, SetEpochWatch, are_varied, repeated_items_text
 from stoker._protocol.messages import Note, WorkerSpec
 from stoker._sampling.stream_mix import StreamMix
 from stoker._util.errors import StokerError
@@ -32,8 +32,12 @@ class Guards:
         self._notices = notices
         self._randomness = RepeatedRandomness()
         self._streams: defaultdict[int, RepeatedStream] = defaultdict(RepeatedStream)
-        self.repeated_items = RepeatedItems()
-        self._raises_on_repeats = False
+        self.repeated_items = RepeatedItems(0, set())
+        self.stream_keeps_state = False  # In a persistent worker, which reading it has changed.
+        self.disagreement: str | None = None  # Between workers, on a table that each has drawn.
+        self._tables: dict[str, int] = {}  # The hashes of those, by name.
+        self._repairs = False
+        self._repeats_text: str | None = None  # A warning, for repeats that bring no error.
         self._source_names: list[Any] = []
         self.first_items: dict[str, int] = {}  # By source: a checksum of worker 0's first items.
         self.is_short_of_length: bool | None = None
@@ -49,7 +53,10 @@ class Guards:
     def begin_epoch(self, spec: WorkerSpec) -> None:
         self._epochs += 1
         self._streams.clear()
-        self.repeated_items, self._raises_on_repeats = RepeatedItems(), spec.repairs
+        self.repeated_items = RepeatedItems(spec.workers, self.repeated_items.split_sources)
+        self._repairs, self._repeats_text = spec.repairs, None
+        self.disagreement = None
+        self._tables.clear()
         self._source_names = spec.dataset._names if isinstance(spec.dataset, StreamMix) else []
         if spec.is_stream and spec.threads > 1:
             self._notices.once(
@@ -60,7 +67,14 @@ class Guards:
 
     def note(self, note: Note) -> None:
         topic: Any = note.topic
-        if topic == "generators":
+        text = None
+        if topic == "keeps state":
+            self.stream_keeps_state = True
+        elif topic == "drawn table":
+            name, number, error = note.content
+            if self._tables.setdefault(name, number) != number:
+                self.disagreement = error
+        elif topic == "generators":
             text = self._randomness.add(note.worker, self._epochs, note.content)
         elif topic == "items":
             text = self._take_items(note.worker, note.content)
@@ -70,13 +84,14 @@ class Guards:
 
     def _take_items(self, worker: int, items: FirstItems) -> str | None:
         self.repeated_items.add(worker, items)
-        for source, (hashes, has_all) in items.items():
+        for source, hashes in items.hashes.items():
+            has_all = items.has_all(source)
             if has_all and worker == 0 and are_varied(hashes):
                 self.first_items.setdefault(self._name(source), zlib.crc32(repr(hashes).encode()))
-            is_judged = has_all and not self._raises_on_repeats
-            if is_judged and (text := self._streams[source].add(worker, hashes)):
-                return text + self._concerning(source)
-        return None
+            if has_all and (text := self._streams[source].add(worker, hashes)):
+                self._repeats_text = text + self._concerning(source)
+        raises = self._repairs and not self.repeated_items.split_sources
+        return None if raises else self._repeats_text
 
     def _name(self, source: int) -> str:
         return f"source {self._source_names[source]!r}" if self._source_names else ""
@@ -85,10 +100,10 @@ class Guards:
         return f" This concerns {self._name(source)} of the Mix." if self._source_names else ""
 
     def repeat_error(self) -> StokerError:
-        found = self.repeated_items
         return StokerError(
-            f"{found.text} Or read it through stoker.Stream, or use num_workers=1. If the repeats "
-            f"are meant, pass repair=False.{self._concerning(found.source)}"
+            f"{repeated_items_text('All workers')} Or read it through stoker.Stream, or use "
+            "num_workers=1. If the repeats are meant, pass repair=False."
+            + self._concerning(self.repeated_items.source)
         )
 
     def vitals(self, spec: WorkerSpec, total: WorkerTime, waited: float) -> None:

@@ -10,8 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.data import default_collate
 
-from stoker._checkpoint.cursor import Cursor
-from stoker._checkpoint.position import Position
+from stoker._engine import persistence
 from stoker._engine.backends import make_engine
 from stoker._engine.engine import INTERRUPTED, Engine
 from stoker._engine.epoch import END, Epoch
@@ -23,7 +22,6 @@ from stoker._engine.ranks.mailbox import RankMailbox, has_other_ranks
 from stoker._engine.settings import LoaderSettings
 from stoker._guards.dataset_changes import ChangeWatch
 from stoker._rng import generators, twisters
-from stoker._rng.seeds import mix
 from stoker._sampling import samplers
 from stoker._sampling.source_batches import chosen_sampler
 from stoker._transport.device import Stager, stager_for
@@ -52,7 +50,7 @@ class BatchIterator:
         self._stager: Stager | None = None
         self._epoch: Epoch | None = None
         self._handles: list[Any] = []
-        self._changes = ChangeWatch({}, False)
+        self._changes = ChangeWatch({})
         self._even: EvenRanks | None = None
         self._rank_guards: RankGuards | None = None
         self._closed = self._spent = False
@@ -80,7 +78,7 @@ class BatchIterator:
                 if keeps_workers:
                     settings = dataclasses.replace(settings, spec=self._epoch.spec)
                 else:
-                    served = _for_new_workers(served, count)
+                    served = persistence.for_new_workers(served, count)
         if not keeps_workers:
             self._release()
         self._settings, self._stream_length = settings, stream_length
@@ -92,7 +90,7 @@ class BatchIterator:
             if keeps_workers:
                 epoch.changes = self._changes.changes
             elif settings.persistent:
-                self._changes = ChangeWatch(settings.spec.roots(), settings.spec.repairs)
+                self._changes = ChangeWatch(settings.spec.roots())
             self._start(epoch, has_workers=count > 0)
             if self._loader_state.waiting_since is None:  # Or `next()` counts this time.
                 self._loader_state.stats._add_wait(*[time.perf_counter() - started] * 2)
@@ -105,13 +103,7 @@ class BatchIterator:
 
     def needs_new_workers(self, settings: LoaderSettings) -> bool:
         """Whether the dataset has changed in a way that cannot be carried to persistent workers."""
-        spec, watch = settings.spec, self._changes
-        watch.look(spec.roots())
-        if not spec.repairs:
-            self._loader_state.notices.once("changes", watch.warning())
-            return False
-        # Such a function may have built on the old values, as when it shards a list of files.
-        return watch.needs_new_workers or (watch.goes_beyond_the_epoch and spec.has_users_init())
+        return persistence.needs_new_workers(self._changes, settings.spec, self._loader_state)
 
     def _choose_workers(self, settings: LoaderSettings) -> int:
         """The count that was given, unless it is "auto" and no other could change the order."""
@@ -329,14 +321,6 @@ class BatchIterator:
     @property
     def _workers(self) -> list[Any]:
         return self._handles
-
-
-def _for_new_workers(served: Position, workers: int) -> Position:
-    """Their seed is derived, so that the training process draws what it would have drawn."""
-    position = served.frozen()
-    position.base_seed = mix(served.base_seed, served.round) >> 1
-    position.cursors = [Cursor()] * workers
-    return position
 
 
 def _order_is_fixed(settings: LoaderSettings) -> bool:

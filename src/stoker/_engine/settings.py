@@ -198,6 +198,7 @@ def read_settings(loader: DataLoader[Any]) -> LoaderSettings:
         draws_as_torch=options["seeding"] == "worker",
         stateless=options["stateless"],
         repairs=options["repair"] and options["seeding"] != "worker",
+        persists=bool(loader.persistent_workers and workers),
         is_shuffled=any(map(_shuffles, layers(index_sampler))),
     )
     batches_itself = isinstance(index_sampler, SourceBatches) or has_source_batches(loader.dataset)

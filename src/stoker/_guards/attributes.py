@@ -20,6 +20,7 @@ from stoker._rng import generators
 
 Path = tuple[Any, ...]  # A root's name, and then the names and keys that lead to an object.
 STATE = "<state>"  # The one attribute of a random generator.
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _MOST_ITEMS = 64  # A longer container holds data, unless it holds datasets.
 _CONTAINERS = list, tuple, dict, set, frozenset, deque
 _PARTS_OF = {
@@ -52,7 +53,24 @@ def members(owner: Any) -> dict[Any, Any]:
 
 
 def can_assign(owner: Any) -> bool:
-    return type(owner) not in _PARTS_OF
+    return owner is not None and type(owner) not in _PARTS_OF
+
+
+def length(value: Any) -> int | None:
+    return len(value) if type(value) in (list, dict, set, deque) else None
+
+
+def outline(roots: Mapping[str, Any]) -> list[Any] | None:
+    """A quick summary of the user's own objects, or None if one of them holds an iterator."""
+    found = []
+    for _, _, owner in owners(roots):
+        kind = owner if isinstance(owner, type) else type(owner)
+        if kind is types.FunctionType or not is_installed(kind.__module__):
+            for value in members(owner).values():
+                if hasattr(type(value), "__next__"):
+                    return None
+                found.append(value if type(value) in SCALARS else (id(value), length(value)))
+    return found
 
 
 def assign(owner: Any, name: str, value: Any) -> None:
@@ -134,7 +152,7 @@ class AttributeHasher(Hasher):
     def __init__(self, sink: Sink, apart: Mapping[int, Any]) -> None:
         super().__init__(sink)
         self.kept: list[Any] = []  # Those objects, so that no other gets the same id.
-        self.is_plain = True  # Whether it is only data, so that a copy does as well as itself.
+        self.shares_memory = False  # Whether one of them is an array that workers can write to.
         self._apart = apart
 
     def reducer_override(self, value: Any) -> Any:
@@ -142,38 +160,45 @@ class AttributeHasher(Hasher):
             return NotImplemented
         if issubclass(type(value), _SMALL_VALUES):
             return int, (str(value),)
-        if id(value) in self._apart or _is_shared(value):
+        is_shared = _is_shared(value)
+        self.shares_memory |= is_shared and (torch.is_tensor(value) or value.flags.writeable)
+        if is_shared or id(value) in self._apart:
             return self._identity(value)
         return super().reducer_override(value)
 
     def reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        self.is_plain &= type(tensor) is torch.Tensor and not tensor.requires_grad
         return super().reduce_tensor(tensor) if tensor.is_cpu else self._identity(tensor)
 
     def reduce_object(self, value: Any) -> Any:
         kind = type(value)
         if objects.is_a(value, "pandas", "DataFrame", "Series"):
-            from pandas.util import hash_pandas_object
-
-            labels = list(map(str, getattr(value, "columns", ())))
-            return int, (labels, hash_pandas_object(value, categorize=False).to_numpy())
+            columns = value.items() if value.ndim == 2 else [("", value)]
+            return int, (_column(value.index), [(str(name), _column(one)) for name, one in columns])
         if objects.is_a(value, "array", "array"):
             return int, (value.tobytes(),)
         base: Any = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
         if base is None and (callable(value) or not _has_settings(value)):
             return self._identity(value)
-        self.is_plain &= base is not None and is_installed(kind.__module__)
         items = base and list(dict.items(value) if base is dict else base.__iter__(value))
         return int, (id(kind), items, objects.fields(value))
 
     def _identity(self, value: Any) -> Any:
         self.kept.append(value)
-        self.is_plain = False
         return int, (id(value),)
+
+
+def _column(column: Any) -> np.ndarray:
+    """A pandas column's values, or their hashes where NumPy would get new objects each time."""
+    from pandas.util import hash_pandas_object
+
+    is_numpys = isinstance(column.dtype, np.dtype)
+    return np.asarray(column if is_numpys else hash_pandas_object(column, index=False))
 
 
 def _is_shared(value: Any) -> bool:
     """Whether it is an array in a file or in shared memory, whose changes every process sees."""
+    if not issubclass(type(value), (np.ndarray, torch.Tensor)):
+        return False
     while issubclass(type(value), np.ndarray) and value.base is not None:
         value = value.base
     if issubclass(type(value), torch.Tensor):

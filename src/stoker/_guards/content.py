@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import xxhash
 
-from stoker._inspect.objects import is_a
+from stoker._inspect.objects import fields, is_a, is_library
 
 _SAMPLE_BYTES = 256 << 20  # A sample may refer to its whole dataset.
 _PIECE_BYTES = 16 << 20
@@ -38,7 +38,7 @@ class Sink:
 
 
 class Hasher(pickle.Pickler):
-    """It hashes numbers, text, containers and arrays whole, and other objects as they pickle."""
+    """It hashes arrays whole, a library's objects as they pickle, and others by attribute."""
 
     def __init__(self, sink: Sink) -> None:
         super().__init__(sink, 4)
@@ -93,6 +93,13 @@ class Hasher(pickle.Pickler):
         if is_a(value, "PIL.ImageFile", "ImageFile") and value.tile:  # Not ours to decode.
             file = value.fp.getvalue() if type(value.fp) is io.BytesIO else value.filename
             return (int, (file,)) if file else self._unreadable(value)
+        if not is_library(type(value).__module__):  # Its `__getstate__` may change it.
+            base: Any = next(
+                (base for base in (dict, list, tuple) if isinstance(value, base)), None
+            )
+            items = base and list(dict.items(value) if base is dict else base.__iter__(value))
+            own = fields(value)
+            return (int, (items, own)) if base or own else self._unreadable(value)
         with contextlib.suppress(Exception):
             parts = value.__reduce_ex__(4)
             # Such as a dict's items, which come as an iterator.

@@ -86,11 +86,10 @@ def are_same_items(digests: Sequence[int | None], others: Sequence[int | None]) 
     return digests == others or (len(digests) >= 16 and Counter(digests) == Counter(others))
 
 
-def repeated_items_text(worker: int, other: int) -> str:
+def repeated_items_text(who: str) -> str:
     return (
-        f"Workers {min(worker, other)} and {max(worker, other)} yield the same "
-        "items, so each sample of this IterableDataset is duplicated, once for every "
-        "worker. Shard it in __iter__: with info = torch.utils.data.get_worker_info(), "
+        f"{who} yield the same items, so each sample of this IterableDataset is duplicated, once "
+        "for every worker. Shard it in __iter__: with info = torch.utils.data.get_worker_info(), "
         "yield only itertools.islice(items, info.id, None, info.num_workers)."
     )
 
@@ -110,7 +109,7 @@ class RepeatedStream:
         for worker, other in self._streams.items():
             if worker != worker_id and are_same_items(known, other):
                 self._said = True
-                return repeated_items_text(worker, worker_id)
+                return repeated_items_text("Workers {} and {}".format(*sorted((worker, worker_id))))
         return None
 
 

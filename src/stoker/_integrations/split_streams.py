@@ -85,4 +85,6 @@ def _tar_shards(stream: Any) -> int:
     functions = [stage.f if type(stage).__name__ == "FilterFunction" else stage for stage in stages]
     if not all(str(getattr(one, "__module__", "")).startswith("webdataset.") for one in functions):
         return 0
+    if any(vars(stage).get("kw", {}).get("partial") is False for stage in stages):
+        return 0  # Each worker drops a short batch of its own.
     return len(source.urls) // rank_and_world()[1]

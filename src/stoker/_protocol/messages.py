@@ -36,6 +36,7 @@ class WorkerSpec:
     draws_as_torch: bool = False  # Each worker is seeded once, and loads what torch's would.
     stateless: bool = False  # The user has said that no sample depends on who loads it, or when.
     repairs: bool = False  # Whether to mend the mistakes that torch's loader lets pass.
+    persists: bool = False  # Whether the workers are to serve further epochs.
     is_shuffled: bool = False  # Whether the sampler is known to draw each epoch's order.
     cache: FileCache | None = None  # Set as an epoch begins.
     node_cache: tuple[CacheOptions, str] | None = None  # In its place on Ray, with a job's name.

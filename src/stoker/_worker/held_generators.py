@@ -1,23 +1,31 @@
 """Seeding the generators that a dataset and its transforms hold, which each worker has copied."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
+from stoker._guards.content import hash_of
 from stoker._inspect.objects import fields
 from stoker._inspect.walk import Reached, walk
 from stoker._protocol.messages import WorkerSpec
 from stoker._rng import generators, twisters
 from stoker._rng.held import HeldGenerator, held_generator
-from stoker._util.errors import StokerError
 from stoker._worker.wrappers import innermost
 
 _MOST_OBJECTS = 100_000
 _FEW = 8  # Of more generators, each sample seeds only those of its own source.
-_FIRST_SAMPLES = 8
+_SAMPLES_KEPT = 4  # An attribute that stays the same for so many is no note on one sample.
+_DISAGREE = (
+    "The workers have drawn different values for the attribute {attribute} from {name}, since the "
+    "loader seeds that generator for each sample. Set the attribute in __init__, or pass "
+    "repair=False."
+)
 _TABLES = list, tuple, dict, np.ndarray, torch.Tensor
 
 
@@ -44,15 +52,17 @@ def holds_generators(spec: WorkerSpec) -> bool:
 class HeldGenerators:
     """Each is seeded from its own first state and the sample's place, unless the user seeds it."""
 
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: WorkerSpec, tell: Callable[[str, Any], None]) -> None:
         """It is made before `worker_init_fn` runs."""
         self._dataset = spec.dataset
         self._all: dict[int, HeldGenerator] = {}  # By the id of each generator found.
         self._holders: dict[HeldGenerator, tuple[str, Any]] = {}
         self._by_source: dict[int, list[HeldGenerator]] = {}
         self._salt = b""
-        self._samples = 0
-        self._built: dict[HeldGenerator, str] = {}  # An attribute that the first sample set.
+        self._tell = tell
+        self._seeded: Iterable[HeldGenerator] = ()  # For the sample that is loading.
+        self._idle: set[HeldGenerator] = set()  # Those of datasets, until their first draw.
+        self._drawn: dict[tuple[str, str], _Drawn] = {}
         if spec.repairs and not spec.is_stream and _may_hold_any(spec):
             self._find(spec.roots())
 
@@ -60,9 +70,12 @@ class HeldGenerators:
         reached = {}
         for node in _walk(roots):
             reached[node.path] = node.value
-            if _can_seed(generator := node.value):
+            # A long list of generators has one for each sample, and only some are reached.
+            if _can_seed(generator := node.value) and node.weight == 1:
                 one = self._all[id(generator)] = held_generator(generator)
-                self._holders[one] = node.name, reached.get(node.path[:-1])
+                self._holders[one] = node.name, (holder := reached.get(node.path[:-1]))
+                if hasattr(type(holder), "__getitem__") and fields(holder):
+                    self._idle.add(one)
 
     def __bool__(self) -> bool:
         return bool(self._all)
@@ -70,10 +83,10 @@ class HeldGenerators:
     @contextlib.contextmanager
     def leaving_alone_the_seeded(self) -> Iterator[None]:
         """Around `worker_init_fn`."""
-        before = {one: generators.state_of(one.generator) for one in self._holders}
-        yield
-        for one, state in before.items():
-            one.is_left_alone |= generators.state_of(one.generator) != state
+        with contextlib.ExitStack() as stack:
+            for one in self._holders:
+                stack.enter_context(one.left_alone_if_used())
+            yield
 
     @contextlib.contextmanager
     def following_the_seeded(self) -> Iterator[None]:
@@ -92,8 +105,10 @@ class HeldGenerators:
         """`number` stands for the key or keys. With no `key`, it is for a whole batch."""
         place = b"%b%d %d" % (self._salt, position, number)
         is_routed = key is not None and len(self._holders) > _FEW
-        for one in self._of_source(key) if is_routed else self._holders:
-            one.seed(place)
+        self._seeded = self._of_source(key) if is_routed else self._holders
+        number, now = xxhash.xxh3_64_intdigest(place), time.process_time()
+        for one in self._seeded:
+            one.seed(number, now)
 
     def _of_source(self, key: Any) -> list[HeldGenerator]:
         source = innermost(self._dataset, key)[1]
@@ -103,34 +118,42 @@ class HeldGenerators:
         return self._by_source[id(source)]
 
     def load(self, get: Callable[[Any], Any], key: Any) -> Any:
-        """`get(key)`. It raises if a generator serves only to build a table, such as an order.
+        """`get(key)`, with a watch for a table, such as an order, that a dataset draws only once.
 
-        On torch's loader all workers build the same table, and here each has drawn its own.
+        On torch's loader all workers draw the same table, and here each would draw its own.
         """
-        self._samples += 1
-        if self._samples > 1 and not self._built:
-            return get(key)
-        watched = self._built if self._samples > 1 else self._holders
-        before = {one: (generators.state_of(one.generator), self._tables(one)) for one in watched}
+        watched = [
+            (one, _tables(self._holders[one][1])) for one in self._seeded if one in self._idle
+        ]
         sample = get(key)
-        for one, (state, tables) in before.items():
-            if generators.state_of(one.generator) == state:
-                continue
-            self._built.pop(one, None)
-            is_ours = self._samples == 1 and not (one.is_left_alone or one.was_seeded_by_user())
-            if is_ours and (built := self._tables(one) - tables):
-                self._built[one] = min(built)
-        if self._samples >= _FIRST_SAMPLES and self._built:
-            one, attribute = next(iter(self._built.items()))
-            raise StokerError(
-                f"{self._holders[one][0]} was drawn from only for a worker's first sample, which "
-                f"also set the attribute {attribute}. The loader seeds that generator for each "
-                "sample, so the workers would not agree on that attribute. Set it in __init__, or "
-                "pass repair=False."
-            )
+        for one, before in watched:
+            if one.has_drawn():
+                self._idle.remove(one)
+                name, holder = self._holders[one]
+                for attribute, table in _tables(holder).items():
+                    number, is_whole = (0, False) if attribute in before else hash_of(table)
+                    if is_whole and not one.was_seeded_by_user():
+                        self._drawn[name, attribute] = _Drawn(holder, table, number)
+        for (name, attribute), drawn in list(self._drawn.items()) if self._drawn else ():
+            drawn.samples += 1
+            is_kept = fields(drawn.holder).get(attribute) is drawn.table
+            if not is_kept or drawn.samples == _SAMPLES_KEPT:
+                del self._drawn[name, attribute]
+            if is_kept and drawn.samples == _SAMPLES_KEPT:
+                text = _DISAGREE.format(name=name, attribute=attribute)
+                self._tell("drawn table", (f"{name} {attribute}", drawn.hash, text))
         return sample
 
-    def _tables(self, one: HeldGenerator) -> set[str]:
-        """The attributes of the generator's holder that are containers or arrays."""
-        attributes = fields(self._holders[one][1]).items()
-        return {name for name, value in attributes if isinstance(value, _TABLES)}
+
+@dataclass
+class _Drawn:
+    """A table that appeared on a dataset with its generator's first draw."""
+
+    holder: Any
+    table: Any
+    hash: int
+    samples: int = 0  # Since then.
+
+
+def _tables(holder: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields(holder).items() if isinstance(value, _TABLES)}

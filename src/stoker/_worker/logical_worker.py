@@ -77,7 +77,7 @@ class LogicalWorker:
                 spec.name, begin.worker, spec.roots(), spec.threads, spec.batch_size or 1
             )
         before = seeded if spec.worker_init_fn is not None else None
-        self._held = held = HeldGenerators(spec)
+        self._held = held = HeldGenerators(spec, self._tell)
         try:
             if spec.worker_init_fn is not None:
                 with held.leaving_alone_the_seeded():
@@ -99,6 +99,8 @@ class LogicalWorker:
         self._epoch_failure = self._setup_failure
         if begin.changes is not None and self._epoch_failure is None:
             self._take_changes(begin.changes, begin.round)
+        if self.spec.is_stream and self.spec.persists and self.spec.repairs:
+            self.guards.watch_state()
         try:
             if self._epoch_failure is None:
                 self.source.begin(begin)

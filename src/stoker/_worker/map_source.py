@@ -249,7 +249,7 @@ class MapSource(BatchSource):
             self._extend(samples, [next(keys)])
             reuse.see(samples[0])
         self._extend(samples, keys)
-        return reuse.intact(samples), None
+        return reuse.intact(samples, task.keys), None
 
     def _count(self, task: Task, samples: Any) -> int:
         return len(samples) if self._by_sample else task.size - len(self.skips)

@@ -1,16 +1,13 @@
 """Keeping a batch's samples intact until they are collated, where a dataset reuses a buffer."""
 
-import copy
 import time
 from collections.abc import Callable
 from typing import Any
 
-from stoker._guards.content import hash_of
-from stoker._guards.repeats import digest
-from stoker._inspect.objects import attributes, is_a, is_library
 from stoker._protocol.messages import WorkerSpec
-from stoker._transport.layout import snapshot, weigh
+from stoker._transport.layout import weigh
 from stoker._util.errors import StokerError
+from stoker._worker.sample_copy import SampleCopy
 
 _BATCHES_COPIED = 2
 _MOST_BYTES = 256 << 20  # That are copied in a batch before any reuse has shown.
@@ -39,58 +36,45 @@ class ReusedBuffers:
     def begin(self) -> None:
         """Call before a batch. `wants_all` then says whether `see` needs more than its first."""
         self.wants_all = self._repairs and (self._is_reused or self._batches < _BATCHES_COPIED)
-        self._first: tuple[int | None] | None = None
-        self._copies: list[tuple[Any, Any, int]] = []  # A sample, its copy, and its hash.
+        self._first: SampleCopy | None = None
+        self._copies: list[SampleCopy] = []
         self._nbytes = 0
 
     def see(self, sample: Any) -> None:
         """Call with a sample as soon as it is loaded."""
-        if self._first is None:
-            is_due = self.wants_all or time.monotonic() > self._next_check
-            self._first = (digest(sample) if is_due else None,)
-        if not self.wants_all:
-            return
-        self._nbytes += weigh(sample)
-        if self._nbytes > _MOST_BYTES and not self._has_seen_reuse():
-            self.wants_all = False
-        else:
-            self._copies.append(
-                (sample, _copy(sample), 0 if self._is_reused else hash_of(sample)[0])
+        if self.wants_all:
+            self._nbytes += weigh(sample)
+            self.wants_all = (
+                self._nbytes < _MOST_BYTES or len(self._copies) < 2 or self._has_reuse()
             )
+            self._copies += [SampleCopy(sample)] if self.wants_all else []
+        elif time.monotonic() > self._next_check:
+            self._first = SampleCopy(sample, only_to_check=True)
 
-    def _has_seen_reuse(self) -> bool:
-        changed = (hash_of(sample)[0] != before for sample, _, before in self._copies)
-        self._is_reused = self._is_reused or any(changed)
+    def _has_reuse(self) -> bool:
+        self._is_reused = self._is_reused or not all(one.is_intact() for one in self._copies)
         return self._is_reused
 
-    def intact(self, samples: list[Any]) -> list[Any]:
+    def intact(self, samples: list[Any], keys: Any = None) -> list[Any]:
         """The batch's samples as they were when each was loaded."""
-        if self._copies and self._has_seen_reuse():
-            samples[: len(self._copies)] = [one for _, one, _ in self._copies]
-        before = self._first and self._first[0]
+        if self._copies and self._has_reuse():
+            samples[: len(self._copies)] = [one.restored() for one in self._copies]
         self._batches += len(samples) > 1
-        if before is not None and len(samples) > 1:
-            self._next_check = time.monotonic() + _PAUSE_SECONDS
-            if digest(samples[0]) not in (before, None):
-                self._is_reused = True
-                if self._repairs:
-                    raise StokerError(self._text)
-                self._tell("reuse", self._text)
+        first = self._first
         self.begin()
+        if first is not None:
+            self._next_check = time.monotonic() + _PAUSE_SECONDS
+            if not first.is_intact():
+                self._is_reused = True
+                if not self._repairs:
+                    self._tell("reuse", self._text)
+                elif not _is_drawn_twice(samples, keys):
+                    raise StokerError(self._text)
         return samples
 
 
-def _copy(value: Any, depth: int = 4) -> Any:
-    """As `snapshot`, and also of what only a custom collate accepts."""
-    kind = type(value)
-    if depth and kind in (list, tuple):
-        return kind(_copy(item, depth - 1) for item in value)
-    if depth and kind is dict:
-        return {key: _copy(item, depth - 1) for key, item in value.items()}
-    if kind is bytearray or (is_a(value, "PIL.Image", "Image") and not getattr(value, "tile", 0)):
-        return value.copy()
-    copied = snapshot(value)
-    if copied is value and depth and attributes(value) and not is_library(kind.__module__):
-        copied = object.__new__(kind) if kind.__new__ is object.__new__ else copy.copy(value)
-        attributes(copied).update(_copy(attributes(value), depth - 1))
-    return copied
+def _is_drawn_twice(samples: list[Any], keys: Any) -> bool:
+    """Whether the first sample is a row of the dataset that has come again, and no buffer."""
+    if type(keys) is list and type(keys[0]) is int and keys.count(keys[0]) > 1:
+        return True
+    return 1 < sum(sample is samples[0] for sample in samples) <= len(samples) // 2

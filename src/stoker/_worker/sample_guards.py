@@ -1,13 +1,18 @@
 """The guards that run where samples are loaded. Their findings go to the trainer as notes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+from stoker._guards import attributes
 from stoker._guards.cloned_generators import GeneratorWatch
 from stoker._guards.content import hash_of
 from stoker._guards.leaks import LeakWatch
+from stoker._guards.repeated_items import FirstItems
 from stoker._guards.repeats import STREAM_DIGESTS
 from stoker._inspect.object_pages import object_pages
+from stoker._inspect.objects import is_a
+from stoker._inspect.walk import walk
 from stoker._protocol.messages import WorkerSpec
 from stoker._rng.generators import States, capture_globals
 from stoker._sampling.reader import Reader
@@ -42,7 +47,10 @@ class SampleGuards:
         self.leaks = leaks or LeakWatch(spec.roots(), in_worker=True)
         self.reuse = ReusedBuffers(spec, tell)
         self._hashes: dict[int, list[int | None]] = {}  # Of a stream's first items, by source.
-        self._has_news = self._has_ended = False
+        self._has_news = self._is_watching = False
+        self._states: States = {}  # Of the global generators, as the stream began.
+        self._outline: list[Any] | None = None
+        self._state_checks = 0
         self._items = 0
         self._has_weighed_objects = False
         self._threaded_states: States | None = None
@@ -50,33 +58,52 @@ class SampleGuards:
 
     def begin_stream(self, reader: Reader) -> Callable[[Any, int], bool] | None:
         """A function to show items and their sources to while it is true, if others read too."""
-        self._hashes, self._items, self._has_ended = {}, 0, False
-        return self._see_item if reader.workers > 1 or reader.world > 1 else None
+        if reader.workers == reader.world == 1:
+            return None
+        self._hashes, self._items = {}, 0
+        self._is_watching, self._states = True, capture_globals()
+        return self._see_item
 
     def _see_item(self, item: Any, source: int) -> bool:
+        self._items += 1
         hashes = self._hashes.setdefault(source, [])
         if len(hashes) < STREAM_DIGESTS:
             number, is_whole = hash_of(item)
             hashes.append(number if is_whole else None)
             self._has_news = True
-        self._items += 1
         is_mix = isinstance(self._spec.dataset, StreamMix)
-        if not (goes_on := self._items < (_MIX_ITEMS_WATCHED if is_mix else STREAM_DIGESTS)):
-            self.end_stream()
-        return goes_on
+        if self._items >= (_MIX_ITEMS_WATCHED if is_mix else STREAM_DIGESTS + 1):
+            self._tell_items(is_final=True)
+        return self._is_watching
 
     def end_stream(self) -> None:
-        if self._hashes and not self._has_ended:
-            self._has_ended = True
-            self._tell_items()
+        if self._is_watching:
+            self._tell_items(is_final=True, has_ended=True)
+        self._check_state(is_last=True)
 
-    def _tell_items(self) -> None:
-        self._has_news = False
-        items = {
-            source: (hashes[:], self._has_ended or len(hashes) == STREAM_DIGESTS)
-            for source, hashes in self._hashes.items()
-        }
-        self._tell("items", items)
+    def _tell_items(self, is_final: bool, has_ended: bool = False) -> None:
+        self._has_news, self._is_watching = False, not is_final
+        hashes = {source: one[:] for source, one in self._hashes.items()}
+        is_random = self._resamples or self._states != capture_globals()
+        if not is_final and self._items == STREAM_DIGESTS:  # The next item shows if it ends here.
+            hashes = {source: one[: STREAM_DIGESTS - 1] for source, one in hashes.items()}
+        self._tell("items", FirstItems(hashes, is_final, is_random, has_ended))
+
+    @functools.cached_property
+    def _resamples(self) -> bool:
+        parts = walk(self._spec.roots(), budget=400, share=3)
+        return any(is_a(node.value, "webdataset", "ResampledShards") for node in parts)
+
+    def watch_state(self) -> None:
+        """Call as a persistent worker begins an epoch, to learn if reading changes its stream."""
+        self._outline, self._state_checks = attributes.outline(self._spec.roots()), 2
+
+    def _check_state(self, is_last: bool) -> None:
+        """After the first batch, and at the stream's end."""
+        if self._state_checks > (0 if is_last else 1):
+            self._state_checks = 0 if is_last else 1
+            if self._outline is None or self._outline != attributes.outline(self._spec.roots()):
+                self._tell("keeps state", None)
 
     def before_threads(self) -> None:
         if self._threaded_checks:
@@ -94,7 +121,9 @@ class SampleGuards:
 
     def after_batch(self, keys: Any) -> None:
         if self._has_news:
-            self._tell_items()
+            self._tell_items(is_final=False)
+        if self._state_checks:
+            self._check_state(is_last=False)
         if text := self.leaks.check(keys if type(keys) is list else ()):
             self._tell("leak", text)
         if self._generators is not None and (evidence := self._generators.observe()):

@@ -60,7 +60,7 @@ class BatchSource:
             if holds_several and (reuse.wants_all or not loaded):
                 reuse.see(sample)
             loaded[row] = sample
-        samples = reuse.intact(list(loaded.values()))
+        samples = reuse.intact(list(loaded.values()), task.keys)
         return (
             (samples, list(loaded)) if self.is_whole(task, len(loaded)) else (NotImplemented, None)
         )
