@@ -1,6 +1,7 @@
 """Streams on real gloo ranks: the guards, `even_ranks`, and resuming on other ranks."""
 
 import itertools
+import multiprocessing
 import os
 import random
 import signal
@@ -182,6 +183,127 @@ def test_a_rank_that_never_comes_is_reported():
         return None
 
     on_ranks(2, job)
+
+
+def test_even_ranks_tells_loaders_apart_wherever_they_were_made(monkeypatch):
+    monkeypatch.setattr("stoker._engine.settings.run_options", lambda: {"even_ranks": "stop"})
+
+    def job(rank, said):
+        def make(count):
+            return loader_of(stream([count + 8 * n for n in range(2)]), 0, even_ranks="stop")
+
+        outer, inner, steps = make(80), make(8), []
+        for _ in outer:
+            step()
+            steps.append(len(list(inner)))
+            time.sleep(0.005 * rank)
+        here = loader_of(range(8), 0, even_ranks="repeat")
+        there = loader_of(range(20, 40), 0, even_ranks="repeat")
+        steps.append(len(train(there if rank else here)))
+        stoker.install()
+        flagged, alone = (torch.utils.data.DataLoader(range(n + 4 * rank), 4) for n in (20, 8))
+        for _ in range(2):
+            steps.append(len(train(flagged)))
+            with torch.no_grad():
+                assert rank or len(list(alone)) == 2
+            dist.barrier()
+        return steps, said()
+
+    assert on_ranks(2, job) == [([2] * 20 + [5] * 3, [])] * 2
+
+
+def test_even_ranks_outlives_looks_and_names_a_rank_that_broke_off(monkeypatch):
+    def job(rank, said):
+        loader = loader_of(range(100 * rank, 100 * rank + 40 + 8 * rank), 0, even_ranks="stop")
+        for _ in itertools.islice(loader, 5):
+            time.sleep(0.02 * rank)
+        steps = len(train(loader))
+        monkeypatch.setenv("STOKER_STALL_SECONDS", "1")
+        if rank == 0:
+            next(iter(loader))
+        else:
+            with pytest.raises(stoker.StokerError, match=r"rank 0\. That rank broke off"):
+                list(loader)
+        return steps
+
+    assert on_ranks(2, job) == [10, 10]
+
+
+def test_even_ranks_with_no_store_as_under_mpi(monkeypatch):
+    monkeypatch.setattr("stoker._checkpoint.rank_store.default_store", dist.Store)
+
+    def job(rank, said):
+        loaders = [loader_of(stream([8, 20]), 0, even_ranks=mode) for mode in ("stop", "repeat")]
+        return [len(train(loader)) for loader in loaders * 2], bool(loaders[0].state_dict())
+
+    assert on_ranks(2, job) == [([2, 5, 2, 5], True)] * 2
+
+
+@pytest.mark.parametrize("idle", [None, 1])
+def test_a_restarted_job_reads_nothing_that_the_failed_one_left_in_the_store(idle, monkeypatch):
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    steps = torch.zeros(3, 2).share_memory_()
+
+    def start(rank, attempt):
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = str(attempt * rank)  # Each node has its own.
+        store = dist.TCPStore("127.0.0.1", server.port)
+        monkeypatch.setattr("stoker._checkpoint.rank_store.default_store", lambda: store)
+        own = dist.PrefixStore(str(attempt), store)
+        dist.init_process_group("gloo", store=own, rank=rank, world_size=2)
+        time.sleep(0.2 * (rank == attempt % 2))
+        is_cut_short = idle is not None and attempt == 0
+        loader = loader_of(range(40 - 12 * attempt + 4 * rank), 0, even_ranks="repeat")
+        for _ in range(0 if is_cut_short else 3):
+            steps[attempt, rank] += len(train(loader))
+        if is_cut_short and rank != idle:
+            next(iter(loader))
+        dist.barrier()
+        os._exit(0)
+
+    for attempt in range(3):
+        fork = multiprocessing.get_context("fork")
+        ranks = [fork.Process(target=start, args=(rank, attempt)) for rank in range(2)]
+        for act in ("start", "join", "kill"):
+            for one in ranks:
+                getattr(one, act)(*[30] * (act == "join"))
+    assert steps.tolist() == [[33 * (idle is None)] * 2, [24] * 2, [15] * 2]
+
+
+def test_a_file_store_does_not_grow_with_the_steps_and_leaves_nothing(tmp_path):
+    sizes = torch.zeros(2).share_memory_()
+
+    def start(rank):
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        loader = loader_of(stream([900] * 2, shuffle_buffer=200), 0, even_ranks="stop")
+        for number, _ in enumerate(loader):
+            step()
+            if number in (20, 220) and rank == 0:
+                files = [file for file in tmp_path.rglob("*") if "~" not in file.name]
+                sizes[number // 200] = sum(file.stat().st_size for file in files)
+        dist.barrier()
+
+    torch.multiprocessing.start_processes(start, nprocs=2, start_method="fork")
+    assert 0 < sizes[1] < 1.2 * sizes[0]
+    assert not list(tmp_path.glob("store.*"))
+
+
+def test_a_loader_outlives_its_process_group(tmp_path):
+    orders = torch.zeros(2, 2, 20).share_memory_()
+
+    def start(rank):
+        sampler = DistributedSampler(range(40), 2, rank)
+        loader = loader_of(range(40), 0, sampler=sampler, even_ranks="stop")
+        for attempt in range(2):
+            address = f"file://{tmp_path}/store-{attempt}"
+            dist.init_process_group("gloo", address, rank=rank, world_size=2)
+            orders[attempt, rank] = torch.tensor(joined(train(loader)))
+            dist.barrier()
+            dist.destroy_process_group()
+        wait_until(lambda: not list(tmp_path.glob("store-?")))  # Nothing keeps the stores open.
+
+    torch.multiprocessing.start_processes(start, nprocs=2, start_method="fork")
+    assert [sorted(one.flatten().tolist()) for one in orders] == [list(range(40))] * 2
+    assert not torch.equal(*orders)
 
 
 def test_gather_drops_the_padding_of_buckets():

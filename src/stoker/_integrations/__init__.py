@@ -13,6 +13,7 @@ _ADAPTERS = {
     "lightning.pytorch.trainer.trainer": "lightning",
     "lightning_fabric.fabric": "fabric",
     "pytorch_lightning.trainer.trainer": "lightning",
+    "torch.utils.data.distributed": "torch_sampler",
 }
 
 

@@ -97,6 +97,26 @@ def sharder(index_sampler: Any) -> DistributedSampler[Any] | None:
     return next((s for s in layers(index_sampler) if isinstance(s, DistributedSampler)), None)
 
 
+def reshuffler(index_sampler: Any) -> Any:
+    """The `DistributedSampler` whose epoch is known to choose the order, and to do nothing else."""
+    sampler: Any = sharder(index_sampler)
+    kind: Any = type(sampler)
+    if sampler is None or sampler is not epoch_owner(index_sampler):
+        return None
+    is_known = kind.__iter__ is DistributedSampler.__iter__ or hasattr(kind, "_stoker_given_ranks")
+    is_known &= kind.set_epoch is DistributedSampler.set_epoch and kind.__hash__ is not None
+    return sampler if is_known and sampler.shuffle else None
+
+
+def is_untold(sampler: Any) -> bool:
+    """Whether the script has neither called a `reshuffler`'s `set_epoch` nor assigned its epoch."""
+    return vars(sampler).get("_stoker_moved_to", 0) == sampler.epoch
+
+
+def move_to(sampler: Any, epoch: int) -> None:
+    sampler.epoch = sampler._stoker_moved_to = epoch
+
+
 def batch_dealer(index_sampler: Any) -> Any:
     """Accelerate's layer, which deals whole batches in turn from an order that all ranks share."""
     marks = "process_index", "num_processes", "split_batches"

@@ -1,5 +1,6 @@
 """Accessors for the private names of torch's data loading, generators and shared memory."""
 
+import contextlib
 import ctypes
 import functools
 import struct
@@ -198,3 +199,17 @@ def _open_shared_file(*arguments: Any) -> Any:
 def default_store() -> Any:
     """The key-value store through which the default process group's ranks met."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def collectives_so_far() -> int | None:
+    """How many collectives this process has begun with others, if its back end counts them.
+
+    Ranks' counts can differ, since gloo counts sends too. Only a change means something.
+    """
+    counts = []
+    groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)
+    for group in groups:
+        with contextlib.suppress(RuntimeError):
+            if group.size() > 1:
+                counts.append(group._get_sequence_number_for_group())
+    return sum(counts) if counts else None

@@ -13,16 +13,18 @@ from stoker._checkpoint.stream_deal import can_deal
 from stoker._engine import watchdog
 from stoker._engine.epoch import Epoch
 from stoker._engine.notices import log
-from stoker._engine.ranks.mailbox import RankMailbox
+from stoker._engine.turns.mailbox import RankMailbox
 from stoker._guards.repeats import digest
 from stoker._inspect.model_parallel import splits_a_model
 from stoker._rng.seeds import key_number
 from stoker._sampling import samplers
+from stoker._sampling.reader import given_ranks_of
 from stoker._util.errors import StokerError
 
 _BATCHES_COMPARED = 3
 _STUCK_SECONDS = 2.0
 _RECORDS_KEPT = 8
+_TWINS_KEPT = 4  # A script may make a new loader for each epoch.
 _RECORD_BYTES_A_STEP = 1 << 18  # Larger records are posted less often.
 
 
@@ -48,11 +50,12 @@ class RankGuards:
 
     limit = 2.0
 
-    def __init__(self, epoch: Epoch, mailbox: RankMailbox, is_evened: bool) -> None:
-        self._epoch, self._mailbox = epoch, mailbox
+    def __init__(self, epoch: Epoch, mailbox: RankMailbox, number: int, is_evened: bool) -> None:
+        self._epoch, self._mailbox, self._number = epoch, mailbox, number
         self._guards, self._notices = epoch.loader_state.guards, epoch.loader_state.notices
         self._trains = torch.is_grad_enabled()
         self._has_store, self._pid, self._lock = True, os.getpid(), threading.RLock()
+        self._is_evened = is_evened
         self._is_settled = is_evened  # Whether nothing more is to be said of the counts.
         self._batches = self._batches_at_look = self._next_record = 0
         self._unmoved_seconds = 0.0
@@ -62,9 +65,15 @@ class RankGuards:
         is_meant = order is not None and (
             samplers.sharder(order.index_sampler) or not samplers.shuffles(order.index_sampler)
         )
+        is_meant = is_meant or any(
+            map(given_ranks_of, (epoch.spec.dataset, order and order.sampler))
+        )
         self._compares = self._trains and not is_meant and self._guards.ranks_differ is None
         if can_deal(epoch.spec.dataset):
-            epoch.position.records = RankRecords(_RECORDS_KEPT, mailbox.name, mailbox.number)
+            name = f"{mailbox.kind}-{mailbox.twin % _TWINS_KEPT}"
+            position, is_told = epoch.position, epoch.spec.dataset._epoch_is_set
+            run = mailbox.twin, position.owner_epoch() if is_told else position.epoch
+            position.records = RankRecords(_RECORDS_KEPT, name, run)
         watchdog.add(self)
 
     def after_batch(self, batch: Any) -> None:
@@ -99,7 +108,7 @@ class RankGuards:
         if not (same := marks.items() & neighbour[0].items()):
             self._compares = "" not in marks or "" not in neighbour[0]  # A Mix may yet add some.
             return
-        if everyone := mailbox.read(*(f"samples/{rank}" for rank in range(mailbox.world))):
+        if everyone := mailbox.read_all("samples"):
             names = [name for name, _ in same.intersection(*(one.items() for one in everyone))]
             self._compares, self._guards.ranks_differ = False, not names
             if names and not splits_a_model():
@@ -123,9 +132,13 @@ class RankGuards:
     @_unless_the_store_is_gone
     def look(self, waited: float) -> None:
         """In the watchdog's thread, since the loop may be waiting in a collective."""
+        self._epoch.turn.look()
         is_loading = self._epoch.loader_state.waiting_since is not None
         has_moved, self._batches_at_look = self._batches != self._batches_at_look, self._batches
         self._unmoved_seconds = 0.0 if has_moved or is_loading else self._unmoved_seconds + waited
+        if self._is_evened and self._unmoved_seconds and self._epoch.turn.has_stepped():
+            self._is_evened = False  # Once is enough, for a rank that reads alone meanwhile.
+            self._mailbox.post(f"stuck/{self._mailbox.rank}", self._number)
         if self._compares and self._batches < 1 << 12:
             self._compare_samples(False)
         if self._trains or self._unmoved_seconds >= _STUCK_SECONDS:
@@ -133,8 +146,8 @@ class RankGuards:
 
     def _shortest(self) -> tuple[int, int] | None:
         """The batches and the rank of the shortest pass that is known to have ended."""
-        posted = self._mailbox.read(f"ended/{self._mailbox.number % 2}")
-        return posted[0][1:] if posted and posted[0][0] == self._mailbox.number else None
+        posted = self._mailbox.read(f"ended/{self._number % 2}")
+        return posted[0][1:] if posted and posted[0][0] == self._number else None
 
     def _compare_counts(self, say: Callable[[str, str], None]) -> None:
         if not self._is_settled and (ended := self._shortest()) and ended[0] < self._batches:
@@ -146,9 +159,7 @@ class RankGuards:
         """This rank's pass has come to its end."""
         mailbox, ended = self._mailbox, None if self._is_settled else self._shortest()
         if not self._is_settled and (ended is None or self._batches < ended[0]):
-            mailbox.post(
-                f"ended/{mailbox.number % 2}", (mailbox.number, self._batches, mailbox.rank)
-            )
+            mailbox.post(f"ended/{self._number % 2}", (self._number, self._batches, mailbox.rank))
         if self._compares:
             self._compare_samples(True)
         if self._trains and ended is not None and ended[0] != self._batches:
@@ -158,8 +169,13 @@ class RankGuards:
 
     def close(self) -> None:
         watchdog.remove(self)
+        self._leave()
         if self._trains:
             self._last_look()
+
+    @_unless_the_store_is_gone
+    def _leave(self) -> None:
+        self._epoch.turn.look(is_open=False)
 
     @_unless_the_store_is_gone
     def _last_look(self) -> None:

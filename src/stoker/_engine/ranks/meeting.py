@@ -1,0 +1,57 @@
+"""How a pass finds the same pass on the other ranks."""
+
+import os
+import weakref
+from typing import NamedTuple
+
+import torch
+
+from stoker._checkpoint.rank_store import has_other_ranks, rank_store
+from stoker._engine.epoch import Epoch
+from stoker._engine.ranks.even import EvenRanks
+from stoker._engine.ranks.guards import RankGuards
+from stoker._engine.ranks.supplies import Supplies, SuppliesByCollective
+from stoker._engine.turns.mailbox import RankMailbox, mailbox_of
+from stoker._engine.turns.turn import Turn
+
+
+class _Earlier(NamedTuple):
+    """The latest pass that used a mailbox."""
+
+    number: int
+    turn: Turn
+
+
+_earlier: "weakref.WeakKeyDictionary[RankMailbox, _Earlier]" = weakref.WeakKeyDictionary()
+
+
+def meet_ranks(epoch: Epoch) -> tuple[EvenRanks | None, RankGuards | None]:
+    settings, spec, trains = epoch.settings, epoch.spec, torch.is_grad_enabled()
+    if settings.made_at is None or not has_other_ranks():
+        return None, None
+    is_evened = bool(settings.even_ranks) and (trains or not settings.evens_only_training)
+    if (store := rank_store()) is None:
+        return EvenRanks(epoch, SuppliesByCollective(epoch)) if is_evened else None, None
+    kind = type(spec.dataset).__name__
+    # All ranks make their evened passes in one order. Other passes may be one rank's alone, so
+    # those need more to tell them apart. A mistake there can only cost a warning, or some time.
+    facts: tuple[object, ...] = kind, settings.even_ranks
+    if not is_evened:
+        file, line = settings.made_at
+        facts = kind, os.path.basename(file), line, spec.batch_size, trains
+    mailbox = mailbox_of(store, epoch.loader_state, facts)
+    number = _number(mailbox, epoch)
+    even = EvenRanks(epoch, Supplies(epoch, mailbox, number)) if is_evened else None
+    return even, RankGuards(epoch, mailbox, number, is_evened)
+
+
+def _number(mailbox: RankMailbox, epoch: Epoch) -> int:
+    """A look at some batches may be one rank's alone, so the pass after it has the same number."""
+    number = 0
+    if (earlier := _earlier.get(mailbox)) is not None:
+        # A stream's length may differ by epoch, and a resumed pass is shorter.
+        is_as_long = epoch.order is not None or earlier.turn.epoch == epoch.turn.epoch
+        is_again = earlier.turn.was_a_look() and is_as_long and not epoch.position.is_restored
+        number = earlier.number + (not is_again)
+    _earlier[mailbox] = _Earlier(number, epoch.turn)
+    return number
