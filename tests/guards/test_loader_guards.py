@@ -158,7 +158,7 @@ def test_a_forgotten_set_epoch_warns_once(load, reports, workers, inside_a_batch
     options = {"sampler": distributed()}
     if inside_a_batch_sampler:
         options = {"batch_sampler": BatchSampler(distributed(), 4, False)}
-    loader = load(range(32), num_workers=workers, **options)
+    loader = load(range(32), num_workers=workers, repair=False, **options)
     list(loader)
     assert not reports.said()
     two_epochs(loader)

@@ -31,7 +31,7 @@ def test_the_order_and_the_draws_are_torchs(kind):
         loader = make(range(COUNT), 5000, sampler=SAMPLERS[kind](COUNT), collate_fn=list)
         return list(loader), list(loader), torch.rand(()).item()
 
-    ours = two_epochs(DataLoader)
+    ours = two_epochs(lambda *arguments, **named: DataLoader(*arguments, repair=False, **named))
     assert ours == two_epochs(data.DataLoader)
     assert type(ours[0][0][0]) is int
 

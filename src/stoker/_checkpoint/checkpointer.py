@@ -212,14 +212,17 @@ class Checkpointer:
             own = {**identity.alike_generators(state, own), **shared}
         generators.restore(own, state["generators"])
 
-    def begin_epoch(self, served: Position | None) -> Position:
-        """`served` is the last epoch of persistent workers that are still running."""
+    def begin_epoch(self, served: Position | None, epoch: int | None = None) -> Position:
+        """`served` is the last epoch of persistent workers that are still running.
+
+        `epoch` is the one that the ranks have agreed on, in place of this loader's own count.
+        """
         resume, state = self.resume, self.resume.loaded
         if state is not None:
             resume.continuation.begin()
         with resume.continuation.in_force():
             if state is None:
-                resume.position = self._next_epoch(served)
+                resume.position = self._next_epoch(served, epoch)
             else:
                 self._check_fits(state)  # The process group may have come into being since.
                 resume.position = self._midway(state) if state["midway"] else self._after(state)
@@ -233,9 +236,11 @@ class Checkpointer:
         owner = samplers.epoch_owner(self.dataset) if order is None else order.epoch_owner
         return Position(order, owner, epoch, self._layout(epoch))
 
-    def _next_epoch(self, served: Position | None) -> Position:
+    def _next_epoch(self, served: Position | None, epoch: int | None) -> Position:
         previous = self.resume.position
-        position = self._new_position(0 if previous is None else previous.following_epoch())
+        if epoch is None:
+            epoch = 0 if previous is None else previous.following_epoch()
+        position = self._new_position(epoch)
         if served is not None:
             position.cursors = [cursor.next_epoch() for cursor in served.cursors]
         if previous is not None and mix_places.carries(self.dataset):

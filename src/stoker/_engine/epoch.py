@@ -8,6 +8,7 @@ from stoker._checkpoint.position import Position
 from stoker._engine.loader_state import LoaderState
 from stoker._engine.settings import LoaderSettings
 from stoker._engine.skipping import Skipping
+from stoker._engine.turns.turn import Turn
 from stoker._guards.dataset_changes import Changes
 from stoker._protocol.messages import Skip
 from stoker._sampling.passes import PassLog
@@ -31,7 +32,8 @@ class Epoch:
         self.spec = settings.spec
         self.loader_state = loader_state
         loader_state.has_begun = True
-        self.position = loader_state.checkpointer(settings).begin_epoch(served)
+        self.turn = Turn(settings, loader_state)
+        self.position = loader_state.checkpointer(settings).begin_epoch(served, self.turn.epoch)
         self.order = self.position.order
         self.skipping: Skipping | None = None
         if self.spec.skips_errors:
@@ -44,7 +46,7 @@ class Epoch:
         self.last_indices: Any = None
         if self.order is not None:
             self.rows_consumed = self.order.position - sum(one.rows for one in self.order.waiting)
-        self._checks_set_epoch = True
+        self._checks_set_epoch = not self.turn.moves_sampler
         self._requested = self._closing = False
         loader_state.guards.begin_epoch(self.spec)
         if settings.backend == "ray" and self.spec.workers and settings.cache:
@@ -65,6 +67,7 @@ class Epoch:
 
     def before_request(self) -> None:
         """Not at `iter()`, which Lightning calls before `set_epoch`."""
+        self.turn.request(self.position)
         if self._requested:
             return
         self._requested = True
@@ -126,6 +129,7 @@ class Epoch:
 
     def finish(self) -> None:
         self.position.finished = True
+        self.turn.finish()
         if self.may_be_over:
             self.position.hand_epoch_back()
         self.loader_state.guards.set_epoch.end_epoch()

@@ -18,7 +18,7 @@ from stoker._engine.inline import InlinePool
 from stoker._engine.loader_state import LoaderState
 from stoker._engine.ranks.even import EvenRanks
 from stoker._engine.ranks.guards import RankGuards
-from stoker._engine.ranks.mailbox import RankMailbox, has_other_ranks
+from stoker._engine.ranks.meeting import meet_ranks
 from stoker._engine.settings import LoaderSettings
 from stoker._guards.dataset_changes import ChangeWatch
 from stoker._rng import generators, twisters
@@ -234,13 +234,8 @@ class BatchIterator:
 
     def _meet_ranks(self) -> None:
         """At the first request, since a framework may call `iter()` only to see that it works."""
-        self._has_met_ranks, settings = True, self._settings
-        if settings.made_at is None or not has_other_ranks():
-            return
-        mailbox = RankMailbox(settings)
-        if settings.even_ranks and (torch.is_grad_enabled() or not settings.evens_only_training):
-            self._even = EvenRanks(self.epoch, mailbox)
-        self._rank_guards = RankGuards(self.epoch, mailbox, is_evened=self._even is not None)
+        self._has_met_ranks = True
+        self._even, self._rank_guards = meet_ranks(self.epoch)
 
     def _leave_ranks(self) -> None:
         for part in (self._even, self._rank_guards):

@@ -160,6 +160,7 @@ class LoaderSettings:
     splits_ranks: bool  # False if a framework deals a stream's batches to the ranks itself.
     made_at: Any  # The line that made the loader, by which other ranks know it. None: keep apart.
     is_auto: bool  # Whether the number of workers is stoker's to choose.
+    is_restart: bool = False  # A Zip begins a short loader again, within one epoch.
 
     def treats_processes_alike(self) -> bool:
         """Whether nothing that the loader does makes a sample depend on who loads it."""

@@ -116,6 +116,7 @@ class ZipIterator:
         """The new order follows from the first one, so a resumed run restarts in the same way."""
         progress = self._progress
         progress.restarts[number] += 1
+        self._settings[number] = dataclasses.replace(self._settings[number], is_restart=True)
         if not self._ours[number]:
             self._open(number)
             return

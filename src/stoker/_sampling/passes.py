@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import Subset
 
+from stoker._inspect.model_parallel import splits_a_model
 from stoker._rng.seeds import key_number
 from stoker._sampling import samplers
+from stoker._sampling.reader import given_ranks_of
 from stoker._sampling.sampler_iterator import IndexBatch, SamplerIterator
 from stoker._sampling.source_batches import chosen_sampler
 
@@ -104,6 +106,8 @@ class PassLog:
         order, positions = self._order, self.positions()
         index_sampler = order and order.index_sampler
         rank, world = samplers.rank_and_world(index_sampler if self._strided else None)
+        if (given := given_ranks_of(self._dataset)) and (given[1] > 1 or splits_a_model()):
+            rank, world = given  # Ranks that hold parts of one model have the same samples.
         run = _dealt_at_once(index_sampler, world)
         places = (positions // run * world + rank) * run + positions % run
         places[positions == REPEAT] = REPEAT
