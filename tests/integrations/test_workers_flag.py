@@ -9,6 +9,7 @@ import pytest
 from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
 
 import stoker
+from stoker._engine.loader_state import loader_state_of
 from stoker._integrations.workers_flag import overrule
 
 
@@ -44,7 +45,7 @@ def test_an_unknown_stream_keeps_its_count(own, wanted):
     for dataset in (*unknown, *wrapped):
         loader = DataLoader(dataset)
         assert overrule(loader, "num_workers", own, wanted) == own
-        assert "_stoker_auto_workers" not in vars(loader)
+        assert loader_state_of(loader).setup.auto_workers is None
 
 
 @pytest.mark.parametrize(("own", "wanted"), [(0, 4), (2, 4), (4, 0)])

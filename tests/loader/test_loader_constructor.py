@@ -3,6 +3,7 @@
 import inspect
 import multiprocessing.context
 import os
+import pickle
 import queue
 import threading
 
@@ -12,7 +13,8 @@ from loader_kit import Calls, Numbers, Shards, flat, in_child, pid, rows, worker
 from torch.utils.data import DataLoader as Stock
 
 import stoker
-from stoker._engine.settings import DEFAULT_OPTIONS
+from stoker._engine.settings import read_settings
+from stoker._launch.options import FIELDS, Options
 from stoker._system import host
 
 EXTRAS = {"threads": 1, "memory": "auto", "device": None, "on_error": "raise"}
@@ -179,7 +181,7 @@ def test_auto_workers_are_counted_at_the_first_iter(monkeypatch):
     assert flat(loader) == [0] * 4
 
 
-@pytest.mark.parametrize("name", DEFAULT_OPTIONS)
+@pytest.mark.parametrize("name", FIELDS)
 def test_a_subclasss_attribute_is_not_an_option(name):
     class Before(stoker.DataLoader):
         def __init__(self, dataset):
@@ -223,3 +225,25 @@ def test_a_context_of_the_users_own_is_left_to_torch(capfd):
 
     in_child(check)
     assert "its multiprocessing_context is a Threads" in capfd.readouterr().err
+
+
+def test_every_option_is_a_parameter_with_the_same_default():
+    parameters = inspect.signature(stoker.DataLoader.__init__).parameters
+    assert {name: parameters[name].default for name in FIELDS} == vars(Options())
+
+
+def test_a_pickle_of_a_subclass_keeps_its_options_and_nothing_else():
+    loader = Subclass(range(8), threads=2, num_workers="auto")
+    list(loader)
+    copied = pickle.loads(pickle.dumps(loader))
+    assert read_settings(copied).is_auto and read_settings(copied).spec.threads == 2
+    assert copied.stats().batches == 0
+
+
+def test_an_absurd_prefetch_factor_is_refused():
+    with pytest.raises(ValueError, match="prefetch_factor"):
+        stoker.DataLoader(range(8), num_workers=1, prefetch_factor=10**9)
+
+
+class Subclass(stoker.DataLoader):
+    pass

@@ -1,12 +1,10 @@
-"""Argument types that the commands share."""
+"""Argument types that the commands share, and the flags that set a loader's options."""
 
 import argparse
-import contextlib
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from stoker._util.sizes import parse_bytes
+from stoker._launch.options import FIELDS, SWITCH, THREADS, Values, number_or_text
 
 
 def checked(
@@ -15,37 +13,33 @@ def checked(
     """Return a `type` for argparse, whose complaint says what was `expected`."""
 
     def parse(argument: str) -> Any:
-        with contextlib.suppress(ValueError):
+        try:
             if is_valid(value := convert(argument)):
                 return value
+        except ValueError:
+            pass
         raise argparse.ArgumentTypeError(f"{argument!r} is not {expected}")
 
     return parse
 
 
-def number_or_text(argument: str) -> int | str:
-    return int(argument) if argument.isdecimal() else argument
+def _type_of(values: Values) -> Callable[[str], Any]:
+    return checked(values.parse, values.accepts, values.expected.removeprefix("None, "))
 
 
-def size(argument: str) -> int | str:
-    """A size, or "auto"."""
-    try:
-        if argument != "auto":
-            parse_bytes(argument)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    return number_or_text(argument)
+def add_option_flags(parser: argparse.ArgumentParser, names: Iterable[str] = FIELDS) -> None:
+    """A flag that is not given leaves its option at None."""
+    for field in (FIELDS[name] for name in names if FIELDS[name].metadata["help"]):
+        values, help, flag = field.metadata["values"], field.metadata["help"], field.name
+        details: dict[str, Any] = {"type": _type_of(values), "metavar": values.metavar}
+        if values is SWITCH:
+            flag = f"no-{flag}" if field.default else flag
+            details = {"action": "store_const", "const": not field.default}
+        spellings = dict.fromkeys([f"--{flag.replace('_', '-')}", f"--{flag}"])
+        parser.add_argument(*spellings, dest=field.name, help=help, **details)
 
 
-def folder(argument: str) -> str:
-    """An absolute path, since the script may change its working directory."""
-    if not argument or "://" in argument or os.path.isfile(argument):
-        raise argparse.ArgumentTypeError(f"{argument!r} is not a local folder")
-    return os.path.abspath(os.path.expanduser(argument))
-
-
-threads = checked(int, lambda count: 1 <= count <= 4096, "a number from 1 to 4096")
+threads = _type_of(THREADS)
 workers = checked(
     number_or_text, lambda n: n == "auto" or (type(n) is int and n <= 4096), "a number or auto"
 )
-share = checked(float, lambda share: 0 <= share <= 1, "a share from 0 to 1, such as 0.2")

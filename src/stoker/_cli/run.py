@@ -35,47 +35,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--workers", type=flags.workers, metavar="N|auto", help="in place of each num_workers")
-    add("--threads", type=flags.threads, metavar="N", help="concurrent __getitem__ calls a worker")
-    add("--memory", type=flags.size, metavar="SIZE", help="each loader's budget, such as 2GB")
-    add_sample_flags(parser)
-    add("--seeding", choices=("sample", "worker"), help="worker: exactly torch's random draws")
-    add(
-        "--stateless",
-        action="store_const",
-        const=True,
-        help="no sample depends on which worker loads it, so workers may share a batch",
-    )
-    add(
-        "--no-repair",
-        dest="repair",
-        action="store_const",
-        const=False,
-        help="only warn of the mistakes that repeat or lose samples on torch's loader",
-    )
-    add("--even-ranks", choices=("stop", "repeat"), help="give all ranks as many steps")
-    add("--on-error", "--on_error", choices=("raise", "skip"), help="skip: go on past a bad sample")
-    add(
-        "--skip-limit",
-        "--skip_limit",
-        type=flags.share,
-        metavar="SHARE",
-        help="the share of samples that --on-error skip may drop; 0.05 unless given",
-    )
+    flags.add_option_flags(parser)
     add("--quiet", action="store_const", const=True, help="print no summary at the end")
     return parser
-
-
-def add_sample_flags(parser: argparse.ArgumentParser) -> None:
-    """The flags that bear on how a sample is made."""
-    add = parser.add_argument
-    add("--cache", type=flags.size, metavar="auto|SIZE", help="keep small files and decoded images")
-    add(
-        "--cache-path", type=flags.folder, metavar="DIR", help="keep them on a disk, for later runs"
-    )
-    add(
-        "--no-speedups",
-        dest="speedups",
-        action="store_const",
-        const=False,
-        help="leave decoding, resizing and reading to the libraries alone",
-    )

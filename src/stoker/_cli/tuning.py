@@ -5,11 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from stoker._cli.arguments import number_or_text
 from stoker._cli.trials import results_of
 from stoker._doctor.findings.prescription import Flags, command_for
 from stoker._doctor.run import Run
-from stoker._launch.options import OPTIONS_VARIABLE
+from stoker._launch.options import OPTIONS_VARIABLE, number_or_text
 from stoker._util.errors import StokerError
 
 

@@ -3,7 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
-from stoker._cli.run import add_sample_flags, options_text
+from stoker._cli.arguments import add_option_flags
+from stoker._cli.run import options_text
 from stoker._cli.trials import results_of
 from stoker._launch import target
 from stoker._launch.options import OPTIONS_VARIABLE
@@ -16,7 +17,7 @@ def main(arguments: Sequence[str]) -> int:
         description="Compare each loader's first batches under torch and under stoker, bit for "
         "bit, and time both. The script is stopped before its first batch.",
     )
-    add_sample_flags(parser)
+    add_option_flags(parser, ["cache", "cache_path", "speedups"])
     given, command = target.parse(parser, arguments)
     status = 0
     for result in results_of(command, "verify", {OPTIONS_VARIABLE: options_text(given)}):

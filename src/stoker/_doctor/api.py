@@ -18,7 +18,7 @@ from stoker._doctor.agent import loaders, patches
 from stoker._doctor.report import Report
 from stoker._doctor.run import Run
 from stoker._doctor.watch import TICK, Watch
-from stoker._engine.settings import UNTOUCHED
+from stoker._engine.loader_state import loader_state_of
 from stoker._inspect.objects import attributes
 from stoker._launch.process import end_processes, is_alive
 from stoker._loader import data_loader
@@ -75,7 +75,7 @@ def _twin(original: Any, folder: str, in_zip: bool = False) -> Any:
     loader = copy.copy(original)
     torch_private.take_persistent_iterator(loader)
     loaders.copy_creation(original, loader)
-    vars(loader)[UNTOUCHED] = True
+    loader_state_of(loader).setup.is_untouched = True
     if (in_zip or isinstance(loader, data_loader.DataLoader)) and loader.num_workers:
         loader.worker_init_fn = patches.Activator(folder, loader.worker_init_fn)
     return loader

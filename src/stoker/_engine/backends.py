@@ -19,7 +19,7 @@ def make_engine(members: Sequence[LoaderSettings], loader_state: LoaderState) ->
     size = max(spec.workers for spec in specs)
     limits = [parse_bytes(settings.memory) for settings in members if settings.memory != "auto"]
     budget = budget_for(min(limits, default="auto"))
-    if first.backend == "ray":
+    if first.options.backend == "ray":
         return Engine(make_ray_pool(specs, size, loader_state.resources), budget)
     platform = current_platform()
     resources = loader_state.resources.get(platform.name) or PoolResources(platform)

@@ -33,11 +33,11 @@ class Epoch:
         self.loader_state = loader_state
         loader_state.has_begun = True
         self.turn = Turn(settings, loader_state)
-        self.position = loader_state.checkpointer(settings).begin_epoch(served, self.turn.epoch)
+        self.position = settings.checkpointer(loader_state).begin_epoch(served, self.turn.epoch)
         self.order = self.position.order
         self.skipping: Skipping | None = None
         if self.spec.skips_errors:
-            self.skipping = Skipping(self.spec, loader_state, settings.skip_limit)
+            self.skipping = Skipping(self.spec, loader_state, float(settings.options.skip_limit))
         # An end may show only when it is read, so a state can have been taken after the last batch.
         self.may_be_over = self.position.may_be_over
         self.log = loader_state.log = PassLog(self.order, self.spec.dataset)
@@ -49,7 +49,7 @@ class Epoch:
         self._checks_set_epoch = not self.turn.moves_sampler
         self._requested = self._closing = False
         loader_state.guards.begin_epoch(self.spec)
-        if settings.backend == "ray" and self.spec.workers and settings.cache:
+        if settings.options.backend == "ray" and self.spec.workers and settings.cache:
             self.spec.node_cache = settings.cache, loader_state.name
         else:
             self.spec.cache = loader_state.cache_for(settings.cache)

@@ -119,7 +119,10 @@ class BatchIterator:
         settings, self._epoch = epoch.settings, epoch
         if self._stager is None:
             self._stager = stager_for(
-                settings.pin_memory, settings.pin_memory_device, settings.device, has_workers
+                settings.pin_memory,
+                settings.pin_memory_device,
+                settings.options.device,
+                has_workers,
             )
         if not has_workers:
             self._inline = InlinePool(epoch, self._stager)

@@ -1,17 +1,17 @@
 """All that a loader remembers from one epoch to the next."""
 
+import dataclasses
 import os
 import time
 import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from stoker._checkpoint.checkpointer import Checkpointer, ResumeState
+from stoker._checkpoint.checkpointer import ResumeState
 from stoker._engine.auto_workers import AutoWorkers
 from stoker._engine.guards import Guards
 from stoker._engine.notices import Notices
 from stoker._engine.prefetch import PrefetchHistory
-from stoker._engine.settings import LoaderSettings
 from stoker._engine.stats import Stats
 from stoker._sampling.passes import PassLog
 from stoker._speedups import session
@@ -19,11 +19,28 @@ from stoker._speedups.cache.file_cache import FileCache
 from stoker._speedups.cache.location import CacheOptions, open_cache
 
 
+@dataclasses.dataclass
+class Setup:
+    """What stoker notes on a loader beside torch's settings. A copy or a pickle keeps it."""
+
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # Those that were chosen.
+    follows_flags: bool = True  # The others come from `stoker run`, as it was written for torch.
+    shows_options: bool = False  # Its attributes of their names are the options, and may be set.
+    is_prefetch_chosen: bool = False
+    auto_workers: int | None = None  # What "auto" came to.
+    made_at: tuple[str, int] | None = None  # The file and the line.
+    splits_ranks: bool = True  # False if a framework deals a stream's batches to the ranks itself.
+    is_untouched: bool = False  # Only a tool of stoker's reads from it, apart from the other ranks.
+    is_reached_into: bool = False  # The script uses private attributes of torch's iterator.
+
+
 class LoaderState:
     """The part of a loader or a Zip that outlives an iterator: totals, position, warm workers."""
 
     def __init__(self, owner: int = 0) -> None:
         self.owner = owner, os.getpid()
+        self.setup = Setup()
+        self.stand_in: weakref.ref[Any] | None = None  # A framework's copy, which it runs instead.
         self.stats = Stats()
         self.waiting_since: float | None = None
         self.notices = Notices()
@@ -39,13 +56,6 @@ class LoaderState:
         self._caches: dict[CacheOptions, FileCache | None] = {}
         self.resources: dict[str, Any] = {}  # By back end: what makes the next epoch start fast.
         weakref.finalize(self, _close_all, self.resources, os.getpid()).atexit = False
-
-    def checkpointer(self, settings: LoaderSettings) -> Checkpointer:
-        spec = settings.spec
-        data = spec.dataset, settings.index_sampler, spec.batched, spec.batch_size
-        workers = spec.workers, settings.persistent, settings.in_order
-        rest = self.notices.once, spec.drop_last, settings.splits_ranks
-        return Checkpointer(self.resume, *data, settings.generator, *workers, *rest)
 
     def waited(self) -> float:
         """Seconds inside `next()`, with the call that is under way."""
@@ -81,7 +91,7 @@ class LoaderState:
         _close_all(self.resources, self.owner[1])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # A copy of a loader starts with nothing remembered.
+        return dict, (vars(self.setup),)  # A copy of a loader remembers nothing else.
 
 
 def _close_all(resources: dict[str, Any], pid: int) -> None:
@@ -91,11 +101,15 @@ def _close_all(resources: dict[str, Any], pid: int) -> None:
 
 def loader_state_of(owner: object) -> LoaderState:
     """Made on first use, and not through `__setattr__`, whose calls Lightning replays."""
-    loader_state = vars(owner).get("_loader_state")
-    if loader_state is None or loader_state.owner != (id(owner), os.getpid()):
-        inherited, loader_state = loader_state, LoaderState(id(owner))
-        if inherited is not None and inherited.owner[0] == id(owner):
-            resume = inherited.resume  # A state may have been loaded before the ranks were forked.
-            loader_state.resume = ResumeState(None, resume.loaded, resume.continuation)
-        vars(owner)["_loader_state"] = loader_state
+    found = vars(owner).get("_loader_state")
+    if isinstance(found, LoaderState) and found.owner == (id(owner), os.getpid()):
+        return found
+    loader_state = vars(owner)["_loader_state"] = LoaderState(id(owner))
+    if not isinstance(found, LoaderState):
+        loader_state.setup = Setup(**(found or {}))
+        return loader_state
+    loader_state.setup = dataclasses.replace(found.setup)
+    if found.owner[0] == id(owner):  # A state may have been loaded before the ranks were forked.
+        loader_state.resume = ResumeState(None, found.resume.loaded, found.resume.continuation)
+        loader_state.stand_in = found.stand_in
     return loader_state

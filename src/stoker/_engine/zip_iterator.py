@@ -79,8 +79,8 @@ class ZipIterator:
             if self._ours[number] and settings.spec.workers
             if not (settings.spec.is_stream or settings.spec.draws_as_torch)
         }
-        backend = next((settings.backend for settings in pooled.values()), None)
-        pooled = {number: one for number, one in pooled.items() if one.backend == backend}
+        backend = next((settings.options.backend for settings in pooled.values()), None)
+        pooled = {number: one for number, one in pooled.items() if one.options.backend == backend}
         if pooled or not self.persistent:
             self._release()
         self._dispatchers = {number: dispatcher for dispatcher, number in enumerate(pooled)}

@@ -153,7 +153,8 @@ class ChangeWatch:
         """Add simple differences to `changes`."""
         if not differences:
             return
-        epochs, values = map(dict, self.changes or ({}, {}))
+        so_far = self.changes or Changes({}, {})
+        epochs, values = dict(so_far.epochs), dict(so_far.values)
         for path, new, is_epoch, _, _ in differences:
             earlier = (*values[path].earlier[:1], *new.earlier) if path in values else new.earlier
             is_known = not is_epoch and SCALARS.issuperset(map(type, earlier))

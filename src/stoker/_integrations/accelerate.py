@@ -13,10 +13,11 @@ from typing import Any
 import torch.utils.data
 from torch.utils.data import DistributedSampler
 
+from stoker._engine.loader_state import loader_state_of
 from stoker._engine.settings import has_source_batches
 from stoker._engine.turns.shares import splitters, tell_ranks
-from stoker._integrations.adoption import is_adopted
-from stoker._loader.data_loader import DataLoader
+from stoker._integrations.adoption import is_adopted, take_after
+from stoker._loader.data_loader import DataLoader, checkpointer_of, with_plain_batches
 from stoker._sampling.buckets import Buckets
 from stoker._sampling.reader import given_ranks_of, ranks_of
 from stoker._sampling.samplers import sharder, shuffles
@@ -51,14 +52,14 @@ def _prepare(prepare: Callable[..., Any], *arguments: Any, **options: Any) -> An
         return prepare(given, **settings)
     # stoker's loader has a state of its own, so torchdata's is not needed in its place.
     stateful = settings.pop("use_stateful_dataloader", False)
-    if given is model and model._stoker_spelled_out() is not model:
-        given = model._stoker_spelled_out(_sampler_for_mix(prepare, model, settings))
+    if given is model and with_plain_batches(model) is not model:
+        given = with_plain_batches(model, _sampler_for_mix(prepare, model, settings))
         settings = _unsharded(prepare, settings)
     rebuilt = _keep_engine(prepare(given, **settings), model, stateful, stands_in=True)
     # Accelerate deals a stream's batches to the ranks itself, so it must be given all of them.
     is_dispatched = type(_wrapper(rebuilt)).__name__ == "DataLoaderDispatcher"
     if is_dispatched or type(_inner(rebuilt).dataset).__name__ == "IterableDatasetShard":
-        vars(_inner(rebuilt))["_stoker_splits_ranks"] = False
+        loader_state_of(_inner(rebuilt)).setup.splits_ranks = False
     elif settings.get("torch_device_mesh") is not None:  # All ranks may hold parts of one model.
         tell_ranks(model, 0, 1)
     return rebuilt
@@ -115,7 +116,7 @@ def _skip(skip: Callable[..., Any], dataloader: Any, *arguments: Any, **options:
     model = _inner(dataloader)
     if not _is_ours(model):
         return skip(dataloader, *arguments, **options)
-    given = model._stoker_spelled_out() if dataloader is model else dataloader
+    given = with_plain_batches(model) if dataloader is model else dataloader
     return _keep_engine(skip(given, *arguments, **options), model, False, stands_in=False)
 
 
@@ -131,7 +132,8 @@ def _dispatch(fetch: Callable[..., Any], wrapper: Any, *arguments: Any) -> Any:
 
 def _state(state_dict: Callable[..., Any], wrapper: Any) -> Any:
     state, loader = state_dict(wrapper), wrapper.base_dataloader
-    return loader._stoker_up_to_date(state) if _is_ours(loader) and state else state
+    has_draws = _is_ours(loader) and state and "globals" in state  # Taken before the step's draws.
+    return checkpointer_of(loader).with_present_globals(state) if has_draws else state
 
 
 def _load_on_reader(load: Callable[..., None], wrapper: Any, *arguments: Any, **named: Any) -> None:
@@ -158,7 +160,7 @@ def _keep_engine(rebuilt: Any, model: Any, stateful: bool, *, stands_in: bool) -
         warn("This release of Accelerate puts torch's loader in place of stoker's. Upgrade it.")
         return rebuilt
     inner.__class__ = DataLoader
-    inner._stoker_take_after(model, stands_in=stands_in)
+    take_after(inner, model, stands_in=stands_in)
     if wrapper is not inner:
         wrapper.use_stateful_dataloader = stateful
         wrapper.dl_state_dict = inner.state_dict()

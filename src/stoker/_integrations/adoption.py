@@ -1,14 +1,14 @@
 """The class that `install` puts beneath loaders that were written for torch's DataLoader."""
 
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader as StockLoader
 
 from stoker._engine.loader_state import loader_state_of
-from stoker._engine.settings import DEFAULT_OPTIONS, flagged_options
+from stoker._engine.settings import options_of
 from stoker._loader import data_loader, fallback
-from stoker._util import torch_private
 
 
 class _Option:
@@ -18,7 +18,7 @@ class _Option:
         self._name = name
 
     def __get__(self, loader: Any, owner: type | None = None) -> Any:
-        return self if loader is None else loader._stoker_options()[self._name]
+        return self if loader is None else getattr(options_of(loader), self._name)
 
 
 class AdoptedLoader(data_loader.DataLoader[Any]):
@@ -30,28 +30,7 @@ class AdoptedLoader(data_loader.DataLoader[Any]):
     threads, memory, on_error, speedups = _Option(), _Option(), _Option(), _Option()
     skip_limit = _Option()
 
-    @property
-    def _stoker_shares_cache(self) -> bool:  # type: ignore[override]
-        """`stoker run --cache` is for the whole script, which may make a loader for each epoch."""
-        return not self._stoker_chosen.keys() & {"cache", "cache_path"}
-
-    def _stoker_options(self) -> dict[str, Any]:
-        return {**flagged_options(), **self._stoker_chosen}
-
-    def _stoker_set_options(self, options: Mapping[str, Any]) -> None:
-        self._stoker_chosen = {k: v for k, v in options.items() if v != DEFAULT_OPTIONS[k]}
-
-    def _stoker_resumes_unasked(self) -> bool:
-        """Whether resuming is sure to work, and at once. The script did not ask for it."""
-        position = loader_state_of(self).resume.position
-        order = None if position is None else position.order
-        plain = type(self).__iter__ is data_loader.DataLoader.__iter__
-        return plain and order is not None and order.predictable
-
-    def _stoker_before_iter(self) -> None:
-        fallback.check_caller(self)
-        if torch_private.is_datapipe(self.dataset):
-            fallback.announce(type(self), "its dataset is a DataPipe")
+    _stoker_is_adopted = True
 
 
 # Messages, logs and pickles show the name that the user wrote.
@@ -63,6 +42,24 @@ _ADDED_NAMES = frozenset(dir(AdoptedLoader)) - frozenset(dir(StockLoader))
 def is_adopted(loader: object) -> bool:
     """Whether it was written as torch's loader, and is stoker's only through `install`."""
     return issubclass(type(loader), AdoptedLoader)
+
+
+def resumes_unasked(loader: Any) -> bool:
+    """Whether resuming is sure to work, and at once, for a script that did not ask for it."""
+    position = loader_state_of(loader).resume.position
+    order = None if position is None else position.order
+    plain = type(loader).__iter__ is data_loader.DataLoader.__iter__
+    return plain and order is not None and order.predictable
+
+
+def take_after(rebuilt: Any, model: Any, *, stands_in: bool) -> None:
+    """Finish a framework's copy of `model`, which may from now on be run in its place."""
+    data_loader.choose_options(rebuilt, options_of(model))
+    ours, theirs = loader_state_of(rebuilt).setup, loader_state_of(model).setup
+    ours.made_at, ours.splits_ranks = theirs.made_at or ours.made_at, theirs.splits_ranks
+    ours.is_prefetch_chosen, ours.auto_workers = theirs.is_prefetch_chosen, theirs.auto_workers
+    if stands_in:
+        loader_state_of(model).stand_in = weakref.ref(rebuilt)
 
 
 def class_to_make(kind: Any) -> Any:

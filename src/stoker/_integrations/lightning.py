@@ -12,7 +12,8 @@ from typing import Any
 from stoker._engine.turns.shares import tell_ranks
 from stoker._inspect.walk import package_of
 from stoker._integrations import lightning_checkpoints
-from stoker._loader.data_loader import DataLoader
+from stoker._integrations.adoption import take_after
+from stoker._loader.data_loader import DataLoader, with_plain_batches
 from stoker._loader.zip import Zip
 from stoker._sampling.buckets import Buckets
 from stoker._sampling.mix import Mix
@@ -49,12 +50,12 @@ def _process(
     if not issubclass(type(dataloader), DataLoader):
         return process(trainer, trainer_fn, stage, dataloader)
     is_mix = isinstance(vars(dataloader).get("dataset"), Mix)
-    if is_mix and stage == stage.PREDICTING and dataloader._stoker_spelled_out() is not dataloader:
+    if is_mix and stage == stage.PREDICTING and with_plain_batches(dataloader) is not dataloader:
         stage = stage.TESTING  # It makes its own batches, where predicting would impose others.
     rebuilt = process(trainer, trainer_fn, stage, dataloader)
     if rebuilt is not dataloader and issubclass(type(rebuilt), DataLoader):
         # Lightning drops the options of a subclass that takes them as `**kwargs`.
-        rebuilt._stoker_take_after(dataloader, stands_in=True)
+        take_after(rebuilt, dataloader, stands_in=True)
     return rebuilt
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from stoker._checkpoint.rank_records import RankRecords
-from stoker._integrations.adoption import is_adopted
+from stoker._integrations.adoption import is_adopted, resumes_unasked
 from stoker._loader.data_loader import DataLoader
 from stoker._loader.zip import Zip
 
@@ -31,7 +31,7 @@ def _places(combined: Any, end_epoch: bool) -> Places:
     return {
         number: loader._stoker_state(end_epoch)
         for number, loader in stateful_loaders(combined)
-        if is_ours(loader) and (not is_adopted(loader) or loader._stoker_resumes_unasked())
+        if is_ours(loader) and (not is_adopted(loader) or resumes_unasked(loader))
     }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoker._engine.loader_state import loader_state_of
-from stoker._loader.data_loader import DataLoader
+from stoker._loader.data_loader import DataLoader, in_use
 from stoker._loader.zip import Zip
 
 
@@ -17,8 +17,9 @@ def numbers_of(loaders: Any, prefix: str) -> dict[str, float]:
         named = loaders.items() if isinstance(loaders, Mapping) else enumerate(loaders)
         return {k: v for name, one in named for k, v in numbers_of(one, f"{prefix}{name}/").items()}
     if isinstance(loaders, DataLoader):
-        loaders = loaders._stoker_in_use()
+        loaders = in_use(loaders)
     if "_loader_state" not in getattr(loaders, "__dict__", ()):
         return {}
-    numbers = loader_state_of(loaders).stats.as_dict()
+    stats = loader_state_of(loaders).stats
+    numbers = stats.as_dict() if stats.batches else {}
     return {prefix + name: float(value) for name, value in numbers.items()}

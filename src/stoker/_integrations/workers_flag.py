@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from stoker._engine.loader_state import loader_state_of
 from stoker._engine.settings import count_workers
 from stoker._integrations.adoption import is_adopted
 from stoker._integrations.split_streams import most_workers
@@ -35,7 +36,7 @@ def overrule(loader: Any, name: str, value: Any, wanted: int | str) -> Any:
     count, dataset = count_workers(wanted), vars(loader).get("dataset")
     most = most_workers(dataset)
     if wanted == "auto" and most == math.inf:
-        vars(loader)["_stoker_auto_workers"] = count
+        loader_state_of(loader).setup.auto_workers = count
     allowed = workers_for(most, value, count)
     if allowed != count and type(dataset) not in _told:
         _told.add(type(dataset))

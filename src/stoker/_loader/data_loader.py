@@ -3,7 +3,6 @@
 import copy
 import inspect
 import os
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -15,17 +14,17 @@ from stoker._checkpoint.checkpointer import Checkpointer
 from stoker._engine.iterator import BatchIterator
 from stoker._engine.loader_state import loader_state_of
 from stoker._engine.settings import (
-    DEFAULT_OPTIONS,
-    check_options,
     check_prefetch,
     count_workers,
     has_source_batches,
     index_sampler_of,
+    options_of,
     read_settings,
+    settle_workers,
 )
 from stoker._engine.stats import Stats
 from stoker._inspect.callers import calling_line
-from stoker._launch.options import is_disabled
+from stoker._launch.options import FIELDS, Options, is_disabled
 from stoker._loader import fallback, stock_engine, summary
 from stoker._loader.gather import gather
 from stoker._sampling.passes import assumed_pass
@@ -37,7 +36,6 @@ from stoker._util.errors import StokerError
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 _Self = TypeVar("_Self", bound="DataLoader[Any]")
 _STOCK_HAS_IN_ORDER = "in_order" in inspect.signature(StockLoader.__init__).parameters
-_STAND_IN = "_stoker_stand_in"
 
 
 class DataLoader(StockLoader[_Sample_co]):
@@ -65,9 +63,7 @@ class DataLoader(StockLoader[_Sample_co]):
     """
 
     __module__ = "stoker"
-    _prefetch_chosen = _stoker_shares_cache = False
-    _stoker_chosen: Mapping[str, Any] = {}
-    _stoker_auto_workers: int | None = None  # What "auto" came to, until the first `iter()`.
+    _stoker_is_adopted = False  # Whether it was written as torch's loader.
 
     def __init__(
         self,
@@ -103,23 +99,10 @@ class DataLoader(StockLoader[_Sample_co]):
         stateless: bool = False,
         repair: bool = True,
     ) -> None:
-        options = {
-            "threads": threads,
-            "memory": memory,
-            "device": device,
-            "on_error": on_error,
-            "backend": backend,
-            "speedups": speedups,
-            "skip_limit": skip_limit,
-            "cache": cache,
-            "cache_path": cache_path,
-            "seeding": seeding,
-            "even_ranks": even_ranks,
-            "stateless": stateless,
-            "repair": repair,
-        }
-        check_options(**options)
-        self._stoker_set_options(options)
+        given = locals()
+        options = Options(**{name: given[name] for name in FIELDS})
+        del given  # It refers to this loader.
+        choose_options(self, options)
         # Lightning rebuilds a loader from the arguments of the outermost `__init__` that it has
         # seen, and from what was assigned after that. If this module is first imported inside one
         # of its hooks, that is torch's: hence keywords, and the options again afterwards.
@@ -144,99 +127,43 @@ class DataLoader(StockLoader[_Sample_co]):
         )
         check_prefetch(prefetch_factor, self.num_workers)
         self.in_order = in_order
-        vars(self)["_stoker_made_at"] = calling_line()
-        self._prefetch_chosen = prefetch_factor is not None
+        setup = loader_state_of(self).setup
+        setup.made_at, setup.is_prefetch_chosen = calling_line(), prefetch_factor is not None
         if isinstance(num_workers, str):
-            self._stoker_auto_workers = self.num_workers
-        self._stoker_set_options(options)
+            setup.auto_workers = self.num_workers
+        choose_options(self, options)
         if fallback.relies_on_torch(type(self)):  # It may never call `__iter__` here.
             stock_engine.serve()
         index_sampler_of(self)  # Refuses a sampler that a Mix cannot follow.
 
-    def _stoker_options(self) -> dict[str, Any]:
-        """A subclass may have a `device` or `backend` of its own, so only its arguments count."""
-        shown = vars(self) if type(self) is DataLoader else {}
-        chosen = {**DEFAULT_OPTIONS, **self._stoker_chosen}
-        return {name: shown.get(name, value) for name, value in chosen.items()}
-
-    def _stoker_set_options(self, options: Mapping[str, Any]) -> None:
-        """Also as attributes, where the name is free: Lightning rebuilds a loader from them."""
-        earlier, self._stoker_chosen = self._stoker_chosen, dict(options)
-        for name, value in options.items():
-            is_taken = hasattr(type(self), name) or (
-                name in vars(self)
-                and (name not in earlier or vars(self)[name] is not earlier[name])
-            )
-            if type(self) is DataLoader or not is_taken:
-                setattr(self, name, value)
-
-    def _stoker_count_workers(self) -> None:
-        """A launcher may start its ranks only after the script has made its loaders."""
-        is_auto = (
-            self.num_workers == self._stoker_auto_workers and not loader_state_of(self).has_begun
-        )
-        if is_auto or isinstance(self.num_workers, str):
-            count = count_workers("auto" if is_auto else self.num_workers)
-            vars(self).update(num_workers=count, _stoker_auto_workers=count)
-
-    def _stoker_take_after(self, model: "DataLoader[Any]", *, stands_in: bool) -> None:
-        """Finish a framework's copy of `model`, which may from now on be run in its place."""
-        self._stoker_set_options(model._stoker_options())
-        self._prefetch_chosen = model._prefetch_chosen
-        own = "_stoker_made_at", "_stoker_splits_ranks"
-        vars(self).update({name: vars(model)[name] for name in own if name in vars(model)})
-        self._stoker_auto_workers = model._stoker_auto_workers
-        if stands_in:
-            vars(model)[_STAND_IN] = _StandIn(self)
-
-    def _stoker_in_use(self) -> "DataLoader[Any]":
-        """This loader, or the copy that a framework runs in its place."""
-        reference = vars(self).get(_STAND_IN)
-        stand_in = reference and reference()
-        return self if stand_in is None else stand_in
-
-    def _stoker_spelled_out(self, sampler: Any = None) -> "DataLoader[Any]":
-        """A twin for code that knows nothing of a Mix's `batch_sizes`; without those, itself."""
-        batches = index_sampler_of(self)
-        if not isinstance(batches, SourceBatches):
-            return self
-        if sampler is not None:
-            batches = index_sampler_for(self.dataset, BatchSampler(sampler, 1, self.drop_last))
-        twin = copy.copy(self)
-        collate_fn = read_settings(self).spec.collate_fn
-        vars(twin).update(batch_sampler=batches, batch_size=None, collate_fn=collate_fn)
-        return twin
-
-    def _stoker_before_iter(self) -> None:
-        """For `install`'s subclass, which has no `__iter__` of its own so that it stays plain."""
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if chosen := vars(self).pop("_stoker_chosen", None):  # As an earlier release pickled them.
+            shown = {name: state.get(name, chosen[name]) for name in chosen}
+            choose_options(self, Options(**(shown if type(self) is DataLoader else chosen)))
 
     def _stoker_state(self, end_epoch: bool, with_peers: bool = False) -> dict[str, Any]:
         # A subclass that only wraps another loader may never have run torch's `__init__`.
         if "dataset" not in vars(self) or uses_stock_engine(self):
             return {}
-        return _checkpointer(self).save(end_epoch, with_peers)
-
-    def _stoker_up_to_date(self, state: dict[str, Any]) -> dict[str, Any]:
-        """A state of this loader that was taken before the step, with the step's random draws."""
-        if "globals" not in state:
-            return state
-        return _checkpointer(self).with_present_globals(state)
+        return checkpointer_of(self).save(end_epoch, with_peers)
 
     def __iter__(self) -> Any:
-        self._stoker_before_iter()
-        vars(self).pop(_STAND_IN, None)
+        if self._stoker_is_adopted:
+            fallback.check_caller(self)
+        loader_state_of(self).stand_in = None
         if uses_stock_engine(self):
-            self._stoker_count_workers()
+            settle_workers(self)
             loader_state_of(self).has_begun = True
             stock_engine.serve()
-            batches = super(DataLoader, self._stoker_spelled_out()).__iter__()
-            device = self._stoker_options()["device"]
+            batches = super(DataLoader, with_plain_batches(self)).__iter__()
+            device = options_of(self).device
             return batches if device is None else OnDevice(batches, device)
         return events.around_iter(DataLoader._stoker_begin_epoch, self)
 
     def _stoker_begin_epoch(self) -> Any:
         settings, length = read_settings(self), torch_private.reported_stream_length(self)
-        summary.follow(self, settings.spec.workers, self._stoker_options())
+        summary.follow(self, settings.spec.workers, options_of(self))
         if settings.persistent and isinstance(self._iterator, BatchIterator):
             self._iterator.restart(settings, length)
             return self._iterator
@@ -248,7 +175,7 @@ class DataLoader(StockLoader[_Sample_co]):
         return iterator
 
     def check_worker_number_rationality(self) -> None:
-        is_local = self._stoker_options()["backend"] == "local"
+        is_local = options_of(self).backend == "local"
         if is_local and not isinstance(self.num_workers, str):
             super().check_worker_number_rationality()
 
@@ -261,7 +188,7 @@ class DataLoader(StockLoader[_Sample_co]):
 
     def stats(self) -> Stats:
         """Totals and rates over all epochs so far. Its `epoch` has those of the latest one."""
-        return loader_state_of(self._stoker_in_use()).stats._copy()
+        return loader_state_of(in_use(self)).stats._copy()
 
     def gather(self, values: Any) -> Any:
         """All ranks' values in the sampler's order, without its padding.
@@ -269,7 +196,7 @@ class DataLoader(StockLoader[_Sample_co]):
         Call it on every rank after a pass, with a value per sample in the order that they came:
         a tensor, a dict of tensors or a list. With no process group it returns its input.
         """
-        loader = self._stoker_in_use()
+        loader = in_use(self)
         for observer in events.observers:
             observer.on_gather(loader)
         if uses_stock_engine(loader):
@@ -288,14 +215,14 @@ class DataLoader(StockLoader[_Sample_co]):
                 "DataPipe, it uses torch's private iterator or a multiprocessing_context of its "
                 "own, or STOKER_DISABLE is set"
             )
-        checkpointer = _checkpointer(self)
+        checkpointer = checkpointer_of(self)
         checkpointer.adopt(checkpointer.read(state))
 
     def close(self) -> None:
         """Stop the workers, free shared memory and the cache. Batches and the loader stay valid."""
         torch_private.take_persistent_iterator(self)
         loader_state_of(self).close()
-        loader_state_of(self._stoker_in_use()).close()
+        loader_state_of(in_use(self)).close()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -304,15 +231,44 @@ class DataLoader(StockLoader[_Sample_co]):
         self.close()
 
 
-class _StandIn(weakref.ref[Any]):
-    """A weak reference to a framework's copy of a loader, which is left out of pickles."""
+def choose_options(loader: DataLoader[Any], options: Options) -> None:
+    """Also as attributes, where the name is free: Lightning rebuilds a loader from them."""
+    setup, chosen = loader_state_of(loader).setup, dict(vars(options))
+    setup.follows_flags, setup.shows_options = loader._stoker_is_adopted, type(loader) is DataLoader
+    if loader._stoker_is_adopted:  # Code for torch's loader may use these names in its own way.
+        setup.options = {name: one for name, one in chosen.items() if one != FIELDS[name].default}
+        return
+    earlier, setup.options = setup.options, chosen
+    for name, value in chosen.items():
+        is_ours = name not in vars(loader) or (
+            name in earlier and vars(loader)[name] is earlier[name]
+        )
+        if setup.shows_options or (is_ours and not hasattr(type(loader), name)):
+            setattr(loader, name, value)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
+
+def in_use(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """The loader, or the copy that a framework runs in its place."""
+    reference = loader_state_of(loader).stand_in
+    stand_in = reference() if reference else None
+    return loader if stand_in is None else stand_in
 
 
-def _checkpointer(loader: DataLoader[Any]) -> Checkpointer:
-    return loader_state_of(loader).checkpointer(read_settings(loader))
+def with_plain_batches(loader: DataLoader[Any], sampler: Any = None) -> DataLoader[Any]:
+    """A copy whose `batch_sampler` spells a Mix's `batch_sizes` out; without those, the loader."""
+    batches = index_sampler_of(loader)
+    if not isinstance(batches, SourceBatches):
+        return loader
+    if sampler is not None:
+        batches = index_sampler_for(loader.dataset, BatchSampler(sampler, 1, loader.drop_last))
+    twin = copy.copy(loader)
+    collate_fn = read_settings(loader).spec.collate_fn
+    vars(twin).update(batch_sampler=batches, batch_size=None, collate_fn=collate_fn)
+    return twin
+
+
+def checkpointer_of(loader: DataLoader[Any]) -> Checkpointer:
+    return read_settings(loader).checkpointer(loader_state_of(loader))
 
 
 def uses_stock_engine(loader: StockLoader[Any]) -> bool:

@@ -10,17 +10,18 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from stoker._engine.loader_state import loader_state_of
 from stoker._inspect.objects import names_in
 from stoker._util import torch_private
 from stoker._util.torch_private import ITERATOR_INTERNALS, ITERATOR_MAKERS
 
-_REACHED = "_stoker_reached"
 _reasons: "weakref.WeakKeyDictionary[type, str | None]" = weakref.WeakKeyDictionary()
 _announced: set[str] = set()
 
 
 def applies(loader: Any) -> bool:
-    return _REACHED in vars(loader) or applies_to_class(type(loader)) or _has_own_context(loader)
+    is_reached_into = loader_state_of(loader).setup.is_reached_into
+    return is_reached_into or applies_to_class(type(loader)) or _has_own_context(loader)
 
 
 def _has_own_context(loader: Any) -> bool:
@@ -49,13 +50,18 @@ def applies_to_class(kind: type) -> bool:
 
 
 def check_caller(loader: Any) -> None:
-    """The function that asks for an iterator may itself be about to reach into it."""
+    """Announce why a loader that was written for torch stays on its engine, if it does.
+
+    The function that asks for an iterator may itself be about to reach into it.
+    """
+    if torch_private.is_datapipe(loader.dataset):
+        announce(type(loader), "its dataset is a DataPipe")
     frame = sys._getframe()
     while frame.f_back and _is_ours(frame.f_globals.get("__name__")):
         frame = frame.f_back
     code = frame.f_code
     if names := ITERATOR_INTERNALS.intersection(code.co_names):
-        vars(loader)[_REACHED] = True
+        loader_state_of(loader).setup.is_reached_into = True
         announce(type(loader), f"{code.co_filename} uses its iterator's private {min(names)}")
 
 

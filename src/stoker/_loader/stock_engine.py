@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker._engine.loader_state import LoaderState, loader_state_of
-from stoker._engine.settings import UNTOUCHED, cache_and_memory, options_of
+from stoker._engine.settings import cache_and_memory, options_of
 from stoker._launch.options import is_disabled
 from stoker._loader import summary
 from stoker._speedups import session
@@ -100,18 +100,19 @@ def _wrap_loading() -> None:
 
 def _begin(original: Any, iterator: Any, loader: Any, *arguments: Any, **options: Any) -> None:
     original(iterator, loader, *arguments, **options)
-    if hasattr(type(loader), "_stoker_options"):
+    if hasattr(type(loader), "_stoker_is_adopted"):
         attach(iterator, loader)
 
 
 def attach(iterator: Any, loader: Any) -> None:
     """Serve one of torch's iterators, before it has made its workers or its fetcher."""
-    if "_stoker_account" in vars(iterator) or UNTOUCHED in vars(loader) or is_disabled():
+    loader_state = loader_state_of(loader)
+    if "_stoker_account" in vars(iterator) or loader_state.setup.is_untouched or is_disabled():
         return
     _wrap_loading()
-    chosen, loader_state = options_of(loader), loader_state_of(loader)
+    chosen = options_of(loader)
     cache = loader_state.cache_for(cache_and_memory(loader, chosen)[0])
-    speedups = chosen["speedups"] and session.are_allowed()
+    speedups = chosen.speedups and session.are_allowed()
     session.prepare(speedups, cache)
     loader_state.stats._begin_epoch()
     loader_state.stats.workers = loader.num_workers

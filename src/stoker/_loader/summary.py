@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
 from multiprocessing import util
 from typing import Any
 
@@ -13,6 +12,7 @@ from stoker._engine.stats import Stats
 from stoker._inspect.callers import calling_line
 from stoker._inspect.wrappers import shown_dataset
 from stoker._launch import exit_report
+from stoker._launch.options import Options
 from stoker._sampling.samplers import rank_and_world
 from stoker._system.host import auto_workers
 from stoker._util.sizes import format_bytes
@@ -30,7 +30,7 @@ class LoaderSummary:
         self._earlier: Counter[str] = Counter()
         self.stats = Stats()
         self.workers = 0
-        self.options: Mapping[str, Any] = {}
+        self.options = Options()
         self.rank = 0
 
     def carry_on(self, stats: Stats) -> None:
@@ -74,13 +74,13 @@ class LoaderSummary:
     def _flag(self, totals: Counter[str]) -> str | None:
         options, is_blocked = self.options, totals["blocked"] > totals["reported"] / 2
         reads_files = any(totals[f"speedups/{name}"] for name in _FROM_FILES)
-        is_cached = options["cache"] or options["cache_path"]
+        is_cached = options.cache or options.cache_path
         is_heavy = totals["wait_seconds"] / totals["batches"] > 0.001
         if self.workers < auto_workers() and is_heavy and not self._is_stream:
             return "--workers auto"
         if not is_cached and (reads_files or is_blocked):
             return "--cache auto"
-        if is_blocked and options["threads"] == 1 and not self._is_stream:
+        if is_blocked and options.threads == 1 and not self._is_stream:
             return "--threads 16, if the dataset is thread-safe"
         return None
 
@@ -88,7 +88,7 @@ class LoaderSummary:
 _summaries: dict[int, dict[Any, LoaderSummary]] = {}  # By process, since a fork inherits it.
 
 
-def follow(loader: Any, workers: int, options: Mapping[str, Any]) -> None:
+def follow(loader: Any, workers: int, options: Options) -> None:
     """Call as each epoch begins."""
     if not exit_report.is_wanted() or get_worker_info() is not None:
         return
@@ -100,7 +100,7 @@ def follow(loader: Any, workers: int, options: Mapping[str, Any]) -> None:
     summary = next((one for one in summaries.values() if one.stats is loader_state.stats), None)
     if summary is None:
         dataset = shown_dataset(loader)
-        file, line = vars(loader).get("_stoker_made_at") or calling_line()
+        file, line = loader_state.setup.made_at or calling_line()
         name = f"{type(dataset).__name__} ({os.path.basename(file)}:{line})"
         key = name, id(dataset)
         if key not in summaries and len(summaries) == _MOST_LOADERS:

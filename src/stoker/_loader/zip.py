@@ -94,7 +94,7 @@ class Zip:
 
     def _checkpointers(self) -> dict[Any, Checkpointer]:
         members = zip(self._names, self._loaders, settings_in_zip(self._loaders), strict=True)
-        return {name: loader_state_of(loader).checkpointer(one) for name, loader, one in members}
+        return {name: one.checkpointer(loader_state_of(loader)) for name, loader, one in members}
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop stands. After an epoch's last step, that is the next epoch's start."""

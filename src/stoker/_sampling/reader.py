@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from stoker._sampling.samplers import layers, rank_and_world
+from stoker._util.protocols import SplitsByRank, offers
 
 
 class Reader(NamedTuple):
@@ -50,7 +51,7 @@ def announcing(reader: Reader | None) -> Iterator[None]:
 
 def given_ranks_of(splitter: Any) -> tuple[int, int] | None:
     """The `rank` and `num_replicas` that one of stoker's streams or samplers was given."""
-    return splitter._stoker_given_ranks if hasattr(type(splitter), "_stoker_given_ranks") else None
+    return splitter._stoker_given_ranks if offers(splitter, SplitsByRank) else None
 
 
 def ranks_of(index_sampler: Any, stream: Any = None) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from torch.utils.data import (
 )
 
 from stoker._rng import generators
+from stoker._util.protocols import DealsBatches, offers
 
 _TORCH_SAMPLERS = (
     SequentialSampler,
@@ -131,7 +132,7 @@ def deals_in_turn(sampler: Any) -> bool:
 
 def deals_itself(sampler: Any) -> bool:
     """Whether it is one of stoker's batch samplers, which can start anywhere in an epoch."""
-    return hasattr(type(sampler), "_stoker_batches")
+    return offers(sampler, DealsBatches)
 
 
 def shuffles(index_sampler: Any) -> bool:

@@ -70,7 +70,7 @@ class SampleCopy:
             return self._value
         if self._parts is None:
             return self._content
-        kind = type(self._value)
+        kind: Any = type(self._value)
         parts = {k: v.restored() if type(v) is SampleCopy else v for k, v in self._parts.items()}
         if isinstance(self._value, tuple):
             return tuple.__new__(kind, parts.values())

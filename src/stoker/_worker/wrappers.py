@@ -13,6 +13,7 @@ from stoker._inspect.wrappers import step_inside
 from stoker._sampling.mix import Mix
 from stoker._sampling.wrapped_mix import resolved
 from stoker._transport.serialization import is_dense
+from stoker._util.protocols import FillsBatches, offers
 
 _SMALL_ROW_BYTES = 2048
 
@@ -44,9 +45,10 @@ def batch_filler(dataset: Any) -> Callable[[Sequence[Any]], Any] | None:
     if _is_plain(dataset, TensorDataset) and all(map(_is_selectable, dataset.tensors)):
         return functools.partial(_select_rows, dataset)
     if not _is_plain(dataset, Subset):
-        # Looked up on the class, since a wrapper that transforms may forward attributes.
-        owner = next((k for k in type(dataset).__mro__ if "_stoker_batch" in vars(k)), None)
-        return dataset._stoker_batch if owner and _is_plain(dataset, owner) else None
+        if not offers(dataset, FillsBatches):
+            return None
+        owner = next(kind for kind in type(dataset).__mro__ if "_stoker_batch" in vars(kind))
+        return dataset._stoker_batch if _is_plain(dataset, owner) else None
     inner = batch_filler(dataset.dataset)
     return inner and (lambda keys: inner([dataset.indices[key] for key in keys]))
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from stoker._protocol.messages import Done, Reply
 from stoker._util.errors import StokerError
+from stoker._util.protocols import LiesInFolder, offers
 from stoker._worker.failures import failure_of
 
 _ADVICE = (
@@ -29,7 +30,7 @@ class Place(NamedTuple):
 
 def places_of(dataset: Any) -> Iterator[Place]:
     kind = type(dataset).__name__
-    if hasattr(type(dataset), "_stoker_pack_folder") and (pack := dataset._stoker_pack_folder()):
+    if offers(dataset, LiesInFolder) and (pack := dataset._stoker_pack_folder()):
         yield Place("a pack", pack, needed=True)
         return
     for name, value in list(getattr(dataset, "__dict__", {}).items()):

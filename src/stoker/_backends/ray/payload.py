@@ -22,6 +22,7 @@ from stoker._protocol.messages import WorkerSpec
 from stoker._transport.classes import remember_origin
 from stoker._transport.serialization import INLINE_BYTES, storage_bytes
 from stoker._util.errors import StokerError
+from stoker._util.protocols import TravelsOtherwise, offers
 from stoker._util.torch_private import collate_map, custom_collate_types
 
 _MOST_DATASETS_SEARCHED = 64
@@ -57,7 +58,7 @@ class _ClusterPickler(_Pickler):
             if value.is_shared() and value.nbytes() <= INLINE_BYTES:
                 self.shared.append(value)
             return _storage_from, (storage_bytes(value).numpy(),)
-        if hasattr(kind, "_stoker_reduce_for_cluster"):  # The parts of stoker's own datasets.
+        if offers(value, TravelsOtherwise):
             self.reads_s3 |= getattr(value, "url", "").startswith("s3")
             return value._stoker_reduce_for_cluster()
         if issubclass(kind, ray.ObjectRef | ActorHandle):

@@ -6,16 +6,17 @@ import time
 import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader as StockLoader
 
 from stoker._doctor.agent.steps import batch_length
 from stoker._engine.loader_state import loader_state_of
-from stoker._engine.settings import UNTOUCHED, index_sampler_of, options_of, read_settings
+from stoker._engine.settings import index_sampler_of, options_of, read_settings
 from stoker._inspect.objects import attributes, is_library
 from stoker._inspect.walk import walk
-from stoker._loader.data_loader import DataLoader
+from stoker._loader.data_loader import DataLoader, choose_options
 from stoker._rng import generators
 from stoker._sampling import samplers
 from stoker._sampling.mix import Mix
@@ -29,19 +30,19 @@ _CONTAINERS = list, deque, set, dict, defaultdict, OrderedDict
 
 def _twin(loader: Any, kind: Any, workers: int | str | None) -> Any:
     twin = object.__new__(kind)
-    own = {k: v for k, v in vars(loader).items() if not k.startswith(("_stoker", "_loader_state"))}
+    own = {k: v for k, v in vars(loader).items() if k != "_loader_state"}
     count = loader.num_workers if workers is None else workers
     vars(twin).update(own, num_workers=count, pin_memory=False, in_order=True, _iterator=None)
     vars(twin).update(
         timeout=_PATIENCE if count else 0, prefetch_factor=loader.prefetch_factor or 2
     )
-    vars(twin)[UNTOUCHED] = True
+    loader_state_of(twin).setup.is_untouched = True
     return twin
 
 
 def on_stoker(loader: Any, workers: int | str | None = None, **options: Any) -> DataLoader[Any]:
     twin = _twin(loader, DataLoader, workers)
-    twin._stoker_set_options(options_of(loader) | {"device": None, "even_ranks": None} | options)
+    choose_options(twin, replace(options_of(loader), device=None, even_ranks=None, **options))
     return twin
 
 

@@ -99,7 +99,7 @@ def compare(loader: Any, name: str, seconds: float) -> Verification:
     twin = twins.on_stoker(loader, seeding="worker", repair=False, threads=1, on_error="raise")
     options = options_of(loader)
     difference = None
-    for _ in range(2 if options["cache"] or options["cache_path"] else 1):  # Then from the cache.
+    for _ in range(2 if options.cache or options.cache_path else 1):  # Then from the cache.
         with twins.trial(loader, twin, keeps_cache=True):
             difference = difference or first_difference(
                 theirs, _read(twin, len(theirs), math.inf)[0]

@@ -29,13 +29,13 @@ def meet_ranks(epoch: Epoch) -> tuple[EvenRanks | None, RankGuards | None]:
     settings, spec, trains = epoch.settings, epoch.spec, torch.is_grad_enabled()
     if settings.made_at is None or not has_other_ranks():
         return None, None
-    is_evened = bool(settings.even_ranks) and (trains or not settings.evens_only_training)
+    is_evened = bool(settings.options.even_ranks) and (trains or not settings.evens_only_training)
     if (store := rank_store()) is None:
         return EvenRanks(epoch, SuppliesByCollective(epoch)) if is_evened else None, None
     kind = type(spec.dataset).__name__
     # All ranks make their evened passes in one order. Other passes may be one rank's alone, so
     # those need more to tell them apart. A mistake there can only cost a warning, or some time.
-    facts: tuple[object, ...] = kind, settings.even_ranks
+    facts: tuple[object, ...] = kind, settings.options.even_ranks
     if not is_evened:
         file, line = settings.made_at
         facts = kind, os.path.basename(file), line, spec.batch_size, trains

@@ -33,7 +33,7 @@ class Supplies:
 
     def __init__(self, epoch: Epoch, mailbox: RankMailbox, number: int) -> None:
         self._epoch, self._mailbox, self._number = epoch, mailbox, number
-        self._stops = epoch.settings.even_ranks == "stop"
+        self._stops = epoch.settings.options.even_ranks == "stop"
         self._topic, self._pid = f"even/{number % 2}", os.getpid()
         self._agreed = 0  # Steps that are known to take place.
         own = mailbox.posted.get(f"{self._topic}/{mailbox.rank}")
@@ -122,7 +122,7 @@ class SuppliesByCollective:
     """The agreement of a process group that has no store, as MPI's: a collective at each step."""
 
     def __init__(self, epoch: Epoch) -> None:
-        self._stops = epoch.settings.even_ranks == "stop"
+        self._stops = epoch.settings.options.even_ranks == "stop"
 
     def with_batch(self, step: int, sure: int) -> bool:
         return self._takes_place(True)

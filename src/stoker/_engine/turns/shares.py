@@ -8,6 +8,7 @@ from torch.utils.data import IterableDataset
 from stoker._inspect.objects import attributes
 from stoker._inspect.walk import Reached, breadth_first
 from stoker._sampling import samplers
+from stoker._util.protocols import SplitsByRank, offers
 
 _MOST_PARTS = 256
 
@@ -19,7 +20,7 @@ def splitters(dataset: Any, index_sampler: Any) -> list[Any]:
 
 
 def _splits(value: Any) -> bool:
-    return hasattr(type(value), "_stoker_given_ranks")
+    return offers(value, SplitsByRank)
 
 
 def _streams_inside(node: Reached) -> Iterator[Reached]:

@@ -24,6 +24,7 @@ from stoker._sampling.mix import Mix
 from stoker._sampling.reader import given_ranks_of, ranks_of
 from stoker._sampling.wrapped_mix import wrapped_mixes
 from stoker._util.errors import StokerError
+from stoker._util.protocols import HasMark, offers
 from stoker._util.torch_private import collectives_so_far
 
 
@@ -158,7 +159,7 @@ class Turn:
             return
         self._is_shared, self._store = True, rank_store()
         if history.facts is None:
-            marks = [one._stoker_mark() for one in found if hasattr(one, "_stoker_mark")]
+            marks = [one._stoker_mark() for one in found if offers(one, HasMark)]
             history.facts = type(dataset).__name__, getattr(sharding, "total_size", 0), *marks
         if self._store is not None:
             self._ballots = ballots_of(self._store, history.facts)

@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 import tempfile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from filelock import FileLock
 from xxhash import xxh3_128_digest
@@ -20,7 +20,6 @@ from stoker._system import host, meeting
 from stoker._system.files import UnnamedFile
 from stoker._system.places import make_private, refuse_if_others_can_write
 from stoker._util.errors import warn
-from stoker._util.sizes import parse_bytes
 
 FILE_NAME = "files.stoker-cache"
 _made: collections.Counter[CacheOptions] = collections.Counter()
@@ -32,25 +31,6 @@ class CacheOptions(NamedTuple):
     size: int | str  # Bytes, or "auto".
     folder: str | None
     purpose: str | None  # Tells a rank's caches apart. None: one cache for all of its loaders.
-
-
-def read_options(size: Any, path: Any, purpose: str | None) -> CacheOptions | None:
-    """Check a loader's `cache` and `cache_path`. None means no cache."""
-    if size is None and path is None:
-        return None
-    try:
-        is_auto = size is None or (isinstance(size, str) and size == "auto")
-        size = "auto" if is_auto else parse_bytes(size)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f'cache={size!r} is not None, "auto" or a size: {error}') from None
-    if path is None:
-        return CacheOptions(size, None, purpose)
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise TypeError(f"cache_path must be the path of a folder, not {path!r}")
-    folder = os.path.expanduser(os.fsdecode(path))
-    if not folder or "://" in folder or os.path.isfile(folder):
-        raise ValueError(f"cache_path must be a local folder, which {folder!r} is not")
-    return CacheOptions(size, folder, purpose)
 
 
 def open_cache(options: CacheOptions) -> FileCache | None:
