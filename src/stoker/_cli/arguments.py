@@ -24,7 +24,7 @@ def checked(
 
 
 def _type_of(values: Values) -> Callable[[str], Any]:
-    return checked(values.parse, values.accepts, values.expected.removeprefix("None, "))
+    return checked(values.parse, values.accepts, values.expected)
 
 
 def add_option_flags(parser: argparse.ArgumentParser, names: Iterable[str] = FIELDS) -> None:
@@ -32,7 +32,9 @@ def add_option_flags(parser: argparse.ArgumentParser, names: Iterable[str] = FIE
     for field in (FIELDS[name] for name in names if FIELDS[name].metadata["help"]):
         values, help, flag = field.metadata["values"], field.metadata["help"], field.name
         details: dict[str, Any] = {"type": _type_of(values), "metavar": values.metavar}
-        if values is SWITCH:
+        if values.choices:
+            details = {"choices": values.choices}
+        elif values is SWITCH:
             flag = f"no-{flag}" if field.default else flag
             details = {"action": "store_const", "const": not field.default}
         spellings = dict.fromkeys([f"--{flag.replace('_', '-')}", f"--{flag}"])

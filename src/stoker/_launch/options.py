@@ -24,12 +24,13 @@ class Values(NamedTuple):
     expected: str  # What they are, as an error says it.
     accepts: Callable[[Any], object]  # It may also refuse by a ValueError or a TypeError.
     metavar: str | None = None  # For a flag that takes a value,
-    parse: Callable[[str], Any] = str  # and the value for its text.
+    parse: Callable[[str], Any] = str  # and the value for its text,
+    choices: tuple[str, ...] = ()  # or else the texts that it takes.
 
 
 def _one_of(*choices: str | None) -> Values:
     listed = " or ".join(f'"{choice}"' if choice else "None" for choice in choices)
-    return Values(listed, choices.__contains__, "|".join(filter(None, choices)))
+    return Values(listed, choices.__contains__, choices=tuple(filter(None, choices)))
 
 
 def _number(kind: Any, least: float, most: float) -> Callable[[Any], bool]:
@@ -67,16 +68,16 @@ def number_or_text(argument: str) -> int | str:
 
 SWITCH = Values("True or False", lambda value: isinstance(value, bool))
 THREADS = Values(
-    f"a whole number from 1 to {_MOST_THREADS}",
+    f"a number from 1 to {_MOST_THREADS}",
     _number(numbers.Integral, 1, _MOST_THREADS),
     "N",
     int,
 )
 _BUDGET = Values(
-    '"auto" or a size above 0', lambda v: _is_auto(v) or parse_bytes(v) > 0, "SIZE", number_or_text
+    'a size above 0, or "auto"', lambda v: _is_auto(v) or parse_bytes(v) > 0, "SIZE", number_or_text
 )
 _ROOM = Values(
-    'None, "auto" or a size',
+    'a size, or "auto"',
     lambda value: value is None or _is_auto(value) or parse_bytes(value) >= 0,
     "auto|SIZE",
     number_or_text,
