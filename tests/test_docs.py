@@ -1,4 +1,4 @@
-"""The manual's code samples run, and its links lead somewhere."""
+"""The manual's whole code samples run, and its links lead somewhere."""
 
 import re
 import subprocess

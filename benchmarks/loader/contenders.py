@@ -31,6 +31,7 @@ KINDS = {
     "plain": ("stoker", "DataLoader"),
     "cached": ("stoker", "DataLoader"),
     "auto": ("stoker", "DataLoader"),
+    "stateless": ("stoker", "DataLoader"),
     "baseline": ("stoker", "DataLoader"),
     "dali": ("benchmarks.loader.peers.dali", "make_loader"),
     "ffcv": ("benchmarks.loader.peers.ffcv", "make_loader"),
@@ -40,7 +41,7 @@ KINDS = {
     "torchdata": ("torchdata.stateful_dataloader", "StatefulDataLoader"),
     "spdl": ("spdl.dataloader", "get_pytorch_dataloader"),
 }
-STOKERS = ("stoker", "plain", "cached", "auto", "baseline")
+STOKERS = ("stoker", "plain", "cached", "auto", "stateless", "baseline")
 REWRITTEN = (
     "dali",
     "ffcv",
@@ -48,7 +49,11 @@ REWRITTEN = (
     "opencv",
 )  # They need another dataset, and give other pixels.
 STOKER_OPTIONS = {"features-slow": {"threads": 32}}
-KIND_OPTIONS = {"plain": {"speedups": False}, "cached": {"cache": "auto"}}
+KIND_OPTIONS = {
+    "plain": {"speedups": False},
+    "cached": {"cache": "auto"},
+    "stateless": {"stateless": True},
+}
 AUTO_LEARNS_FROM = 8  # Batches.
 
 

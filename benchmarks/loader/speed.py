@@ -3,7 +3,7 @@
 Every measurement is a fresh process that runs two epochs and touches every page of each batch.
 Samples/s covers the whole second epoch with its start-up. A contender is KIND-WORKERS, or `limit`,
 which is bare `dataset[i]` on every core. `plain` is stoker with speedups=False, `cached` has
-cache="auto", and `auto-0` has num_workers="auto".
+cache="auto", `stateless` has stateless=True, and `auto-0` has num_workers="auto".
 """
 
 from __future__ import annotations

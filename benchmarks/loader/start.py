@@ -15,7 +15,6 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,25 +29,23 @@ from benchmarks.harness import (
 from benchmarks.loader.contenders import factory
 
 RANKS = 2
-# torch's loader does the same work with either collate, so it is measured once.
-CONTENDERS = {"stock": ("stock", False), "stoker": ("stoker", False), "custom": ("stoker", True)}
-
-
-def stack_clips(samples: list[dict[str, Any]]) -> dict[str, Any]:
-    frames = torch.stack([sample["frames"] for sample in samples])
-    return {"frames": frames, "index": [sample["index"] for sample in samples]}
+CONTENDERS = {
+    "stock": ("stock", {}),
+    "stoker": ("stoker", {}),
+    "stateless": ("stoker", {"stateless": True}),
+}
 
 
 def _validate(rank: int, store: str, name: str) -> None:
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
-    kind, custom = CONTENDERS[name]
+    kind, options = CONTENDERS[name]
     clips = workloads.build("clips")
     loader = factory(kind)(
         clips,
         batch_size=4,
         sampler=DistributedSampler(clips, shuffle=False),
         num_workers=4,
-        collate_fn=stack_clips if custom else None,
+        **options,
     )
     waits = {}
     for epoch in (1, 2):

@@ -26,7 +26,7 @@ HERE = Path(__file__).resolve().parent
 SCRIPTS: dict[str, tuple[str | None, int, list[list[str]]]] = {
     "leak": ("documents", 90, [["--memory", "1GB"]]),
     "pair": ("tensors", 90, [[]]),
-    "small_files": ("features", 90, [[], ["--threads", "8"]]),
+    "small_files": ("features", 90, [["--cache", "auto"]]),
     "ddp_video": ("clips", 90, [[]]),
     "notebook_hang": (None, 20, [[]]),
     "train_classifier": ("imagenet", 90, [["--seeding", "worker", "--cache", "auto"]]),

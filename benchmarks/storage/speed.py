@@ -40,9 +40,9 @@ def stock(dataset: Make, workers: int) -> Make:
     return lambda: torch.utils.data.DataLoader(dataset(), 256, shuffle=True, num_workers=workers)
 
 
-def ours(dataset: Make, workers: int, threads: int = 1, **options: Any) -> Make:
+def ours(dataset: Make, workers: int, threads: int = 1) -> Make:
     return lambda: stoker.DataLoader(
-        dataset(), 256, shuffle=True, num_workers=workers, threads=threads, **options
+        dataset(), 256, shuffle=True, num_workers=workers, threads=threads
     )
 
 
@@ -59,14 +59,10 @@ def _measure(make: Make, epochs: int, meter: Any) -> Figures:
 
 def cached() -> Contenders:
     slow = partial(workloads.build, "features-slow")
-    contenders = {"stock, 32 workers": (stock(slow, 32), 1)}
-    settings = {"32 workers": (32, 1), "2 workers x 32 threads": (2, 32)}
-    for name, setting in settings.items():
-        contenders[f"uncached, {name}"] = ours(slow, *setting), 1
-        contenders[f"cached, {name}"] = ours(lambda: stoker.cached(slow()), *setting), 2
-    kept = ours(lambda: stoker.cached(slow()), 32, persistent_workers=True)
-    contenders["cached, 32 persistent workers"] = kept, 2
-    return contenders
+    return {
+        "stock, 32 workers": (stock(slow, 32), 1),
+        "cached, 2 workers x 32 threads": (ours(lambda: stoker.cached(slow()), 2, 32), 2),
+    }
 
 
 def _pack_path() -> str:
@@ -104,22 +100,11 @@ def windows() -> Contenders:
     return contenders
 
 
-def capped() -> Contenders:
-    from benchmarks.storage.drive import CappedFeatures
-
-    return {
-        "stock, 32 workers": (stock(CappedFeatures, 32), 1),
-        "cached, 2 workers x 8 threads": (ours(lambda: stoker.cached(CappedFeatures()), 2, 8), 2),
-        "Packed on the drive": (ours(lambda: stoker.Packed(f"capped://{_pack_path()}"), 0), 2),
-    }
-
-
 # job -> its contenders, and how the names of those that the others are compared with begin
 JOBS = {
     "cached": (cached, "stock"),
     "packed": (packed, "stock on files"),
     "windows": (windows, "stock on DataFrames"),
-    "capped": (capped, "stock"),
 }
 
 

@@ -58,7 +58,7 @@ SELECTION = {
     },
     "workers": {
         "batch_k_runs_on_worker_k_mod_w_in_every_epoch": {},
-        "persistent_workers_keep_their_process_and_dataset": {},
+        "persistent_workers_keep_their_dataset_until_it_changes": {},
         "other_workers_see_the_dataset_as_the_trainer_has_it_now": {},
         "a_change_after_iter_does_not_reach_the_running_epoch": {},
         "workers_follow_the_trainers_environment_and_folder": {},
