@@ -3,9 +3,12 @@ import signal
 import subprocess
 import sys
 import time
+import venv
 
 import psutil
 import pytest
+
+from stoker._launch.hooks import after_import
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends signals")
 
@@ -91,6 +94,22 @@ def test_everything_passes_through_and_every_process_is_hooked(launch, how, targ
     output, errors = process.communicate("typed\n")
     assert output == "['first'] kept\n['--hook', 'a b', '--', '-m'] typed\n"
     assert (errors, process.returncode) == ("", 7)
+
+
+def test_a_python_without_stoker_or_wrapt_is_hooked(launch, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    process = launch("--how=become", "--", str(tmp_path / "bare/bin/python"), "script.py")
+    assert process.communicate("\n") == ("['first'] kept\n[] \n", "")
+
+
+def test_a_failing_hook_breaks_no_import(tmp_path, monkeypatch, capsys):
+    (tmp_path / "imported_late.py").write_text("VALUE = 3")
+    monkeypatch.syspath_prepend(tmp_path)
+    seen = []
+    after_import("imported_late", lambda: 1 / 0)
+    after_import("imported_late", lambda: seen.append(sys.modules["imported_late"].VALUE))
+    assert __import__("imported_late").VALUE == 3 and seen == [3]
+    assert "ZeroDivisionError" in capsys.readouterr().err
 
 
 def test_launchers_nest(launch):

@@ -34,11 +34,13 @@ def _run_hooks(package):  # type: (str) -> None
     # A second copy of this file on the path, from a nested launcher, finds the work done.
     if "stoker._launch.hooks" in sys.modules:
         return
-    if importlib.util.find_spec("stoker") is None:
-        spec = importlib.util.spec_from_file_location("stoker", package + os.sep + "__init__.py")
-        assert spec and spec.loader
-        sys.modules["stoker"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules["stoker"])
+    files = {"wrapt": os.environ.get("STOKER_WRAPT"), "stoker": package + os.sep + "__init__.py"}
+    for name, file in files.items():  # One that this Python lacks is borrowed from the launcher's.
+        if file and importlib.util.find_spec(name) is None:
+            spec = importlib.util.spec_from_file_location(name, file)
+            assert spec and spec.loader
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[name])
     importlib.import_module("stoker._launch.hooks").run_hooks()
 
 
