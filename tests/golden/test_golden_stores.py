@@ -1,8 +1,8 @@
 """The packs, caches and pickled datasets that commit 9138bd9 wrote open whole."""
 
-import json
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -15,8 +15,6 @@ import torch
 from sample_kit import assert_same
 
 import stoker
-from stoker._datasets.fingerprint import code_digest
-from stoker._datasets.fingerprint.code_digest_v1 import first_digest
 
 pytest.importorskip("pyarrow")
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
@@ -54,11 +52,9 @@ def test_a_pack_of_stokers_own_datasets():
     assert_same(whole(stoker.pack(dataset, "pack-of-wrapped")), whole(dataset))
 
 
-def test_an_unfinished_pack_resumes():
-    before = golden.Varied.reads
+def test_an_unfinished_pack_resumes(capsys):
     packed = stoker.pack(golden.Varied(), "unfinished", num_workers=0)
-    if sys.version_info[:2] == (3, 11):  # Under another Python, more samples are compared.
-        assert golden.Varied.reads - before < 24
+    assert "15/24" in capsys.readouterr().err.split("\r")[1]  # Where the progress bar began.
     assert_same(whole(packed), golden.rows())
     assert not os.path.exists("unfinished.partial")
 
@@ -119,21 +115,11 @@ def test_pickled_windows():
     assert_same(batch, torch.utils.data.default_collate(expected))
 
 
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the stores' Python had other bytecode")
-def test_the_releases_digest_is_recognised_without_reading_more_samples():
-    for name, dataset in {
-        "pack": golden.Varied(),
-        "pack-of-wrapped": golden.wrapped("pack"),
-    }.items():
-        assert first_digest(dataset) == json.loads(Path(name, "manifest.json").read_text())["code"]
-
-
-def test_other_code_is_noticed_and_another_python_is_not(monkeypatch):
+def test_the_samples_tell_other_code_from_the_same():
     class Edited(golden.Varied):
         def __getitem__(self, index):
             return {**super().__getitem__(index), **({"name": "new"} if index == 2 else {})}
 
-    monkeypatch.setattr(code_digest, "first_digest", lambda dataset: "of other bytecode")
     shutil.copytree("cache", "copy")
     assert_read_from_the_store(stoker.cached(golden.Varied(), "copy"), golden.rows())
     assert_read_from_the_store(stoker.pack(golden.Varied(), "pack"), golden.rows())
@@ -162,11 +148,12 @@ def test_stores_outlast_a_move_of_stokers_modules(tmp_path):
     whole(stoker.cached(golden.Readings(), "new-pickles"))
     stoker.pack(golden.wrapped("pack"), "new-pack", num_workers=0)
     package = shutil.copytree(Path(stoker.__file__).parent, tmp_path / "stoker")
-    (package / "_datasets").rename(package / "_moved")
+    (package / "_moved").mkdir()
+    for part in ("caches", "packs", "fingerprint"):
+        (package / "_datasets" / part).rename(package / "_moved" / part)
     for file in package.rglob("*.py"):  # Its imports follow, and the stored paths stay.
         text = file.read_text("utf-8")
-        moved = text.replace("from stoker._datasets", "from stoker._moved")
-        if (moved := moved.replace('"_datasets.', '"_moved.')) != text:
+        if (moved := re.sub(r"_datasets(?=\.(caches|packs|fingerprint))", "_moved", text)) != text:
             file.write_text(moved, "utf-8")
     search = os.pathsep.join([str(tmp_path), os.path.dirname(__file__)])
     command = [sys.executable, "-W", "error::UserWarning", "-c", AFTER_A_MOVE]

@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stoker._inspect.objects import attributes, is_a, is_library, package_of
+from stoker._inspect.objects import attributes, is_a, package_of
+from stoker._inspect.user_code import is_users_module
 from stoker._inspect.walk import ANY, Path, walk
 
 _BUDGET = 30_000
@@ -136,13 +137,10 @@ class Footprint:
 
 
 def user_globals() -> dict[str, Any]:
-    """Return the containers among the globals of every module that is not a library."""
+    """Return the containers among the globals of the user's modules."""
     found = {}
     for name, module in list(sys.modules.items()):
-        scope = attributes(module) if not is_library(name) else {}
-        file = scope.get("__file__")
-        if type(file) is str and "-packages" in file:
-            continue
+        scope = attributes(module) if is_users_module(name) else {}
         prefix = "" if name in ("__main__", "__mp_main__") else f"{name}."
         for key, value in list(scope.items()):
             if not key.startswith("__") and not callable(value):

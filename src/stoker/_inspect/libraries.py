@@ -7,7 +7,8 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from stoker._inspect.objects import PYTHONS_MODULES, class_dict, closure
+from stoker._inspect.objects import class_dict, closure
+from stoker._inspect.user_code import PYTHONS_MODULES, is_pythons_file
 
 # Each package that is trusted, and how the name of its distribution begins.
 _DISTRIBUTIONS = {
@@ -16,7 +17,6 @@ _DISTRIBUTIONS = {
     "PIL": "pillow",
 }
 _STANDARD = PYTHONS_MODULES - {"unittest"}  # A mock stands for the user's code.
-_STANDARD_FOLDER = os.path.dirname(os.__file__)
 _HOLDERS = {
     types.MethodType: ("__func__",),
     staticmethod: ("__func__",),
@@ -39,7 +39,7 @@ def _folder_of(package: str, module: types.ModuleType | None) -> str | None:
     """The path with which the names of a trusted package's files begin."""
     file = getattr(module, "__file__", None) or ""
     if package in _STANDARD:
-        return "" if not file or file.startswith((_STANDARD_FOLDER, sys.base_exec_prefix)) else None
+        return "" if not file or is_pythons_file(file) else None
     if not file or (package not in _DISTRIBUTIONS and package != "stoker"):
         return None
     path = os.path.dirname(file) + os.sep if hasattr(module, "__path__") else file
@@ -93,7 +93,7 @@ def _are_own(pending: list[Any], seen: set[int]) -> bool:
 
 
 def _has_own_code(function: types.FunctionType) -> bool:
-    """Its globals say where it was defined, which `functools.wraps` does not disguise."""
+    """Whether it was defined in a trusted library. `functools.wraps` cannot fake its globals."""
     package = str(function.__globals__.get("__name__")).partition(".")[0]
     folder = _folder_of(package, sys.modules.get(package))
     file = function.__code__.co_filename

@@ -6,13 +6,14 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from stoker._inspect.user_code import PYTHONS_MODULES, is_users_module
+
 # What these packages' objects hold is never the dataset's own state.
 OPAQUE_PACKAGES = frozenset(
     {"numpy", "pandas", "pyarrow", "polars", "PIL", "h5py", "scipy", "pathlib", "logging"}
     | {"threading", "multiprocessing", "concurrent", "asyncio", "enum", "typing", "random"}
     | {"IPython", "ipykernel", "tqdm", "wandb", "lightning", "pytorch_lightning", "ray"}
 )
-PYTHONS_MODULES = sys.stdlib_module_names - {"__main__"}
 _LIBRARIES = (
     OPAQUE_PACKAGES
     | PYTHONS_MODULES
@@ -45,7 +46,13 @@ def is_a(value: object, module: str, *names: str) -> bool:
 
 
 def is_library(module: object) -> bool:
-    return not isinstance(module, str) or module.partition(".")[0] in _LIBRARIES
+    """Whether a module is a well-known library's, whose classes and globals are not worth a look.
+
+    Any other installed package may be the user's project, or hold state that bears on samples.
+    """
+    if not isinstance(module, str):
+        return True
+    return module.partition(".")[0] in _LIBRARIES and not is_users_module(module)
 
 
 def attributes(value: object) -> dict[str, Any]:

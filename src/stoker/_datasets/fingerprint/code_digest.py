@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, Subset
 
-from stoker._datasets.fingerprint.code_digest_v1 import first_digest
 from stoker._datasets.fingerprint.definitions import (
     describe_bytecode,
     digest_of,
@@ -31,7 +30,7 @@ class _Parts(NamedTuple):
 
 
 def code_digest(dataset: Any) -> str:
-    """Changes with the dataset's own code, but not with its comments, lines or file."""
+    """Return a text that changes with the dataset's code, but not with its comments or place."""
     choice, functions = set(), []
     for value in reachable(dataset):
         kind = type(value)
@@ -62,7 +61,7 @@ def is_same_code(stored: str, dataset: Any) -> bool | None:
     now = _Parts(*code_digest(dataset).split(":"))
     parts = stored.split(":")
     if len(parts) != len(now) or parts[0] != _VERSION:
-        return stored == first_digest(dataset) or None  # It does not say which Python made it.
+        return None  # The digest is of another format, so the samples must tell.
     then = _Parts(*parts)
     if then.choice != now.choice:
         return False
@@ -73,7 +72,7 @@ def is_same_code(stored: str, dataset: Any) -> bool | None:
 
 def unproven(what: str, compared: int) -> str:
     return (
-        f"{what} was made by another version of Python or by other code, and stoker cannot tell "
-        f"which. It is used, since all {compared:,} samples that were compared agree. Remove it "
-        "if you have changed the dataset's code or its choice of samples."
+        f"{what} was made by another version of Python or stoker, or by other code, and stoker "
+        f"cannot tell which. It is used, since all {compared:,} samples that were compared agree. "
+        "Remove it if you have changed the dataset's code or its choice of samples."
     )

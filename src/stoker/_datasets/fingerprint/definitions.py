@@ -7,7 +7,6 @@ import collections
 import functools
 import inspect
 import os
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +15,8 @@ import numpy as np
 import xxhash
 from torch.utils.data import Dataset
 
-from stoker._inspect.objects import closure, names_in, package_of
+from stoker._inspect.objects import closure, names_in
+from stoker._inspect.user_code import is_users_module
 from stoker._inspect.walk import ANY, Reached, breadth_first
 
 _INERT = (str, bytes, int, float, type(None), types.ModuleType, np.ndarray, os.PathLike)
@@ -25,7 +25,7 @@ _LONGEST_CONTAINER = 64  # A longer one holds the data, not the recipe.
 
 
 def reachable(dataset: Any) -> list[Any]:
-    """Attributes, methods and the globals they name, breadth first, to a bounded depth."""
+    """List a dataset's attributes, methods and the globals they name, to a bounded depth."""
 
     def expand(node: Reached) -> list[Reached]:
         parts = _parts(node.value) if len(node.path) < _DEPTH else ()
@@ -40,7 +40,7 @@ def digest_of(prints: set[str]) -> str:
 
 
 def indices_digest(indices: Any) -> str:
-    """Two folds of one dataset share most samples, so comparing a few would not do."""
+    """A digest of a Subset's indices. A few samples would not tell two folds of a dataset apart."""
     array = np.ascontiguousarray(indices)
     return xxhash.xxh3_128_hexdigest(array.tobytes()) if array.dtype.kind in "iu" else ""
 
@@ -58,12 +58,8 @@ def _describe(constant: Any) -> Any:
 
 
 def is_own(definition: Any) -> bool:
-    """Whether a class or function is the user's, rather than part of an installed library."""
-    name, package = getattr(definition, "__module__", None) or "", package_of(definition)
-    if package in ("torch", "stoker") or package in sys.stdlib_module_names:
-        return False
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return "site-packages" not in file and "dist-packages" not in file
+    """Whether a class or function is the user's code."""
+    return is_users_module(getattr(definition, "__module__", None) or "")
 
 
 def _parts(value: Any) -> Iterator[Any]:
@@ -97,7 +93,7 @@ def _parts(value: Any) -> Iterator[Any]:
 
 
 def _shapes_samples(name: str) -> bool:
-    """Other special names vary with how a class reached this process."""
+    """Whether a class's member counts. Most special ones vary with how the class was sent here."""
     return not name.startswith("__") or name in ("__init__", "__getitem__", "__call__", "__len__")
 
 

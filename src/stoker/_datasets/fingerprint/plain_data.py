@@ -30,6 +30,7 @@ from stoker._inspect.objects import (
     nested_code,
     package_of,
 )
+from stoker._inspect.user_code import is_users_module
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
@@ -108,7 +109,7 @@ class PlainData:
             self._queue += parts
 
     def _parts(self, name: str, value: Any) -> list[tuple[str, Any]] | None:
-        """What gets names of its own. None if the value gets one digest."""
+        """Return the parts that get digests of their own, or None if the whole value gets one."""
         kind = type(value)
         if issubclass(kind, _CODE):
             return list(self._used_by(name, value))
@@ -167,7 +168,7 @@ class PlainData:
         for name in dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL"):
             value = function.__globals__.get(name)
             if type(value) is types.ModuleType:  # config.LABELS
-                if is_own(types.SimpleNamespace(__module__=value.__name__)):
+                if is_users_module(value.__name__):
                     members = vars(value)
                     yield from ((f"{name}.{n}", members[n]) for n in names if n in members)
             elif name in function.__globals__ and not name.startswith("__"):
@@ -177,7 +178,7 @@ class PlainData:
         yield from closure(function)
 
     def _digest(self, value: Any) -> str:
-        """It goes level by level, and takes all the values of one type at once, for speed."""
+        """Hash all that a value holds. For speed, each level's values of one type go at once."""
         hasher, columns = xxhash.xxh3_64(), collections.deque([[value]])
         seen: dict[int, tuple[int, Any]] = {}
         while columns:

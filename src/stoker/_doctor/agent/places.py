@@ -1,43 +1,31 @@
-"""Tells the user's own code from libraries, and finds lines in it."""
+"""Finds lines in the user's code, to which a report can point."""
 
 import functools
-import os
-import re
 import sys
-import sysconfig
 import types
 from typing import Any
 
 from stoker._inspect.objects import is_library, package_of
+from stoker._inspect.user_code import installed_package, is_users_file
 from stoker._inspect.wrappers import step_inside
 
 Place = tuple[str, int]
 
-_FOREIGN = (
-    sysconfig.get_path("stdlib") + os.sep,
-    os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
-    "<frozen",
-)
-_installed_by_user: set[str] = set()
+_dataset_packages: set[str] = set()
 
 
-@functools.lru_cache(maxsize=4096)
 def is_own(filename: str) -> bool:
-    installed = filename.partition("-packages" + os.sep)[2]
-    if installed:
-        return installed.split(os.sep)[0].removesuffix(".py") in _installed_by_user
-    return not (filename.startswith(_FOREIGN) or re.search(r"/lib(64)?/python3\.\d+t?/", filename))
+    """Whether a file is the user's, or in an installed project that defines a watched dataset."""
+    return is_users_file(filename) or installed_package(filename) in _dataset_packages
 
 
 def leaf_dataset(dataset: Any) -> Any:
-    """Look through torch's wrappers. The package that defines the result is the user's own."""
+    """Return the dataset inside torch's wrappers, and note its package for `is_own`."""
     for _ in range(8):
         if step := step_inside(dataset):
             dataset = step[1]
-    package = package_of(type(dataset))
-    if not is_library(package) and package not in _installed_by_user:
-        _installed_by_user.add(package)
-        is_own.cache_clear()
+    if (package := package_of(type(dataset))) and not is_library(package):
+        _dataset_packages.add(package)
     return dataset
 
 
