@@ -319,5 +319,14 @@ def repeated_samples_without_set_epoch(Loader, faulty):
     sampler = DistributedSampler(Items(8), num_replicas=2, rank=0)
     loader = Loader(Items(8), sampler=sampler)
     for epoch in range(2):
+        if not faulty:
+            sampler.set_epoch(epoch)
+        list(loader)  # <- repeated-samples
+
+
+def repeated_samples_in_a_fixed_epoch(Loader, faulty):
+    sampler = DistributedSampler(Items(8), num_replicas=2, rank=0)
+    loader = Loader(Items(8), sampler=sampler)
+    for epoch in range(2):
         sampler.set_epoch(0 if faulty else epoch)
         list(loader)  # <- repeated-samples

@@ -6,6 +6,7 @@ import sys
 import time
 
 import doctor_cases as cases
+import numpy as np
 import pytest
 import torch
 from doctor_kit import LOADERS, codes, examine
@@ -41,8 +42,13 @@ EVIDENCE = {
     "repeated_randomness_from_a_fixed_seed": {"path": "numpy.random"},
     "repeated_samples": {"workers": 2},
     "repeated_samples_without_set_epoch": {"epochs": 2},
+    "repeated_samples_in_a_fixed_epoch": {"epochs": 2},
 }
-CURED_BY_STOKER = {"repeated_randomness_from_a_fixed_seed"}
+CURED_BY_STOKER = {
+    "repeated_randomness",
+    "repeated_randomness_from_a_fixed_seed",
+    "repeated_samples_without_set_epoch",
+}
 UNTIMED = ("padded", "repeated", "stuck", "cannot", "kept", "native", "copy")
 
 
@@ -57,7 +63,8 @@ def on_both_loaders(monkeypatch):
         for engine, report in zip(LOADERS, reports, strict=True):
             assert {loader["engine"] for loader in report.loaders} == {engine}
             ended_well = report.verdict["exit_status"] == 0
-            assert ended_well != (faulty and name.startswith(("stuck", "cannot")))
+            is_refused = (name, engine) == ("repeated_samples", "stoker")
+            assert ended_well != (faulty and (is_refused or name.startswith(("stuck", "cannot"))))
         return reports
 
     return run
@@ -76,6 +83,52 @@ def test_a_fault_gives_its_one_finding(on_both_loaders, name):
         assert f"# <- {finding.code}" in linecache.getline(finding.file, finding.line), repr(report)
         assert {key: finding.evidence[key] for key in EVIDENCE[name]} == EVIDENCE[name]
         assert finding.fix and finding.message in " ".join(repr(report).split())
+    if name.startswith("repeated"):
+        command = "stoker run SCRIPT" if name in CURED_BY_STOKER else None
+        assert reports[0].prescription["command"] == command
+
+
+def test_a_fault_that_stoker_is_told_not_to_repair_is_found():
+    Loader = functools.partial(stoker.DataLoader, repair=False)
+    jobs = (
+        cases.repeated_randomness,
+        cases.repeated_samples,
+        cases.repeated_samples_without_set_epoch,
+    )
+    reports = examine(*(functools.partial(job, Loader, True) for job in jobs))
+    found = [[code for code in codes(one) if code.startswith("repeated")] for one in reports]
+    assert found == [["repeated-randomness"], ["repeated-samples"], ["repeated-samples"]]
+
+
+def test_stoker_run_is_not_prescribed_for_a_generator_that_the_user_seeds_alike():
+    def seed(worker):
+        torch.utils.data.get_worker_info().dataset.rng = np.random.default_rng(1)
+
+    def job(Loader):
+        data = cases.Jittered(64, rng=np.random.default_rng(0))
+        list(Loader(data, 4, num_workers=2, worker_init_fn=seed))
+
+    for report in examine(*(functools.partial(job, one) for one in LOADERS.values())):
+        assert "repeated-randomness" in report.prescription["needs_edit"]
+
+
+@pytest.mark.slow
+def test_splitting_is_prescribed_with_its_condition_and_only_where_it_would_happen(monkeypatch):
+    monkeypatch.setattr(verdict, "ENOUGH_SECONDS", 1)
+
+    def job(Loader, **options):
+        loader = Loader(cases.Remote(120, latency=0.05), 12, num_workers=4, **options)
+        cases.train(loader, 0.2, 4)
+
+    stock, explicit, with_init = examine(
+        functools.partial(job, LOADERS["stock"]),
+        functools.partial(job, stoker.DataLoader),
+        functools.partial(job, LOADERS["stock"], worker_init_fn=cases.connect),
+    )
+    assert "--stateless" in stock.prescription["command"], repr(stock)
+    assert "--stateless" in explicit.prescription["flags"], repr(explicit)
+    assert "stateless only if no sample depends" in repr(stock)
+    assert "slow-start" in codes(with_init) and "stateless" not in repr(with_init)
 
 
 @pytest.mark.parametrize("name", EVIDENCE)

@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from stoker._doctor import trace
@@ -19,11 +18,11 @@ from stoker._doctor.report import Report
 from stoker._doctor.run import Run
 from stoker._doctor.watch import TICK, Watch
 from stoker._engine.loader_state import loader_state_of
-from stoker._inspect.objects import attributes
 from stoker._launch.process import end_processes, is_alive
 from stoker._loader import data_loader
 from stoker._loader.zip import Zip
 from stoker._rng import generators
+from stoker._sampling.samplers import own_generators
 from stoker._util import torch_private
 
 SECONDS = 6.0
@@ -105,7 +104,7 @@ def _read(original: Any, watcher: "_WatchThread") -> None:
 
 
 class _WatchThread:
-    """Watches from a second thread, since the first may hang."""
+    """A thread that follows the run, and ends it if the reading thread hangs."""
 
     def __init__(self, run: Run, folder: str) -> None:
         self.watch, self.folder = Watch(run, folder, os.getpid()), folder
@@ -155,11 +154,7 @@ class _WatchThread:
 
 
 def _same_draws_afterwards(parts: list[DataLoader[Any]]) -> contextlib.AbstractContextManager[None]:
-    samplers = [
-        holder
-        for one in parts
-        for holder in (one, one.sampler, getattr(one.batch_sampler, "sampler", None))
-    ]
-    found = [attributes(one).get("generator") for one in samplers]
-    own = {str(at): one for at, one in enumerate(found) if isinstance(one, torch.Generator)}
-    return generators.preserved({**generators.GLOBALS, **own})
+    """A context that puts back the global generators, and those of the loaders and samplers."""
+    found = [one.generator for one in parts if one.generator is not None]
+    found += [own for one in parts for own in own_generators(loaders.index_sampler(one)).values()]
+    return generators.preserved({**generators.GLOBALS, **{str(id(one)): one for one in found}})

@@ -4,11 +4,15 @@ import contextlib
 import os
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import psutil
 
 from stoker._doctor import trace
+from stoker._doctor.agent import state
+from stoker._doctor.agent.clocks import read_proc, run_state
 from stoker._launch.process import is_alive
 from stoker._system.stacks import request_stack, without_plumbing
 
@@ -18,7 +22,7 @@ _MOST_STACK_BYTES = 1 << 17
 
 @dataclass
 class Traced:
-    """A rank, or a worker of one of its loaders."""
+    """A watched process: a rank, or a worker of one of its loaders."""
 
     handle: psutil.Process
     rank: int
@@ -47,44 +51,26 @@ class Traced:
                 self.stack, self.stack_time = _tidy(text), time.monotonic()
 
     def ask_for_stack(self) -> None:
-        if self.activity and is_alive(self.handle):
+        # A signal's handler reads other threads' frames without the GIL, and so may crash.
+        if self.pid == os.getpid() and state.current:
+            state.current.dump_stacks()
+        elif self.activity and is_alive(self.handle):
             request_stack(self.pid, trace.DUMP_SIGNAL)
 
     def bytes_read(self) -> int:
         """Count what the main thread has read. The agent's own thread reads too."""
-        try:
-            with open(f"/proc/{self.pid}/task/{self.pid}/io", "rb") as file:
-                return int(file.read().split()[1])
-        except OSError:
-            return 0
+        words = read_proc(f"{self.pid}/task/{self.pid}/io").split()
+        return int(words[1]) if words else 0
 
 
-def find(pid: int) -> psutil.Process | None:
-    try:
-        return psutil.Process(pid)
-    except psutil.Error:
-        return None
+def unless_gone(question: Callable[..., Any], *arguments: Any) -> Any:
+    """Return psutil's answer, or None if the process has ended or may not be looked at."""
+    with contextlib.suppress(psutil.Error):
+        return question(*arguments)
 
 
 def cpu_seconds(process: psutil.Process) -> float:
-    try:
-        return sum(process.cpu_times()[:2])
-    except psutil.Error:
-        return 0.0
-
-
-def parent(process: psutil.Process) -> int | None:
-    try:
-        return process.ppid()
-    except psutil.Error:
-        return None
-
-
-def descendants(process: psutil.Process) -> list[psutil.Process]:
-    try:
-        return process.children(recursive=True)
-    except psutil.Error:
-        return []
+    return sum((unless_gone(process.cpu_times) or ())[:2])
 
 
 def crowd(processes: list[psutil.Process]) -> tuple[int, int, int]:
@@ -102,11 +88,8 @@ def crowd(processes: list[psutil.Process]) -> tuple[int, int, int]:
 def _running_threads(process: psutil.Process) -> int:
     if not psutil.LINUX:
         return process.status() == psutil.STATUS_RUNNING if psutil.POSIX else 0
-    running = 0
-    for thread in os.listdir(f"/proc/{process.pid}/task"):
-        with open(f"/proc/{process.pid}/task/{thread}/stat", "rb", buffering=0) as file:
-            running += file.read(256).rpartition(b")")[2][1:2] == b"R"
-    return running
+    threads = f"{process.pid}/task"
+    return sum(run_state(f"{threads}/{one}") == b"R" for one in os.listdir(f"/proc/{threads}"))
 
 
 def _tidy(dump: str) -> str:

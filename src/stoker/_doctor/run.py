@@ -140,7 +140,7 @@ class Run:
         elif kind == "loop":
             self._fold_loop(message)
         elif loader := self.loaders.get(message.get("loader", -1)):
-            _FOLDERS.get(kind, _fold_note)(loader, message)
+            _fold_loaders(loader, message)
             if kind == "fetch" and message["worker"] is not None:
                 track = message["rank"], loader.number, message["worker"]
                 self.timeline.add(track, message["spans"], message["time"], message["memory"])
@@ -164,8 +164,26 @@ class Run:
         self.timeline.add(track, message["spans"], message["time"], message["memory"])
 
 
-def _fold_note(loader: Loader, message: Message) -> None:
-    loader.notes.setdefault(message["kind"], message)
+def _fold_loaders(loader: Loader, message: Message) -> None:
+    """Take in a message about one loader."""
+    match message["kind"]:
+        case "fetch":
+            _fold_fetch(loader, message)
+        case "draws":
+            _fold_draws(loader, message)
+        case "digests":
+            _fold_digests(loader, message)
+        case "worker":
+            loader.phases.add({"workers": 1, **message["phases"]})
+        case "share":
+            loader.taken[message["rank"]] = message
+        case "first_batches":
+            loader.ranks[message["rank"]].first_batches = message["digests"]
+        case "pass_ended":
+            if len(passes := loader.ranks[message["rank"]].passes) < _MOST_PASSES:
+                passes.append(message["batches"])
+        case kind:
+            loader.notes.setdefault(kind, message)
 
 
 def _fold_fetch(loader: Loader, message: Message) -> None:
@@ -182,27 +200,10 @@ def _fold_fetch(loader: Loader, message: Message) -> None:
     oldest = loader.growth.get(who)
     if not oldest or oldest["pid"] == message["pid"] or oldest["loads"] < message["loads"]:
         loader.growth[who] = {name: message[name] for name in ("pid", "loads", "leak")}
-    if "copies" in message:
+    if message.get("copies"):
         worst = loader.copies.setdefault(who, message["copies"])
         if message["copies"]["copied"] > worst["copied"]:
             loader.copies[who] = message["copies"]
-
-
-def _fold_worker(loader: Loader, message: Message) -> None:
-    loader.phases.add({"workers": 1, **message["phases"]})
-
-
-def _fold_share(loader: Loader, message: Message) -> None:
-    loader.taken[message["rank"]] = message
-
-
-def _fold_first_batches(loader: Loader, message: Message) -> None:
-    loader.ranks[message["rank"]].first_batches = message["digests"]
-
-
-def _fold_pass(loader: Loader, message: Message) -> None:
-    if len(passes := loader.ranks[message["rank"]].passes) < _MOST_PASSES:
-        passes.append(message["batches"])
 
 
 def _fold_draws(loader: Loader, message: Message) -> None:
@@ -214,7 +215,10 @@ def _fold_draws(loader: Loader, message: Message) -> None:
     if text := judge.add(message["worker"], message["epoch"], draws):
         seeded = judge.path in GLOBAL_NAMES
         place = loader.info["init_place"] if seeded else message["places"][judge.path]
-        note = {"text": text, "path": judge.path, "place": place}
+        # stoker seeds the global generators whatever happens, and another unless the user does.
+        is_unseeded = all(one.continued for one in draws) and not loader.info["init_place"]
+        is_mended = (seeded or is_unseeded) and not loader.info["stream"]
+        note = {"text": text, "path": judge.path, "place": place, "repairable": is_mended}
         loader.notes.setdefault("same_draws", note)
 
 
@@ -225,14 +229,3 @@ def _fold_digests(loader: Loader, message: Message) -> None:
     loader.streams[message["rank"]] = message["epoch"], judge
     if text := judge.add(message["worker"], message["digests"]):
         loader.notes.setdefault("same_items", {"text": text, "items": len(message["digests"])})
-
-
-_FOLDERS = {
-    "fetch": _fold_fetch,
-    "worker": _fold_worker,
-    "share": _fold_share,
-    "first_batches": _fold_first_batches,
-    "pass_ended": _fold_pass,
-    "draws": _fold_draws,
-    "digests": _fold_digests,
-}

@@ -20,10 +20,10 @@ FOLDER_VARIABLE = "STOKER_DOCTOR_TRACE"
 DUMP_SIGNAL = STACK_SIGNAL - 1 if STACK_SIGNAL > 32 else STACK_SIGNAL
 
 # A board's numbers. Times are `time.monotonic()`, which all processes share; 0 means "not now".
-WAIT_SINCE, WAIT_LOADER, WAIT_IS_START, WORK_SINCE, WORK_LOADER, WORK_KEY, WORK_IS_BATCH = range(7)
-UNSENT_BATCHES = 7  # Those that the loop has got since its last message.
+WAIT_SINCE, WAIT_LOADER, WAIT_IS_START, WORK_SINCE, WORK_KEY, WORK_IS_BATCH = range(6)
+UNSENT_BATCHES = 6  # Those that the loop has got since its last message.
 KEY_IS_TEXT, KEY_IS_COLLATING = float("inf"), float("-inf")
-_NUMBERS, _BOARD_BYTES = 64, 256
+_NUMBERS, _BOARD_BYTES = 56, 256
 _VERSION = 1
 
 
@@ -50,7 +50,7 @@ class StackSample(NamedTuple):
 
 
 def _stamp() -> str:
-    """Process ids mean something only on one host, in one namespace."""
+    """Name this host and its namespace of process ids, outside which an id means nothing."""
     namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
     return f"{_VERSION} {platform.node()} {namespace}"
 
@@ -122,7 +122,7 @@ class StatusPage:
 
 
 class Activity(NamedTuple):
-    """What a board said."""
+    """What a process is doing, as read from its board."""
 
     wait_since: float
     wait_loader: int
@@ -142,7 +142,7 @@ def read_board(folder: str, pid: int) -> Activity | None:
     if len(page) < _BOARD_BYTES:
         return None
     numbers = memoryview(page)[:_NUMBERS].cast("d")
-    waited, loader, start, worked, _, key, whole, unsent = numbers
+    waited, loader, start, worked, key, whole, unsent = numbers
     sample = None if abs(key) == KEY_IS_TEXT else int(key)
     text = page[_NUMBERS:].rstrip(b"\0").decode(errors="replace")
     text = "collate_fn" if key == KEY_IS_COLLATING else text

@@ -6,7 +6,7 @@ import time
 import psutil
 
 from stoker._doctor import processes, trace
-from stoker._doctor.processes import Traced
+from stoker._doctor.processes import Traced, unless_gone
 from stoker._doctor.run import Message, Run
 from stoker._doctor.stalls import StallWatch
 from stoker._launch.process import is_alive
@@ -30,7 +30,7 @@ class Watch:
         self.tree: list[psutil.Process] = []
         self.helpers: list[psutil.Process] = []  # What workers have started.
         self._cpu, self._surveyed, self._computed = 0.0, 0.0, time.monotonic()
-        self._root = processes.find(root)
+        self._root = unless_gone(psutil.Process, root)
         self._stalls: dict[int, StallWatch] = {}
         self._next_survey = self._next_count = 0.0
         self._failed_start: float | None = None
@@ -118,7 +118,7 @@ class Watch:
     def _follow(self, message: Message) -> None:
         kind, pid = message["kind"], message["pid"]
         if kind in ("loader", "worker") and pid not in self.traced:
-            handle = processes.find(pid)
+            handle = unless_gone(psutil.Process, pid)
             if handle is None:
                 trace.forget(self._folder, pid)
             elif kind == "worker":
@@ -168,13 +168,13 @@ class Watch:
 
     def _survey(self, now: float) -> None:
         started = time.thread_time()
-        found = processes.descendants(self._root) if self._root else []
+        found = (self._root and unless_gone(self._root.children, True)) or []
         orphans = [one for one in self.tree if one not in found and is_alive(one)]
         self.tree = found + orphans
         workers = [one.pid for one in self.traced.values() if one.parent]
         parents = {*workers, *(one.pid for one in self.helpers)}
         self.helpers = [
-            one for one in self.tree if one in self.helpers or processes.parent(one) in parents
+            one for one in self.tree if one in self.helpers or unless_gone(one.ppid) in parents
         ]
         cpu = sum(map(processes.cpu_seconds, [self._root, *self.tree] if self._root else []))
         if abs(cpu - self._cpu) > _IDLE_SHARE * (now - self._surveyed) or not self._surveyed:

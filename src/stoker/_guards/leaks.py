@@ -27,35 +27,17 @@ class Snapshot(NamedTuple):
     loads: int
 
 
-class GrowthLocator:
-    """A maker of snapshots, which finds the path that holds the growth between two of them."""
+class Leak(NamedTuple):
+    """Growth that has gone on over several looks."""
 
-    def __init__(self, roots: Mapping[str, Any], in_worker: bool) -> None:
-        self._roots = dict(roots)
-        self._in_worker = in_worker
-
-    def snapshot(self, loads: int) -> Snapshot:
-        anonymous, free = anonymous_bytes(), free_heap_bytes()
-        # In a worker all code serves the dataset, so any global may be its doing.
-        census = Footprint(self._roots, others=user_globals() if self._in_worker else {})
-        return Snapshot(anonymous, free, census, loads)
-
-    def owner(self, before: Snapshot, after: Snapshot, keys: Sequence[Any] = ()) -> Owner | None:
-        """Return the path that holds a good part of the growth, if there is one."""
-        enough = (after.anonymous - before.anonymous) / 4
-        owner = after.census.growth_since(before.census)
-        if owner.grown < enough and (rows := _row_keys(self._roots.get("dataset"), keys)):
-            loaded = Footprint(self._roots, keys=rows)
-            owner = max(
-                owner,
-                loaded.loaded_rows(after.census, after.loads - before.loads),
-                key=lambda one: one.grown,
-            )
-        return owner if owner.grown >= enough or not self._in_worker else None
+    grown: int  # The whole process's, since its memory was lowest.
+    owner: Owner | None  # None if no Python object holds it.
+    first: Snapshot
+    last: Snapshot
 
 
-class LeakWatch:
-    """A guard that warns once, when memory has grown by 200 MB and goes on growing.
+class LeakDetector:
+    """Follows a process's memory from batch to batch, and finds the path that holds its growth.
 
     Between batches it only reads a counter. The dataset is first walked when memory has begun
     to grow, so a healthy job never pays for that.
@@ -63,44 +45,103 @@ class LeakWatch:
 
     _TICK = 0.01
     _WARM_UP_BATCHES = 2
-    _LEAST_RISES = 6
 
-    def __init__(self, roots: Mapping[str, Any], *, in_worker: bool) -> None:
-        self._holdings = GrowthLocator(roots, in_worker)
-        self._in_worker = in_worker
-        self._batches = self._loads = self._rises = self._peak = 0
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        *,
+        in_worker: bool,
+        first_look: float,
+        least: int = LEAK_BYTES,
+        step: int = _STILL_GROWING,
+        spacing: float = 1 / 8,
+        rises: int = 6,
+    ) -> None:
+        """The thresholds say at how many bytes of growth it looks into the dataset.
+
+        It looks at `first_look`, and again at `least` if memory has risen `rises` times. Each later
+        look needs a `step` more, or that `spacing` of the growth, and may find a leak.
+        """
+        self.leak: Leak | None = None  # As of the last look.
+        self._roots, self._in_worker = dict(roots), in_worker
+        self._next_look, self._least, self._step, self._spacing = first_look, least, step, spacing
+        self._rises_due = rises
+        self._batches = self._loads = self._peak = self._baseline = 0
         self._next_tick, self._last_rise = 0.0, time.monotonic()
-        self._baseline: int | None = None
-        self._next_look = (64 if in_worker else 32) * MB
         self._first: Snapshot | None = None
         self._last: Snapshot | None = None
 
-    def check(self, keys: Sequence[Any] = ()) -> str | None:
-        """Call after every batch. Its `keys` help to find growth among millions of rows."""
+    def count(self, keys: Sequence[Any]) -> int:
+        """Call between batches. Return the memory that is held if it was read now, or else 0."""
         self._batches += 1
         self._loads += len(keys)
         now = time.monotonic()
         if now < self._next_tick or self._batches < self._WARM_UP_BATCHES:
-            return None
+            return 0
         # Longer while memory has been level for a time.
         self._next_tick = now + self._TICK * (4 if now > self._last_rise + 0.2 else 1)
-        held = anonymous_bytes()
-        if not held:
-            return None
-        self._baseline = min(held, self._baseline or held)
+        if held := anonymous_bytes():
+            self._baseline = min(held, self._baseline or held)
+            if held - self._baseline > self._peak + MB // 4:
+                self._peak, self._last_rise = held - self._baseline, now
+                self._rises_due -= 1
+        return held
+
+    def look(self, held: int, keys: Sequence[Any]) -> Leak | None:
+        """Look, if that is due. The batch's `keys` help to find growth among millions of rows."""
         grown = held - self._baseline
-        if grown > self._peak + MB // 4:
-            self._peak, self._rises, self._last_rise = grown, self._rises + 1, now
         # A few large steps are a table loaded late or a larger batch, and no trend.
-        if grown < self._next_look or (self._first and self._rises < self._LEAST_RISES):
+        if grown < self._next_look or (self._first and self._rises_due > 0):
             return None
-        text = self._look(grown, keys)
-        if text:
-            self._next_tick = float("inf")
-        return text
+        first, last, now = self._first, self._last, self._snapshot()
+        self._next_look = max(self._least, grown + max(self._step, grown * self._spacing))
+        self._first, self.leak = first or now, None
+        if first or not self._least:
+            self._last, self._rises_due = now, 2
+        if first is None or last is None:
+            return None
+        owner = self._owner(first, now, keys)
+        recent = owner and self._owner(last, now, keys)
+        if recent and recent.grown >= self._step / 4:
+            self.leak = Leak(grown, owner, first, now)
+        elif not (owner and self._in_worker) and _in_use(first, now) and _in_use(last, now):
+            self.leak = Leak(grown, None, first, now)
+        return self.leak
+
+    def _snapshot(self) -> Snapshot:
+        anonymous, free = anonymous_bytes(), free_heap_bytes()
+        # In a worker all code serves the dataset, so any global may be its doing.
+        census = Footprint(self._roots, others=user_globals() if self._in_worker else {})
+        return Snapshot(anonymous, free, census, self._loads)
+
+    def _owner(self, before: Snapshot, after: Snapshot, keys: Sequence[Any]) -> Owner | None:
+        """Return the path that holds a good part of the growth, if there is one."""
+        enough = (after.anonymous - before.anonymous) / 4
+        owner = after.census.growth_since(before.census)
+        if owner.grown < enough and (rows := _row_keys(self._roots.get("dataset"), keys)):
+            loaded = Footprint(self._roots, keys=rows)
+            in_rows = loaded.loaded_rows(after.census, after.loads - before.loads)
+            owner = max(owner, in_rows, key=lambda one: one.grown)
+        return owner if owner.grown >= enough or not self._in_worker else None
+
+
+class LeakWatch(LeakDetector):
+    """A guard that warns once, when memory has grown by 200 MB and goes on growing."""
+
+    def __init__(self, roots: Mapping[str, Any], *, in_worker: bool) -> None:
+        super().__init__(roots, in_worker=in_worker, first_look=(64 if in_worker else 32) * MB)
+
+    def check(self, keys: Sequence[Any] = ()) -> str | None:
+        """Call after every batch, with its keys. Returns the warning, if it is due."""
+        if not ((held := self.count(keys)) and (leak := self.look(held, keys))):
+            return None
+        if not (self._in_worker or (leak.owner and leak.owner.grown >= LEAK_BYTES - 32 * MB)):
+            return None  # The rest is the model's or the loop's.
+        self._next_tick = float("inf")
+        return self._text(leak.grown, leak.owner) if leak.owner else _native_text(leak.grown)
 
     def look_before(self, allowance: int) -> None:
-        """The worker will be recycled once it has grown by so much."""
+        """Bring the first look forward, in a worker that is recycled at `allowance` of growth."""
         if self._first is None:
             self._next_look = min(self._next_look, max(8 * MB, allowance // 4))
 
@@ -108,31 +149,9 @@ class LeakWatch:
         """Name what has grown, in a worker that is about to be recycled for it."""
         if self._first is None or self._next_tick == float("inf"):
             return None
-        now = self._holdings.snapshot(self._loads)
-        owner = self._holdings.owner(self._first, now, keys)
-        is_owned = owner is not None and owner.grown > 8 * MB
-        return (
-            self._text(now.anonymous - (self._baseline or 0), owner) if owner and is_owned else None
-        )
-
-    def _look(self, grown: int, keys: Sequence[Any]) -> str | None:
-        first, last, now = self._first, self._last, self._holdings.snapshot(self._loads)
-        self._next_look = max(LEAK_BYTES, grown + max(_STILL_GROWING, grown // 8))
-        if first is None:
-            self._first = now
-            return None
-        self._last, self._rises = now, self._LEAST_RISES - 2
-        if last is None:
-            return None
-        owner = self._holdings.owner(first, now, keys)
-        if owner is None:
-            return _native_text(grown) if in_use(first, now) and in_use(last, now) else None
-        recent = self._holdings.owner(last, now, keys)
-        if recent is None or recent.grown < _STILL_GROWING / 4:
-            return None
-        if not self._in_worker and owner.grown < LEAK_BYTES - 32 * MB:
-            return None  # The rest is the model's or the loop's.
-        return self._text(grown, owner)
+        owner = self._owner(self._first, now := self._snapshot(), keys)
+        grown = now.anonymous - self._baseline
+        return self._text(grown, owner) if owner and owner.grown > 8 * MB else None
 
     def _text(self, grown: int, owner: Owner) -> str:
         where = "A worker's" if self._in_worker else "The training process's"
@@ -144,7 +163,7 @@ class LeakWatch:
         )
 
 
-def in_use(before: Snapshot, after: Snapshot) -> bool:
+def _in_use(before: Snapshot, after: Snapshot) -> bool:
     """Tell growth that is allocated from a heap that merely keeps freed memory for reuse."""
     return after.free_heap - before.free_heap < (after.anonymous - before.anonymous) / 2
 
@@ -173,7 +192,7 @@ def _row_keys(dataset: Any, keys: Sequence[Any]) -> list[Any]:
 
 
 def _has_plain_indices(dataset: Any) -> bool:
-    """Indices of any other type would run the user's code."""
+    """Whether a Subset's indices, if it is one, can be read without running the user's code."""
     return package_of(type(attributes(dataset).get("indices"))) in ("builtins", "numpy", "torch")
 
 
@@ -203,7 +222,7 @@ class KeptBatches:
         self._window = 0
 
     def add(self, batch: Any, count: int = 1) -> str | None:
-        """Call with every batch, or with the last of `count`."""
+        """Call with every batch, or with the last of `count`. Returns the warning, if it is due."""
         self._skip -= count
         if self._skip > 0:
             return None

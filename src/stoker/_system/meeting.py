@@ -16,7 +16,7 @@ from typing import TypeVar
 from filelock import FileLock
 
 from stoker._system.files import SharedFile
-from stoker._system.places import own_folder
+from stoker._system.places import own_folder, remove
 
 _Held = TypeVar("_Held")
 _RANK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
@@ -64,19 +64,14 @@ def meet(
         held = make() if held is None else held
         file, start = locate(held)
         os.symlink(f"{address_of(file)}@{start}", note)
-    util.Finalize(held, _remove, (note,), exitpriority=0)
+    util.Finalize(held, remove, (note,), exitpriority=0)
     return held
 
 
 @functools.cache
 def _remove_dead_notes(folder: str) -> None:
-    """Those of ranks that were killed. Once is enough for a process."""
+    """Remove the notes of ranks that were killed. Once is enough for a process."""
     for entry in list(os.scandir(folder)):
         with contextlib.suppress(OSError):
             if entry.is_symlink() and not os.path.exists(os.readlink(entry).partition("@")[0]):
                 os.unlink(entry)
-
-
-def _remove(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(path)

@@ -68,7 +68,7 @@ def _other_writers(status: os.stat_result) -> str:
 
 
 def _is_private_group(number: int) -> bool:
-    """Many systems give each user a group of their own, and make new files writable by it."""
+    """Whether a group is this user's alone. Many systems make new files writable by that."""
     import grp
     import pwd
 
@@ -77,3 +77,9 @@ def _is_private_group(number: int) -> bool:
     except KeyError:  # a container's user without a name
         return number == os.geteuid()
     return {group.gr_name, *group.gr_mem} == {user}
+
+
+def remove(path: str) -> None:
+    """Remove a file, unless it is gone already or cannot be removed."""
+    with contextlib.suppress(OSError):
+        os.unlink(path)

@@ -19,7 +19,7 @@ from stoker._datasets.fingerprint.sources import SourceChanges, Survey, kept_lin
 from stoker._system import meeting, memfd
 from stoker._system.files import FilePool, NamedFile, UnnamedFile, WriteLock, replace_file
 from stoker._system.host import available_memory
-from stoker._system.places import make_private, refuse_if_others_can_write, scratch_folder
+from stoker._system.places import make_private, refuse_if_others_can_write, remove, scratch_folder
 from stoker._util.errors import warn
 
 FILE_NAME = "samples.stoker-cache"
@@ -100,7 +100,7 @@ def _create(path: str, label: dict[str, Any], survey: Survey) -> Store:
         store = Store.create(file, label)
         replace_file(path + SOURCES_ENDING, survey.record(owner=store.label["id"]))
     except OSError:
-        _remove(path)
+        remove(path)
         raise
     return store
 
@@ -158,8 +158,3 @@ def _pool(place: str) -> FilePool:
 def _unnamed(store: Store) -> Home:
     address = meeting.address_of(store.file)
     return Home(store, store.label["place"], store.label["room"], address)
-
-
-def _remove(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(path)

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from stoker._datasets.packs.manifest import ShardInfo
 from stoker._datasets.packs.object_store import ObjectStore
 from stoker._datasets.packs.shard import verify
-from stoker._system.places import own_folder
+from stoker._system.places import own_folder, remove
 from stoker._util.errors import StokerError
 from stoker._util.sizes import parse_bytes
 
@@ -37,12 +37,7 @@ def _evict(path: str) -> None:
     except PermissionError:
         open(path + _EVICTED, "wb").close()
     else:
-        _unmark(path)
-
-
-def _unmark(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path + _EVICTED)
+        remove(path + _EVICTED)
 
 
 class Downloads:
@@ -71,7 +66,7 @@ class Downloads:
         try:
             with self._lock(self._name(info)).acquire(poll_interval=0.01):
                 self._fetch(info, needed=True)
-                _unmark(self._path(info))
+                remove(self._path(info) + _EVICTED)
                 yield self._path(info)
         except OSError as error:
             where = self._store.where(info.file)
@@ -113,8 +108,7 @@ class Downloads:
             os.replace(partial, self._path(info))
             self._touch(info)
         finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(partial)
+            remove(partial)
 
     def _touch(self, info: ShardInfo) -> bool:
         """Mark the shard as just used, if it is here."""

@@ -3,6 +3,8 @@
 import os
 import sys
 import time
+from io import FileIO
+from types import SimpleNamespace
 from typing import NamedTuple
 
 
@@ -21,22 +23,14 @@ class ClockReading(NamedTuple):
         return ClockReading(*(now - then for now, then in zip(self, earlier, strict=True)))  # type: ignore[arg-type]
 
 
-class _Counts:
-    """The files opened, and the bytes that the agent itself has read."""
-
-    files = 0
-    own_bytes = 0
-
-
-_counts = _Counts()
-_counting_files = False
+# The files opened, or -1 until they are counted, and the bytes that the agent itself has read.
+_counts = SimpleNamespace(files=-1, own_bytes=0)
 
 
 def count_files() -> None:
     """Count the files that Python opens, from now on. An audit hook cannot be removed again."""
-    global _counting_files
-    if not _counting_files:
-        _counting_files = True
+    if _counts.files < 0:
+        _counts.files = 0
         sys.addaudithook(_on_audit)
 
 
@@ -46,16 +40,17 @@ def _on_audit(event: str, arguments: tuple[object, ...]) -> None:
 
 
 def read_proc(name: str) -> bytes:
+    """Return the beginning of a file in /proc, or nothing if it cannot be read."""
     try:
-        descriptor = os.open(f"/proc/{name}", os.O_RDONLY)
+        with FileIO(f"/proc/{name}") as file:
+            return file.read(512)
     except OSError:
         return b""
-    try:
-        text = os.read(descriptor, 512)
-    except OSError:
-        text = b""
-    os.close(descriptor)
-    return text
+
+
+def run_state(thread: str) -> bytes:
+    """Return the letter, such as R, for the state of the thread with this folder in /proc."""
+    return read_proc(f"{thread}/stat").rpartition(b")")[2][1:2]
 
 
 def _proc(name: str) -> list[bytes]:
@@ -65,7 +60,7 @@ def _proc(name: str) -> list[bytes]:
 
 
 def read(io_of: str | None) -> ClockReading:
-    """`io_of` is the folder in /proc whose reads count."""
+    """Read this thread's clocks. `io_of` is the folder in /proc whose reads count."""
     own = _counts.own_bytes
     io = _proc(f"{io_of}/io") if io_of else []
     schedule, times = _proc("thread-self/schedstat"), os.times()
@@ -77,5 +72,5 @@ def read(io_of: str | None) -> ClockReading:
         time.process_time() - cpu + times.children_user + times.children_system,
         int(io[1]) - own if io else 0,
         int(io[9]) if io else 0,
-        _counts.files if _counting_files else -1,
+        _counts.files,
     )

@@ -1,6 +1,5 @@
 """The observer that measures stoker's own loader, through its hooks."""
 
-import contextlib
 import json
 import os
 import sys
@@ -10,10 +9,13 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import psutil
+
 from stoker._doctor.agent import loop, starts
 from stoker._doctor.agent.meter import Meter, meter_in_trainer
 from stoker._doctor.agent.state import State, careful
 from stoker._protocol.worker_status import WHOLE_BATCH
+from stoker._system.places import remove
 from stoker._util import events
 from stoker._util.events import Observer
 
@@ -53,7 +55,7 @@ class EngineObserver(Observer):
             # The workers may come from a fork server that is older than this loader.
             path = self._ticket_file(os.getpid(), id(loader))
             if not os.path.exists(path):
-                weakref.finalize(loader, _remove, path).atexit = False
+                weakref.finalize(loader, remove, path).atexit = False
             with open(f"{path}.new", "w", encoding="utf-8") as file:
                 json.dump(starts.make_ticket(agent, watched), file)
             os.replace(f"{path}.new", path)
@@ -87,8 +89,6 @@ class EngineObserver(Observer):
     ) -> None:
         agent, path = self._agent, self._ticket_file(os.getppid(), name)
         if not os.path.exists(path):  # The parent is a fork server.
-            import psutil
-
             path = self._ticket_file(psutil.Process(os.getppid()).ppid(), name)
         try:
             with open(path, encoding="utf-8") as file:
@@ -180,8 +180,3 @@ class EngineObserver(Observer):
             self._meter, listed = None, type(self._keys) in (list, tuple)
             samples = self._rows or (len(self._keys) if listed else meter.batch_size)
             (meter.end_quickly if self._quick else meter.end)(samples)
-
-
-def _remove(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(path)

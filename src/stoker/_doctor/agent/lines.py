@@ -1,14 +1,13 @@
 """Finds the user's line that stores, assigns or uses the object at a path."""
 
 import dis
-import inspect
 import re
 import sys
 import time
 import types
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker._doctor.agent.places import Place, caller, definition, is_own, own_frame
 from stoker._inspect.footprint import user_globals
@@ -16,6 +15,7 @@ from stoker._inspect.objects import attributes
 from stoker._inspect.walk import ANY, Path, walk
 from stoker._system.memory import anonymous_bytes, release_free_heap
 
+_STORING_OPERATIONS = {"STORE_SUBSCR", "STORE_ATTR", "STORE_GLOBAL"}
 _STORING_METHODS = {"append", "appendleft", "extend", "add", "insert", "setdefault", "update"}
 _LOADING = "__getitem__", "__getitems__", "__iter__", "__next__"
 _CONTAINERS = (list, dict, set, bytearray)
@@ -31,23 +31,32 @@ def last_name(path: Sequence[str]) -> str:
     return ""
 
 
-def _lines_of(code: types.CodeType) -> list[tuple[int, list[dis.Instruction]]]:
-    lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
-    by_line = defaultdict(list)
-    for instruction in dis.get_instructions(code):
-        by_line[lines.get(instruction.offset)].append(instruction)
-    return [(line, instructions) for line, instructions in by_line.items() if line]
+class _Line(NamedTuple):
+    """A line of code, by what its instructions do and name."""
+
+    place: Place
+    operations: set[str]
+    words: set[str]  # Its names and strings.
+    numbers: set[int]
+
+    def stores(self) -> bool:
+        return bool(self.operations & _STORING_OPERATIONS or self.words & _STORING_METHODS)
 
 
-def _mentions(codes: Iterable[types.CodeType], name: str) -> Iterator[tuple[Place, bool]]:
-    """Yield the lines whose instructions refer to `name`, and whether each stores something."""
+def _mentions(codes: Iterable[types.CodeType], name: str) -> Iterator[_Line]:
+    """Yield the lines whose instructions refer to `name`."""
     for code in codes:
-        for line, instructions in _lines_of(code):
-            words = {one.argval for one in instructions if type(one.argval) is str}
-            if name in words:
-                operations = {one.opname for one in instructions}
-                stores = operations & {"STORE_SUBSCR", "STORE_ATTR", "STORE_GLOBAL"}
-                yield (code.co_filename, line), bool(stores or words & _STORING_METHODS)
+        lines: dict[int | None, _Line] = {}
+        numbers = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
+        for one in dis.get_instructions(code):
+            if at := numbers.get(one.offset):
+                line = lines.setdefault(at, _Line((code.co_filename, at), set(), set(), set()))
+                line.operations.add(one.opname)
+                if type(one.argval) is str:
+                    line.words.add(one.argval)
+                elif type(one.argval) is int and re.search("CONST|INT", one.opname):
+                    line.numbers.add(one.argval)
+        yield from (line for line in lines.values() if name in line.words)
 
 
 def _own_code(values: Iterable[Any]) -> list[types.CodeType]:
@@ -59,17 +68,10 @@ def _own_code(values: Iterable[Any]) -> list[types.CodeType]:
 
 def assignment(holders: list[Any], path: Path) -> Place | None:
     """Return the line on which one of the objects along a path was given its attribute."""
-    for depth in range(len(path), 1, -1):
-        members = [
-            member
-            for holder in reversed(holders)
-            for base in type(holder).__mro__
-            for member in vars(base).values()
-        ]
-        for place, stores in _mentions(_own_code(members), last_name(path[:depth])):
-            if stores:
-                return place
-    return None
+    bases = (base for holder in reversed(holders) for base in type(holder).__mro__)
+    codes = _own_code(member for base in bases for member in vars(base).values())
+    names = (last_name(path[:depth]) for depth in range(len(path), 1, -1))
+    return next((one.place for n in names for one in _mentions(codes, n) if one.stores()), None)
 
 
 def _loading_code(roots: Mapping[str, Any]) -> list[types.CodeType]:
@@ -80,42 +82,24 @@ def _loading_code(roots: Mapping[str, Any]) -> list[types.CodeType]:
 
 def size_limits(roots: Mapping[str, Any], name: str) -> Iterator[int]:
     """Yield the numbers with which loading code compares `len()` of the container `name`."""
-    holders = [attributes(node.value) for node in walk(roots, budget=200, share=3)]
-    functions = [n.value for n in walk(roots, budget=1000, share=3) if inspect.isfunction(n.value)]
-    for function in (one for one in functions if is_own(one.__code__.co_filename)):
-        for _, instructions in _lines_of(function.__code__):
-            words = [one.argval for one in instructions]
-            if {"len", name} <= {w for w in words if type(w) is str} and _has(
-                instructions, "COMPARE_OP"
-            ):
-                scopes = [*holders, function.__globals__]
-                named = (s.get(w) for w in words if type(w) is str for s in scopes)
-                constants = (
-                    one.argval
-                    for one in instructions
-                    if "CONST" in one.opname or "INT" in one.opname
-                )
-                yield from (n for n in (*constants, *named) if type(n) is int and n > 1)
+    values = [node.value for node in walk(roots, budget=1000, share=3)]
+    holders = list(map(attributes, values[:200]))
+    for function in (one for one in values if type(one) is types.FunctionType):
+        for line in _mentions(_own_code([function]), name):
+            if "len" in line.words and "COMPARE_OP" in line.operations:
+                named = (s.get(w) for w in line.words for s in (*holders, function.__globals__))
+                yield from (n for n in (*line.numbers, *named) if type(n) is int and n > 1)
 
 
 def lookup_in(roots: Mapping[str, Any], name: str) -> Place | None:
     """Return a line that asks whether the container `name` holds something, as one asks a cache."""
-    for code in _loading_code(roots):
-        for line, instructions in _lines_of(code):
-            words = {one.argval for one in instructions if type(one.argval) is str}
-            if name in words and ("get" in words or _has(instructions, "CONTAINS_OP")):
-                return code.co_filename, line
-    return None
-
-
-def _has(instructions: list[dis.Instruction], operation: str) -> bool:
-    return any(one.opname == operation for one in instructions)
+    lines = _mentions(_loading_code(roots), name)
+    return next((x.place for x in lines if "get" in x.words or "CONTAINS_OP" in x.operations), None)
 
 
 def use(roots: Mapping[str, Any], name: str) -> Place | None:
     """Return a line that uses `name` while loading."""
-    codes = _loading_code(roots)
-    return next((place for place, _ in _mentions(codes, name)), None)
+    return next((line.place for line in _mentions(_loading_code(roots), name)), None)
 
 
 def holder_of(kept: Any) -> tuple[str | None, Place]:
@@ -127,7 +111,7 @@ def holder_of(kept: Any) -> tuple[str | None, Place]:
             if node.value is kept and ANY in node.path:
                 path = node.path[: node.path.index(ANY)]
                 lines = _mentions([frame.f_code], last_name(path))
-                later = (place for place, stores in lines if stores and place[1] >= frame.f_lineno)
+                later = (x.place for x in lines if x.stores() and x.place[1] >= frame.f_lineno)
                 return "".join(path), next(later, caller())
     return None, caller()
 
@@ -171,11 +155,11 @@ class StoreTracer:
         grew = [place for place, gain in self._gains.most_common(1) if gain > self._least_gain]
         if self._cached or grew or not self._path:
             return self._cached or next(iter(grew), None)
-        codes = [*self._codes, *_own_code(node.value for node in walk(roots, budget=1000, share=3))]
+        codes = [*self._codes, *_loading_code(roots)]
         for depth in range(len(self._path), 0, -1):
             lines = list(_mentions(codes, last_name(self._path[:depth])))
             if lines:
-                return max(lines, key=lambda line: (line[0] in self._ran, line[1]))[0]
+                return max(lines, key=lambda line: (line.place in self._ran, line.stores())).place
         return None
 
     def _measure(self) -> int:
@@ -206,4 +190,5 @@ class StoreTracer:
 
 
 def general(path: Path) -> Path:
+    """Return a path with each position in a list replaced by "any element"."""
     return tuple(ANY if step[1:-1].isdigit() else step for step in path)

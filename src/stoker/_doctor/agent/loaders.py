@@ -3,8 +3,6 @@
 import contextlib
 import itertools
 import multiprocessing
-import os
-import sys
 import weakref
 import zlib
 from typing import Any
@@ -38,12 +36,10 @@ class WatchedLoader:
         self.batches = self.weigh_at = self.epochs = 0
         self.began = 0.0
         self.waited = 0.0  # In all its passes so far.
-        self.loop_place: places.Place | None = None
         self.pickled = self.weighed = False
         self.meter: Any = None
         self.set_epoch = SetEpochWatch()
         self.kept = KeptBatches(_KEPT_BY_LOOP)
-        self.objects = "dataset", 0  # The largest container of them, and the bytes of all.
         self.first_part: Any = None
         self.batch_bytes = 0
         self.releases = ReleaseTimer()
@@ -63,7 +59,7 @@ def copy_creation(loader: Any, copy: Any) -> None:
 
 
 def identify(loader: Any, known: dict[int, WatchedLoader]) -> WatchedLoader:
-    """A loader that is built anew each epoch, on one line, takes over from the last one."""
+    """Return a loader's record. One that is built anew each epoch takes over the last one's."""
     for watched in known.values():
         if watched.loader() is loader:
             return watched
@@ -74,27 +70,15 @@ def identify(loader: Any, known: dict[int, WatchedLoader]) -> WatchedLoader:
         watched = known.setdefault(number, WatchedLoader(number))
         if (watched.loader() is None and watched.iterator() is None) or twin == _MOST_TWINS:
             break
-    watched.loader, watched.meter, watched.loop_place = weakref.ref(loader), None, None
+    watched.loader, watched.meter = weakref.ref(loader), None
     return watched
-
-
-def rank_and_world() -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return (int(rank), int(world)) if rank.isdecimal() and world.isdecimal() else (0, 1)
-
-
-def _keeps_workers(stream: Any) -> bool:
-    """Whether `stoker run --workers` would leave its loader alone."""
-    from stoker._integrations.split_streams import most_workers  # It imports torch.
-
-    return not most_workers(stream)
 
 
 @careful
 def describe(state: State, watched: WatchedLoader, loader: Any) -> None:
+    """Send what is known of a loader before its first batch."""
+    from stoker._integrations.split_streams import most_workers  # It may be what imports torch.
+
     dataset = shown_dataset(loader)
     leaf, sampler = places.leaf_dataset(dataset), getattr(loader, "sampler", None)
     batch_sampler, batch_size = (getattr(loader, n, None) for n in ("batch_sampler", "batch_size"))
@@ -110,11 +94,11 @@ def describe(state: State, watched: WatchedLoader, loader: Any) -> None:
         loader=watched.number,
         rank=state.loop.rank,
         place=_made_at[id(loader)],
-        loop_place=watched.loop_place,
         dataset=name if leaf is dataset else f"{name} of {type(leaf).__name__}",
         length=length,
         stream=stream,
-        keeps_workers=stream and _keeps_workers(dataset),
+        keeps_workers=stream and not most_workers(dataset),  # Under `stoker run --workers`.
+        is_stateless=bool(getattr(loader, "stateless", False)),
         workers=watched.workers,
         batch_size=batch_size or getattr(batch_sampler, "batch_size", None),
         start_method=method or multiprocessing.get_all_start_methods()[0],
@@ -125,7 +109,6 @@ def describe(state: State, watched: WatchedLoader, loader: Any) -> None:
         init_place=places.definition(loader.worker_init_fn, "__call__"),
         sampler_place=places.definition(batch_sampler, "__iter__")
         or places.definition(sampler, "__iter__"),
-        world=rank_and_world()[1],
         is_explicit=hasattr(loader, "_stoker_options")
         and not hasattr(loader, "_stoker_resumes_unasked"),
     )
@@ -154,7 +137,7 @@ def _describe_sharding(state: State, watched: WatchedLoader, loader: Any, length
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     sampler = distributed_sampler(index_sampler(loader))
-    world = rank_and_world()[1] if sampler is None else sampler.num_replicas
+    world = state.loop.world if sampler is None else sampler.num_replicas
     if world < 2 or (torch.is_grad_enabled() and (sampler is None or sampler.shuffle)):
         return
     try:

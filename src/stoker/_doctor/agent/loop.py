@@ -20,7 +20,6 @@ from stoker._doctor.agent.steps import Rounds, batch_bytes, first_part, picture_
 from stoker._doctor.trace import UNSENT_BATCHES, WAIT_IS_START, WAIT_LOADER, WAIT_SINCE, Tally
 from stoker._guards.repeats import digest
 from stoker._inspect.model_parallel import splits_a_model
-from stoker._inspect.object_pages import object_pages
 from stoker._system.host import auto_workers
 from stoker._system.memory import anonymous_bytes
 from stoker._util.errors import LoaderTimeoutError, StokerError
@@ -29,7 +28,7 @@ _BATCHES_COMPARED = 3
 
 
 class Pass:
-    """One iterator's way through its loader."""
+    """The state of one iterator, in one epoch of a watched loader."""
 
     def __init__(self, watched: WatchedLoader, loader: Any) -> None:
         self.watched = watched
@@ -85,7 +84,7 @@ class Loop:
 
     def __init__(self, agent: State) -> None:
         self.state = agent
-        self.rank, self._world = loaders.rank_and_world()
+        self.rank, self.world = 0, 1
         self._device = DeviceIdleTimer()
         self.known: dict[int, WatchedLoader] = {}
         self.passes: dict[int, Pass] = {}
@@ -107,6 +106,7 @@ class Loop:
         if watched is None:
             return original(loader)
         iterator = self._timed(original, loader, watched, "start")
+        self._check_order(watched, loader)
         if type(iterator).__weakrefoffset__:
             if id(iterator) not in self.passes:
                 weakref.finalize(iterator, self.passes.pop, id(iterator), None)
@@ -133,7 +133,7 @@ class Loop:
         if starting or self._returned > self._next_flush:
             self.flush()
         in_main = threading.get_ident() == self._main_thread
-        is_compared = self._world > 1 and watched.batches < _BATCHES_COMPARED
+        is_compared = self.world > 1 and watched.batches < _BATCHES_COMPARED
         if (
             alone
             and in_main
@@ -235,21 +235,27 @@ class Loop:
 
     @careful
     def _prepare(self, loader: Any) -> WatchedLoader | None:
+        from stoker._sampling.samplers import rank_and_world  # It may be what imports torch.
+
         watched = loaders.identify(loader, self.known)
         watched.workers = auto_workers() if loader.num_workers == "auto" else loader.num_workers
         watched.stock = True  # Until stoker's engine says otherwise.
         watched.epochs += 1
         watched.totals["epochs"] += 1
-        if watched.loop_place is None:
-            watched.loop_place = places.caller()
-        self.rank, self._world = loaders.rank_and_world()
+        self.rank, self.world = rank_and_world()
         loaders.describe(self.state, watched, loader)
-        if text := watched.set_epoch.begin_epoch(loaders.index_sampler(loader)):
-            self.state.send("same_order", loader=watched.number, text=text, place=places.caller())
-        if watched.workers and watched.epochs.bit_count() == 1:  # The dataset may change.
-            watched.objects = object_pages({"dataset": loader.dataset}) or watched.objects
         watched.began = monotonic()
         return watched
+
+    @careful
+    def _check_order(self, watched: WatchedLoader, loader: Any) -> None:
+        """Report a repeated order. The epoch must have begun: stoker may move the sampler on."""
+        from stoker._sampling.samplers import is_untold, reshuffler
+
+        if text := watched.set_epoch.begin_epoch(sampler := loaders.index_sampler(loader)):
+            moves = (found := reshuffler(sampler)) is not None and is_untold(found)
+            note = {"text": text, "place": places.caller(), "repairable": moves}
+            self.state.send("same_order", loader=watched.number, **note)
 
     @careful
     def _inspect(self, watched: WatchedLoader, batch: Any, count: int) -> None:
@@ -259,7 +265,7 @@ class Loop:
             watched.totals.add({"bytes": watched.batch_bytes, "weighed": 1})
             watched.totals["pixels"] += picture_pixels(batch)
             watched.first_part = watched.first_part or first_part(batch)
-        if self._world > 1 and watched.batches <= _BATCHES_COMPARED:
+        if self.world > 1 and watched.batches <= _BATCHES_COMPARED:
             self._note_first_batch(watched, batch)
         if watched.batch_bytes > LARGE_BATCH and watched.stock and watched.workers:
             watched.releases.follow(batch)
@@ -291,7 +297,7 @@ class Loop:
     def _ended(self, watched: WatchedLoader, error: BaseException, waited: float) -> None:
         if isinstance(error, StopIteration):
             watched.totals["completed"] += 1
-            if self._world > 1:
+            if self.world > 1:
                 ended = {"rank": self.rank, "batches": watched.batches}
                 self.state.send("pass_ended", loader=watched.number, **ended)
             watched.set_epoch.end_epoch()

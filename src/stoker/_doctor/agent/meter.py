@@ -10,10 +10,8 @@ from types import CodeType
 from typing import Any
 
 from stoker._doctor.agent import clocks, lines, places
-from stoker._doctor.agent.copies import CopyOnWriteMeter
 from stoker._doctor.agent.growth import GrowthMeter
 from stoker._doctor.agent.loaders import WatchedLoader
-from stoker._doctor.agent.memos import MemoWatch
 from stoker._doctor.agent.profiler import Profiler
 from stoker._doctor.agent.sample_steps import READING
 from stoker._doctor.agent.state import QUICK, Spans, State, careful, detail_gap, flush_gap
@@ -21,7 +19,6 @@ from stoker._doctor.trace import (
     KEY_IS_COLLATING,
     WORK_IS_BATCH,
     WORK_KEY,
-    WORK_LOADER,
     WORK_SINCE,
     StackSample,
     Tally,
@@ -37,7 +34,10 @@ _TINY = 0.0002
 
 
 class Meter:
-    """Call `begin`, `sample` before each sample, `loaded` before collating, and `end`."""
+    """The measurements of one loader in one process.
+
+    For each batch, call `begin`, `sample` before each sample, `loaded` before collating, and `end`.
+    """
 
     def __init__(
         self, agent: State, roots: Mapping[str, Any], who: Mapping[str, Any], worker: int | None
@@ -68,11 +68,8 @@ class Meter:
         self._began: clocks.ClockReading | None = None
         self._loaded: clocks.ClockReading | None = None
         self._growth = GrowthMeter(roots, worker is not None, self._earlier)
-        self._memos = MemoWatch(roots) if worker is not None else None
-        self._copies = CopyOnWriteMeter(roots, *who.get("objects", ("", 0)))
-        self._generators = (
-            GeneratorWatch(roots, who["seeds_globals"]) if worker is not None else None
-        )
+        self._generators: GeneratorWatch | None = None
+        self._seeds_globals = who.get("seeds_globals", False)
         places.leaf_dataset(roots["dataset"])
         agent.profiler = agent.profiler or Profiler(agent, who.get("workers", 0), self._earlier)
         agent.flushers.append(self.flush)
@@ -82,6 +79,9 @@ class Meter:
             self.digests = []
 
     def begin_epoch(self) -> None:
+        """Begin a pass. Call it after `worker_init_fn`, which may replace a generator."""
+        if self._who["worker"] is not None and self._generators is None:
+            self._generators = careful(GeneratorWatch)(self.roots, self._seeds_globals)
         self.first, self.streamed, self._quick_until = True, 0, 0.0
         self._numbers[WORK_SINCE] = 0
 
@@ -100,7 +100,7 @@ class Meter:
         self._quick_samples += samples
 
     def begin(self, keys: Sequence[Any], base: CodeType, profile: bool = True) -> None:
-        """`base` is the function beneath which the loading happens."""
+        """Begin a batch that is measured in detail. Its loading runs beneath the code `base`."""
         now = monotonic()
         self._settle()
         self._period, self._begun = now - self._started, self._begun + 1
@@ -110,7 +110,7 @@ class Meter:
             self._memory = anonymous_bytes() if self.agent.ticket is None else 0
             self._began = clocks.read(self._io_of())
         self.agent.meter = self
-        self._numbers[WORK_LOADER], self._numbers[WORK_IS_BATCH] = self._who["loader"], False
+        self._numbers[WORK_IS_BATCH] = False
         self._started = self._numbers[WORK_SINCE] = monotonic()
         if not self.threaded:
             self.watch_this_thread(base)
@@ -182,7 +182,7 @@ class Meter:
             self.flush()
 
     def retire(self) -> None:
-        """The doctor must not keep a dataset alive."""
+        """Have the agent forget this meter, which would keep its dataset alive."""
         agent = self.agent
         agent.flushers = [one for one in agent.flushers if one != self.flush]
         agent.meter = None
@@ -229,7 +229,8 @@ class Meter:
         if self._began.files >= 0:
             parts |= {"files": load.files, "files_samples": samples}
         elif self._who["worker"] is None and (
-            idle - helped > max(0.001, load.wall / 4) or self._reads_files()
+            idle - helped > max(0.001, load.wall / 4)
+            or any(seen.step == READING for seen in list(self.lines))
         ):
             clocks.count_files()  # In the training process the hook slows the model too.
         if self.first:
@@ -242,9 +243,6 @@ class Meter:
         self._totals.add({"first_" * self.first + name: value for name, value in parts.items()})
         gap = 0 if self.first else detail_gap(self._age(ended.wall))
         self.first, self._next_split = False, ended.wall + gap
-
-    def _reads_files(self) -> bool:
-        return sum(seen.step == READING for seen in list(self.lines)) > 0
 
     @careful
     def _send_draws(self, evidence: Any) -> None:
@@ -268,10 +266,8 @@ class Meter:
             lines=[[*line, weight] for line, weight in list(seen.items())],
             spans=self._spans.take(),
             loads=self._loads,
-            leak=self._growth.leak(),
-            memo=self._memos and self._memos.filled(self._loads),
             cores=sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [],
-            **self._copies.report(),
+            **self._growth.report(self._loads),
             **self._who,
         )
 

@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from stoker._doctor.agent import places
-from stoker._doctor.agent.clocks import read_proc
+from stoker._doctor.agent.clocks import read_proc, run_state
 from stoker._doctor.agent.sample_steps import key_in, step_of
 from stoker._doctor.agent.state import State, careful
 from stoker._doctor.trace import KEY_IS_COLLATING, WORK_IS_BATCH, WORK_KEY, WORK_SINCE, StackSample
@@ -43,7 +43,7 @@ class Profiler:
     """A sampling profiler of the threads that load."""
 
     def __init__(self, agent: State, workers: int, earlier: float) -> None:
-        """`earlier` is for how many seconds the loader has been sampled in other workers."""
+        """It samples less often if other workers have done so, for `earlier` seconds."""
         self.loading: dict[int, tuple[Any, int, Any]] = {}  # By thread: meter, id, base.
         self._agent = agent
         grown = min(_LONGEST_INTERVAL, _INTERVAL + _GROWTH * earlier)
@@ -84,7 +84,7 @@ class Profiler:
         self._running = False
 
     def _name_sample(self) -> None:
-        """Tiny samples are not noted one by one, so one that sticks is read off its stack."""
+        """Read a stuck sample's key off its stack, since tiny samples are not noted one by one."""
         numbers = self._agent.board.numbers
         for thread, (meter, _, base) in list(self.loading.items()):
             for key in key_in(sys._current_frames().get(thread), base):
@@ -122,7 +122,7 @@ class Profiler:
         self._interval = min(self._interval * (1 + _GROWTH), max(self._interval, _LONGEST_INTERVAL))
 
     def _ran_throughout(self, thread: int) -> bool:
-        """Tell that without giving up the GIL, which stalls the thread each time it comes back."""
+        """Whether it has computed since the last look. Unlike `_state`, this keeps the GIL."""
         if sys.platform != "linux":
             return False
         (earlier, then, cpu), now = self._clock, time.monotonic()
@@ -153,8 +153,8 @@ def _line(frame: FrameType | None, base: CodeType | None) -> tuple[str, int, str
 
 
 def _state(thread: int) -> str:
-    """Reading the file gives up the GIL, so a thread that only waited for that shows as running."""
-    status = read_proc(f"self/task/{thread}/stat").rpartition(b")")[2][1:2]
+    """Return what a thread is doing. One that only waited for the GIL shows as running."""
+    status = run_state(f"self/task/{thread}")
     if status in (b"R", b""):
         return "running" if status else "unknown"
     reason = read_proc(f"self/task/{thread}/wchan")

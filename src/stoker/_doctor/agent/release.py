@@ -11,8 +11,7 @@ from time import monotonic
 from typing import Any
 
 from stoker._doctor.agent import state
-from stoker._inspect.objects import is_a
-from stoker._inspect.walk import walk
+from stoker._doctor.agent.steps import tensors_in
 
 LARGE_BATCH = 16_000_000
 
@@ -31,15 +30,13 @@ class ReleaseTimer:
         self._usual = 0.0
 
     def follow(self, batch: Any) -> None:
-        nodes = walk({"batch": batch}, budget=32, share=8)
-        tensors = [node.value for node in nodes if is_a(node.value, "torch", "Tensor")]
-        if tensors and len(self._followed) < _MOST_FOLLOWED:
+        if (tensors := tensors_in(batch)) and len(self._followed) < _MOST_FOLLOWED:
             largest = max(tensors, key=lambda one: one.numel() * one.element_size())
             freeing = functools.partial(self._freeing, id(largest))
             self._followed[id(largest)] = weakref.ref(largest, freeing)
 
     def _freeing(self, identity: int, _: object) -> None:
-        """This runs just before the memory is freed, and a trace function just after."""
+        """Time one freeing. This runs just before it, and the trace function just after."""
         self._followed.pop(identity, None)
         agent, frame = state.current, sys._getframe().f_back
         if not (agent and agent.loop and frame) or agent.calling.loader or sys.gettrace():

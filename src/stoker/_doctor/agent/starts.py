@@ -1,7 +1,7 @@
 """Follows a stock worker from `Process.start` to its first batch, under any start method.
 
-A ticket on the process object tells the worker whose it is. Where that object is pickled, copies
-of the ticket before and after the arguments note when each part has arrived.
+A ticket on the process object tells the worker whose it is. Where that object is pickled, the
+ticket comes after the imports and before the dataset, and so tells the time of the two apart.
 """
 
 import contextlib
@@ -21,29 +21,26 @@ from stoker._doctor.agent.lines import assignment, general
 from stoker._doctor.agent.loaders import WatchedLoader
 from stoker._doctor.agent.state import State, careful
 from stoker._inspect.footprint import Footprint
-from stoker._inspect.walk import ANY, Reached, walk
+from stoker._inspect.unpicklable import find_unpicklable, refuses
+from stoker._inspect.walk import ANY, walk
 from stoker._util.errors import UnpicklableError, WorkerStartError
 
 _SLOW_START = 0.2
-_arrivals: dict[str, float] = {}
+_MARK = "_stoker_ticket"
 
 
-class _Ticket:
+class _Ticket(dict[str, Any]):
     """A note for a new worker, which records when it was unpickled."""
 
-    def __init__(self, stage: str, fields: dict[str, Any]) -> None:
-        self.stage, self.fields = stage, fields
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.stage, self.fields)
+        return _arrive, (dict(self),)
 
 
-def _arrive(stage: str, fields: dict[str, Any]) -> _Ticket:
-    if stage == "imported" and fields["module"] != "__main__":
+def _arrive(fields: dict[str, Any]) -> dict[str, Any]:
+    if fields["module"] != "__main__":
         with contextlib.suppress(Exception):  # Unpickling would import it next, and then say why.
             importlib.import_module(fields["module"])
-    _arrivals[stage] = time.monotonic()
-    return _Ticket(stage, fields)
+    return fields | {"imported": time.monotonic()}
 
 
 def make_ticket(agent: State, watched: WatchedLoader) -> dict[str, Any]:
@@ -53,7 +50,6 @@ def make_ticket(agent: State, watched: WatchedLoader) -> dict[str, Any]:
         "parent": os.getpid(),
         "workers": watched.workers,
         "seeds_globals": watched.stock and watched.loader().worker_init_fn is not None,
-        "objects": watched.objects,
         "began": watched.began,
         "waited": watched.waited,
         "asked": time.monotonic(),
@@ -69,18 +65,14 @@ def start_worker(
 ) -> None:
     """Stand in for `process.start()`. Unpickling `activator` starts the agent in the worker."""
     loader, members = watched.loader(), vars(process)
-    fields = make_ticket(agent, watched)
-    fields["module"] = type(places.leaf_dataset(loader.dataset)).__module__
-    # Attributes are pickled in this order. Unpickling the target is what imports torch.
-    arranged = {"_stoker_opened": activator, "_target": members.get("_target")}
-    arranged |= {"_stoker_imported": _Ticket("imported", fields), **members}
-    members.clear()
-    members.update(arranged, _stoker_ticket=_Ticket("received", fields))
+    module = type(places.leaf_dataset(loader.dataset)).__module__
+    # It is pickled before the other attributes. Unpickling the target is what imports torch.
+    mark = activator, members.get("_target"), _Ticket(make_ticket(agent, watched), module=module)
+    process.__dict__ = {_MARK: mark, **members}
     try:
         start(process)
     finally:
-        for name in ("_stoker_opened", "_stoker_imported", "_stoker_ticket"):
-            del members[name]
+        delattr(process, _MARK)
 
 
 def pickle_worker(agent: State, watched: WatchedLoader, dump: Any, *arguments: Any) -> None:
@@ -118,29 +110,21 @@ def weigh_dataset(agent: State, watched: WatchedLoader) -> None:
 @careful
 def enter_worker(agent: State, process: Any) -> None:
     """Run in every new multiprocessing child, before its target."""
-    ticket = vars(process).get("_stoker_ticket")
-    if ticket is None:
+    if _MARK not in vars(process):
         return
-    agent.ticket = dict(ticket.fields)
-    now = time.monotonic()
-    if agent.forked_at and "received" not in _arrivals:
-        phases = {"process": now - ticket.fields["asked"]}
-    else:
+    agent.ticket = ticket = dict(vars(process)[_MARK][-1])
+    now, asked = time.monotonic(), ticket["asked"]
+    phases = {"process": now - asked}
+    if imported := ticket.get("imported"):
         alive = agent.forked_at or IMPORTED_AT
-        alive = max(ticket.fields["asked"], min(alive, _born() or alive))
-        phases = {
-            "process": alive - ticket.fields["asked"],
-            "imports": _arrivals["imported"] - alive,
-            "sending": _arrivals["received"] - _arrivals["imported"],
-        }
-    _arrivals.clear()
+        alive = max(asked, min(alive, _born() or alive))
+        phases = {"process": alive - asked, "imports": imported - alive, "sending": now - imported}
     announce_worker(agent, phases)
 
 
 def announce_worker(agent: State, phases: dict[str, float]) -> None:
     assert agent.ticket
     agent.board.describe("its start-up (worker_init_fn)")
-    agent.board.numbers[trace.WORK_LOADER] = agent.ticket["loader"]
     agent.board.numbers[trace.WORK_SINCE] = time.monotonic()
     known = {name: agent.ticket[name] for name in ("loader", "rank", "parent")}
     agent.send("worker", phases=phases, **known)
@@ -171,46 +155,21 @@ def report_crash(error: BaseException, traceback: Any) -> None:
         agent.send("crash", text=text, place=place, starting=starting, parent=os.getppid())
 
 
-class _TracingPickler(ForkingPickler):
-    """The last object that a failing pickler looked at is the one that it could not pickle."""
-
-    last: Any = None
-
-    def write(self, data: Any) -> None:
-        pass
-
-    def __init__(self) -> None:
-        super().__init__(self)
-
-    def reducer_override(self, value: Any) -> Any:
-        self.last = value
-        return NotImplemented
-
-
 @careful
 def _explain_unpicklable(agent: State, watched: WatchedLoader, error: Exception) -> None:
-    roots, path, place = _roots(watched), None, None
-    tracker = _TracingPickler()
-    try:
-        tracker.dump(roots)
-    except Exception:
-        last = tracker.last
-        path, place = _locate(roots, lambda node: last is node.value or last is type(node.value))
-    text = trace.error_text(error)
-    agent.send("unpicklable", loader=watched.number, text=text, path=path, place=place)
+    def dump(value: Any) -> object:  # If a class has no importable name, its instance is named.
+        return isinstance(value, type) or ForkingPickler.dumps(value)
+
+    roots = _roots(watched)
+    found = (find_unpicklable(*root, dump)[0] for root in roots.items() if refuses(dump, root[1]))
+    _send_refusal(agent, watched, next(found, ""), trace.error_text(error))
 
 
-@careful
 def explain_refusal(agent: State, watched: WatchedLoader, error: BaseException) -> None:
-    """stoker's loader names what it cannot send. Add the line."""
+    """Report the part that stoker's loader could not send to a worker, if that is the error."""
     if isinstance(error, UnpicklableError | WorkerStartError):
         named = (error.path or "") if isinstance(error, UnpicklableError) else "dataset"
-        path, place = _locate(
-            _roots(watched), lambda node: named.startswith(node.name), deepest=True
-        )
-        agent.send(
-            "unpicklable", loader=watched.number, text=str(error)[:300], path=path, place=place
-        )
+        _send_refusal(agent, watched, named, str(error)[:300])
 
 
 def _roots(watched: WatchedLoader) -> dict[str, Any]:
@@ -218,14 +177,13 @@ def _roots(watched: WatchedLoader) -> dict[str, Any]:
     return {name: getattr(watched.loader(), name, None) for name in names}
 
 
-def _locate(
-    roots: dict[str, Any], is_culprit: Callable[[Reached], bool], deepest: bool = False
-) -> tuple[str | None, places.Place | None]:
-    nodes = list(walk(roots, budget=20_000, share=256))
-    culprits = [node for node in nodes if node.path[0] in roots and is_culprit(node)]
-    if not culprits:
-        return None, None
-    node = max(culprits, key=lambda one: len(one.name)) if deepest else culprits[0]
-    defined = places.definition(node.value, "__init__", "__getitem__")
-    holders = [one.value for one in nodes if one.path == node.path[: len(one.path)]]
-    return node.name, defined or assignment(holders, node.path)
+@careful
+def _send_refusal(agent: State, watched: WatchedLoader, named: str, text: str) -> None:
+    """Report the object at the path `named`, with the user's line that defines or assigns it."""
+    roots, path, place = _roots(watched), None, None
+    nodes = walk(roots, budget=20_000, share=256)
+    if holders := [one for one in nodes if one.path[0] in roots and named.startswith(one.name)]:
+        node = max(holders, key=lambda one: len(one.name))
+        defined = places.definition(node.value, "__init__", "__getitem__")
+        path, place = node.name, defined or assignment([one.value for one in holders], node.path)
+    agent.send("unpicklable", loader=watched.number, text=text, path=path, place=place)

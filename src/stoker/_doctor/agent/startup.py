@@ -8,7 +8,7 @@ HOOK = f"{__name__}:hook"
 
 
 def hook() -> None:
-    """A process that never imports torch pays for nothing more than this."""
+    """Start the agent once torch is imported. Any other process pays for nothing more."""
     after_import("torch", _start)
 
 

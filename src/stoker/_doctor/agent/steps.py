@@ -1,4 +1,4 @@
-"""Notices steps that take a batch from each of several loaders."""
+"""Measures a batch, and notices steps that take a batch from each of several loaders."""
 
 import math
 import weakref
@@ -9,6 +9,12 @@ from stoker._inspect.objects import is_a
 from stoker._inspect.walk import walk
 
 _MOST_KINDS = 16
+
+
+def tensors_in(batch: Any) -> list[Any]:
+    """Return the first tensors of a batch, leaving out nested ones, which have no shape."""
+    values = (node.value for node in walk({"batch": batch}, budget=32, share=8))
+    return [one for one in values if is_a(one, "torch", "Tensor") and not one.is_nested]
 
 
 def batch_bytes(batch: Any) -> int:
@@ -23,18 +29,13 @@ def batch_bytes(batch: Any) -> int:
 
 def batch_length(batch: Any, batch_size: int | None) -> int:
     """The samples in a batch: its first tensor's rows, unless the loader says that it has fewer."""
-    nodes = walk({"batch": batch}, budget=16, share=4)
-    tensors = (node.value for node in nodes if is_a(node.value, "torch", "Tensor"))
-    rows = next((len(tensor) for tensor in tensors if tensor.ndim), batch_size or 1)
+    rows = next((len(one) for one in tensors_in(batch) if one.ndim), batch_size or 1)
     return min(rows, batch_size or rows)
 
 
 def picture_pixels(batch: Any) -> int:
     """The pixels of one picture, in the batch's largest tensor that could hold pictures."""
-    nodes = walk({"batch": batch}, budget=32, share=4)
-    shapes = [
-        n.value.shape for n in nodes if is_a(n.value, "torch", "Tensor") and not n.value.is_nested
-    ]
+    shapes = [tensor.shape for tensor in tensors_in(batch)]
     return max((math.prod(sorted(shape[-3:])[1:]) for shape in shapes if len(shape) > 2), default=0)
 
 

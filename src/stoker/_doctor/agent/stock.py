@@ -1,7 +1,7 @@
 """Measures the insides of torch's loader: its fetchers, its sampling and its queue."""
 
-import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from time import monotonic, thread_time
@@ -12,10 +12,16 @@ from stoker._doctor.agent.meter import Meter, meter_in_trainer
 from stoker._doctor.agent.state import State, careful, with_agent, wrap
 from stoker._doctor.trace import error_text
 
+# By fetcher: its meter, and whether it asks the dataset for one sample at a time.
+_meters: weakref.WeakKeyDictionary[Any, tuple[Meter, bool]] = weakref.WeakKeyDictionary()
+
 
 @careful
 def install() -> None:
-    """Not done at torch's import, which the module that this needs may itself have begun."""
+    """Wrap the insides of torch's loader.
+
+    It is not done at torch's import, which the module that this needs may itself have begun.
+    """
     from stoker._util import torch_private
 
     for fetcher in torch_private.stock_fetchers():
@@ -89,11 +95,11 @@ def _attach(agent: State, fetcher: Any) -> None:
     meter.begin_epoch()
     meter.is_stream = hasattr(fetcher, "dataset_iter")  # fastai's is no IterableDataset.
     whole = hasattr(fetcher, "dataset_iter") or getattr(fetcher.dataset, "__getitems__", None)
-    fetcher._stoker_meter = meter, fetcher.auto_collation and not whole
+    _meters[fetcher] = meter, fetcher.auto_collation and not whole
 
 
 def _metered_fetch(original: Callable[[Any, Any], Any], fetcher: Any, keys: Any) -> Any:
-    meter, by_sample = fetcher.__dict__.get("_stoker_meter", (None, False))
+    meter, by_sample = _meters.get(fetcher, (None, False))
     if meter is None or meter.agent is not state.current:
         return original(fetcher, keys)
     listed = fetcher.auto_collation and type(keys) is list
@@ -109,7 +115,7 @@ def _metered_fetch(original: Callable[[Any, Any], Any], fetcher: Any, keys: Any)
 
 
 def _fetch_in_detail(original: Any, fetcher: Any, keys: Any, meter: Meter) -> Any:
-    """Swap the stand-ins in for the length of one fetch, so that no other code meets them."""
+    """Measure one fetch through stand-ins, which are taken out before other code meets them."""
 
     def collate(samples: Any) -> Any:
         meter.loaded()
@@ -129,8 +135,8 @@ def _fetch_in_detail(original: Any, fetcher: Any, keys: Any, meter: Meter) -> An
         meter.end(meter.streamed - streamed if meter.is_stream else len(batch) or 1)
 
 
-def _timed(name: str, original: Any, /, *arguments: Any, **options: Any) -> Any:
-    """Add a call's time to the total `name`, if its batch is being measured in detail."""
+def _timed_loads(original: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Time the unpickling of a batch, if that batch is being measured in detail."""
     agent = state.current
     if not (agent and (watched := agent.in_detail)) or agent.calling.loader is not watched:
         return original(*arguments, **options)
@@ -138,10 +144,7 @@ def _timed(name: str, original: Any, /, *arguments: Any, **options: Any) -> Any:
     try:
         return original(*arguments, **options)
     finally:
-        watched.totals[name] += monotonic() - started
-
-
-_timed_loads = functools.partial(_timed, "unpickle")
+        watched.totals["unpickle"] += monotonic() - started
 
 
 def _timed_sampling(original: Any, iterator: Any) -> Any:
@@ -156,7 +159,7 @@ def _timed_sampling(original: Any, iterator: Any) -> Any:
 
 @with_agent
 def _pin(agent: State, original: Any, *arguments: Any, **options: Any) -> Any:
-    """With workers, pinning has a thread of its own, which serves the loader last asked."""
+    """Time pinning. With workers it has a thread of its own, and counts for the last loader."""
     calling = agent.calling
     watched = calling.loader or (agent.loop and agent.loop.last)
     if not watched or calling.pinning:  # It calls itself for each part of a batch.

@@ -17,6 +17,8 @@ from stoker._doctor.findings.finding import (
 )
 from stoker._doctor.run import Loader, Run, Stall
 
+_EVIDENCE = "path", "items", "repairable"  # Of a note on repeats.
+
 
 def fault_findings(run: Run) -> Iterator[Finding]:
     for loader in run.loaders.values():
@@ -135,7 +137,7 @@ def _repeats(loader: Loader) -> Iterator[Finding]:
     ):
         if note := loader.notes.get(kind):
             message, _, fix = note["text"].partition(". ")
-            evidence = {key: value for key, value in note.items() if key in ("path", "items")}
+            evidence = {key: value for key, value in note.items() if key in _EVIDENCE}
             epochs = max(share.loop["epochs"] for share in loader.ranks.values())
             place = note.get("place") or load_place(loader)
             evidence |= {"workers": loader.info["workers"], "epochs": int(epochs)}

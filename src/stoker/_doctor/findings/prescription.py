@@ -9,6 +9,7 @@ from typing import Any
 from stoker._doctor.agent.sample_steps import DECODING, READING
 from stoker._doctor.findings.costs import Costs, worst_costs
 from stoker._doctor.findings.finding import Finding
+from stoker._doctor.findings.start import could_split
 from stoker._doctor.run import Run
 
 Flags = dict[str, str]
@@ -49,7 +50,7 @@ def prescribe(run: Run, findings: list[Finding]) -> dict[str, Any] | None:
 
 
 def _flags_for(run: Run, finding: Finding, costs: Costs | None) -> Flags | None:
-    """None if only an edit can help. No flags at all means that stoker's engine is enough."""
+    """Return the flags that help: none if stoker's engine is enough, None if only an edit is."""
     code, evidence = finding.code, finding.evidence
     on_torch = any("engine" not in loader.notes for loader in run.loaders.values())
     engine: Flags | None = {} if on_torch else None
@@ -60,8 +61,10 @@ def _flags_for(run: Run, finding: Finding, costs: Costs | None) -> Flags | None:
         return {"--even-ranks": "stop"}
     if code == "cannot-reach-worker":
         return engine if _SENT_BY_VALUE.search(evidence["error"]) else {"--workers": "0"}
-    if code == "repeated-randomness":
-        return engine if evidence.get("path") in ("random", "numpy.random", "torch") else None
+    if code in ("repeated-randomness", "repeated-samples"):
+        return engine if evidence.get("repairable") else None
+    if code == "slow-start" and evidence["largest"] == "first_batch":
+        return {"--stateless": ""} if costs and could_split(costs) else None
     if code == "slow-start":
         is_users = evidence["largest"] == "sampler" and costs and costs.loader.info["sampler_place"]
         return None if is_users else engine
@@ -82,7 +85,7 @@ def _flags_for(run: Run, finding: Finding, costs: Costs | None) -> Flags | None:
 
 
 def _for_storage(finding: Finding, costs: Costs) -> Flags:
-    """More workers overlap the waits, and a cache saves those that are for a file."""
+    """Return flags for slow storage: workers to overlap the waits, and a cache for files."""
     flags: Flags = {}
     waits_itself = "sleep(" in linecache.getline(finding.file or "", finding.line or 0)
     if costs.mean("files", "files_samples") >= 0.5 and not waits_itself:

@@ -5,6 +5,7 @@ from stoker._doctor.findings.finding import WORTH_A_FINDING, Finding, duration, 
 from stoker._doctor.run import Run
 from stoker._util.sizes import format_bytes
 
+IF_STATELESS = "no sample depends on which worker loads it, or on what that one loaded before"
 _NOTICEABLE = 0.25
 _NOTICEABLE_ONCE = 0.9
 _WORTH_BEFORE_THE_END = 0.5  # The rest of an epoch that was cut short would have diluted it.
@@ -55,6 +56,14 @@ def start_finding(costs: Costs, seconds: float) -> Finding:
     )
 
 
+def could_split(costs: Costs) -> bool:
+    """Whether the first batch is slow for its size, and `stateless=True` would share it out."""
+    if any(map(costs.loader.info.get, ("stream", "is_stateless", "init_place", "collate_place"))):
+        return False
+    is_large = 2 * costs.load * costs.batch_size > costs.start_phases()["first_batch"]
+    return is_large and min(costs.workers, costs.batch_size) > 1
+
+
 def _matters(run: Run, costs: Costs, seconds: float) -> bool:
     phases = costs.start_phases()
     worth, least = WORTH_A_FINDING, 0.0 if run.has_step else _NOTICEABLE
@@ -87,8 +96,10 @@ def _fix(costs: Costs, largest: str) -> str:
     elif largest == "first_batch":
         fix = (
             "Do one-time work once, not in worker_init_fn, the sampler or the first sample. If a "
-            f"batch is just large, use smaller ones.{offer(loader, 'splits one among workers')}"
+            "batch is just large, use smaller ones."
         )
+        if could_split(costs):
+            fix += f" If {IF_STATELESS}, stoker.DataLoader(stateless=True) splits it among workers."
     else:
         fix = "Fewer workers start and stop sooner, and so do those of a smaller parent."
     if costs.workers and not loader.info["persistent"]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from stoker._doctor.findings.start import IF_STATELESS
 from stoker._doctor.report.source import location
 
 _ARGUMENTS = {"--workers": "num_workers"}
@@ -28,6 +29,8 @@ def advice(report: dict[str, Any]) -> list[tuple[str, str | None]]:
         lines.append((f"With no edit, this helps with {helps}:", prescription["command"]))
     elif prescription.get("flags"):
         lines.append((f"To help with {helps}, pass {_arguments(prescription['flags'])}.", None))
+    if not tuning and "--stateless" in prescription.get("flags", ()):
+        lines.append((f"Call the dataset stateless only if {IF_STATELESS}.", None))
     if left:
         lines.append((f"Only an edit can fix {left}.", None))
     if prescription:
@@ -38,7 +41,8 @@ def advice(report: dict[str, Any]) -> list[tuple[str, str | None]]:
 
 def _arguments(flags: dict[str, str]) -> str:
     return ", ".join(
-        f"{_ARGUMENTS.get(flag, flag[2:].replace('-', '_'))}={v if v.isdigit() else repr(v)}"
+        f"{_ARGUMENTS.get(flag, flag[2:].replace('-', '_'))}="
+        f"{v if v.isdigit() else repr(v or True)}"
         for flag, v in flags.items()
     )
 
