@@ -1,18 +1,13 @@
 """Finding the line of the user's own code that led to a call."""
 
-import os
 import sys
-import sysconfig
 
-_FOREIGN = sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__)), "<frozen"
+from stoker._inspect.user_code import is_users_file
 
 
 def calling_line() -> tuple[str, int]:
-    """The innermost line outside stoker and installed packages, or else the outermost of all."""
+    """The innermost line of the user's code, or else the outermost of all."""
     frame = sys._getframe(1)
-    while frame.f_back is not None:
-        file = frame.f_code.co_filename
-        if not (file.startswith(_FOREIGN) or f"-packages{os.sep}" in file):
-            break
+    while frame.f_back is not None and not is_users_file(frame.f_code.co_filename):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
