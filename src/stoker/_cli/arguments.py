@@ -37,8 +37,7 @@ def add_option_flags(parser: argparse.ArgumentParser, names: Iterable[str] = FIE
         elif values is SWITCH:
             flag = f"no-{flag}" if field.default else flag
             details = {"action": "store_const", "const": not field.default}
-        spellings = dict.fromkeys([f"--{flag.replace('_', '-')}", f"--{flag}"])
-        parser.add_argument(*spellings, dest=field.name, help=help, **details)
+        parser.add_argument(f"--{flag.replace('_', '-')}", dest=field.name, help=help, **details)
 
 
 threads = _type_of(THREADS)

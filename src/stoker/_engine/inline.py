@@ -7,10 +7,10 @@ from typing import Any
 
 from stoker._checkpoint.cursor import Cursor
 from stoker._engine.epoch import END, Epoch
-from stoker._engine.inline_seeding import InlineSeeding
 from stoker._engine.inline_stalls import InlineStalls
-from stoker._protocol.messages import Note, Skip, Task
+from stoker._protocol.messages import Begin, Note, Skip, Task
 from stoker._protocol.worker_status import WorkerStatus
+from stoker._rng.twisters import SetAside
 from stoker._sampling.sampler_iterator import IndexBatch, SamplerIterator
 from stoker._transport.device import Stager
 from stoker._transport.layout import weigh
@@ -19,6 +19,7 @@ from stoker._util.interrupts import INTERRUPTS
 from stoker._worker.failures import SampleError, add_note, summary
 from stoker._worker.map_source import MapSource
 from stoker._worker.sample_guards import SampleGuards
+from stoker._worker.seeding import Seeder
 from stoker._worker.source import BatchSource
 from stoker._worker.stream_source import StreamSource
 
@@ -42,14 +43,17 @@ class InlinePool:
         self._batches = 0
         self._index_batch: IndexBatch | None = None
         self._is_continued = False  # A resumed stream draws as it would in an unbroken run.
-        self._seeding: InlineSeeding | None = None
+        self._aside: SetAside | None = (
+            None  # Keeps the loop's generators, while samples are seeded.
+        )
         self._source: BatchSource
         if epoch.order is not None:
             # Its threads are idle between batches, so a fork finds none of them holding a lock.
-            self._source = source = MapSource(spec, status, self._guards, None)
+            seeder = Seeder(position.base_seed, None) if spec.workers else None
+            self._source = MapSource(spec, status, self._guards, seeder)
             self._pull = epoch.order.pull
             if spec.workers:
-                self._stand_in_for_workers(source, epoch.order)
+                self._stand_in_for_workers(epoch.order)
             return
         self._source = self._stream = StreamSource(spec, status, self._guards, None)
         self._stream.reader = epoch.reader(0)
@@ -62,10 +66,11 @@ class InlinePool:
         self._undelivered = self._stream.batches - position.delivered
         position.live_cursor = self.cursor
 
-    def _stand_in_for_workers(self, source: MapSource, order: SamplerIterator) -> None:
+    def _stand_in_for_workers(self, order: SamplerIterator) -> None:
         """Where "auto" has chosen none, make the draws that a loader with workers does."""
         position = self._epoch.position
-        self._seeding = InlineSeeding(source, position.base_seed)
+        self._aside = SetAside()
+        self._source.begin(Begin(0, 0, position.base_seed, 0, None))
         if position.opens_twice:
             order.open()
         if not order.waits_for_set_epoch():
@@ -183,7 +188,11 @@ class InlinePool:
         count = len(keys) if source.spec.batched and type(keys) is list else index_batch.rows
         task = Task(1, 0, index_batch.number, 0, keys, index_batch.position, count)
         try:
-            loaded = self._seeding.load(self._make, task) if self._seeding else self._make(task)
+            if self._aside is None:
+                loaded = self._make(task)
+            else:
+                with self._aside:
+                    loaded = self._make(task)
         finally:
             skips = source.finish(task)
         return *loaded, skips

@@ -166,7 +166,6 @@ class SetAside:
             _words_at(twister_address(generator), _TORCH_WORDS, generator),
         )
         self._memory = [words.cast("B") for words in places]
-        self.moved = False  # Whether any generator was used inside the context, the last time.
 
     def state(self) -> list[Any]:
         return [*map(memoryview.tobytes, self._memory), self._python.gauss_next]
@@ -175,9 +174,7 @@ class SetAside:
         self._saved = self.state()
 
     def __exit__(self, *exception: object) -> None:
-        self.moved = self.state() != self._saved
-        if self.moved:
-            self.restore(self._saved)
+        self.restore(self._saved)
 
     def restore(self, state: list[Any]) -> None:
         *saved, self._python.gauss_next = state

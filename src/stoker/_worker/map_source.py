@@ -69,12 +69,9 @@ class MapSource(BatchSource):
         # Seeded as torch does it, a worker that starts in mid-run would repeat earlier draws.
         self.reseeds |= not self.spec.draws_as_torch or begin.is_midway
         self.seeds_samples = self.reseeds and self.spec.threads == 1
-        self.use_seeder(self._seeder)
-
-    def use_seeder(self, seeder: Seeder | None) -> None:
-        self._seeder = seeder
-        self._load = seeder.load if seeder and self.seeds_samples else _unseeded
-        if self._marks is not None and not self.seeds_samples:
+        if self._seeder is not None and self.seeds_samples:
+            self._load = self._seeder.load
+        elif self._marks is not None:
             self._load = self._marks.load_unseeded
 
     def take_mark(self) -> tuple[int, int, Any] | None:
