@@ -87,6 +87,42 @@ def test_a_script_that_saves_whenever_it_can(verify):
     assert (verify.folder / "new.pt").exists()
 
 
+OVERWRITES = """
+import io, logging, pathlib, shutil, filelock, numpy as np, safetensors.torch
+torch.save(1, "ck.tmp"); os.replace("ck.tmp", "replaced")
+torch.save(1, open("opened", "wb"))
+np.save("array.npy", [5]); assert np.load("array.npy") == [5]
+pathlib.Path("config").write_text("new"); assert open("config").read() == "new"
+shutil.copy("config", "copied"); open("copied", "w").close()
+logging.basicConfig(filename="log"); logging.error("more")
+os.write(os.open("changed", os.O_RDWR), b"new")
+os.rename("rotated", "rotated.1"); assert os.path.exists("rotated.1")
+pathlib.Path("removed").unlink()
+safetensors.torch.save_file({"a": torch.ones(1)}, "native")
+shutil.rmtree("out"); os.makedirs("out/last")
+try:
+    io.FileIO("raw", "w")
+except PermissionError:
+    pass
+with filelock.FileLock("old.lock"), open(os.devnull, "w"):
+    open("fresh", "w").write("a"); open("fresh", "w").write("b"); os.rename("fresh", "kept")
+next(iter(DataLoader(range(8))))
+"""
+
+
+def test_files_from_before_the_run_stay_as_they_are(verify):
+    names = "replaced opened array.npy config copied log changed rotated removed native raw"
+    files = [verify.folder / name for name in [*names.split(), "out/last/model"]]
+    (verify.folder / "out/last").mkdir(parents=True)
+    for file in [*files, verify.folder / "old.lock"]:
+        file.write_text("a week of training")
+    status, said = verify.run(OVERWRITES)
+    assert (status, "identical" in said) == (0, True), said
+    assert [file.name for file in files if file.read_bytes() != b"a week of training"] == []
+    assert (verify.folder / "kept").read_text() == "b"
+    assert not (verify.folder / "ck.tmp").exists()
+
+
 @pytest.mark.slow
 def test_the_second_run_of_tune(verify, monkeypatch):
     monkeypatch.chdir(verify.folder)

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from stoker._doctor import trace
-from stoker._doctor.trials.hook import FOLDER_VARIABLE, HOOK, TASK_VARIABLE, mark_of
+from stoker._doctor.trials.hook import FOLDER_VARIABLE, HOOK, START_VARIABLE, TASK_VARIABLE, mark_of
 from stoker._launch.hooks import hooked_environment
 from stoker._launch.sealed import sealed
 from stoker._util.errors import StokerError
@@ -25,6 +25,7 @@ def results_of(
     """The result for each loader. Its `stop` says where the script was stopped."""
     with tempfile.TemporaryDirectory(prefix="stoker-trials-", ignore_cleanup_errors=True) as folder:
         variables = {**variables, FOLDER_VARIABLE: folder, TASK_VARIABLE: task}
+        variables[START_VARIABLE] = str(time.time_ns())
         with sealed(command, hooked_environment(HOOK, variables)) as child:
             begun = None
             while True:

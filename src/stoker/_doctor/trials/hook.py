@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from stoker._doctor import trace
 from stoker._doctor.trials import lightning
+from stoker._doctor.trials.old_files import OldFiles
 from stoker._inspect.callers import calling_line
 from stoker._launch.exit_report import say
 from stoker._launch.hooks import after_import
@@ -23,6 +24,7 @@ from stoker._util.patching import wrap
 
 HOOK = f"{__name__}:hook"
 FOLDER_VARIABLE, TASK_VARIABLE = "STOKER_TRIALS", "STOKER_TRIALS_TASK"
+START_VARIABLE = "STOKER_TRIALS_START"
 _HEAD_START = 15.0  # For rank 0, which may be on another host, or wait for the other ranks.
 
 _made: "weakref.WeakKeyDictionary[Any, tuple[str, int]]" = weakref.WeakKeyDictionary()
@@ -42,6 +44,7 @@ def hook() -> None:
     after_import("stoker._loader.data_loader", _watch_stokers_loader)
     after_import("stoker._loader.zip", _watch_zip)
     lightning.watch(os.environ[FOLDER_VARIABLE])
+    OldFiles(os.environ[FOLDER_VARIABLE], int(os.environ[START_VARIABLE])).protect()
 
 
 def _mark() -> None:
