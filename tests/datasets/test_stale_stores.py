@@ -267,6 +267,144 @@ def test_a_file_that_only_native_code_opens(tmp_path):
     assert_follows(make, correct, tmp_path, rf"{WRONG}\.png has")
 
 
+def from_safetensors(opener, path):
+    with opener(path, "np") as file:
+        return file.get_tensor("a")[0]
+
+
+@pytest.mark.parametrize("kind", ["opencv", "safetensors", "torchvision"])
+def test_a_native_reader_under_its_own_name_beside_a_larger_file(tmp_path, kind):
+    (large := tmp_path / "large").write_bytes(bytes(1 << 16))
+    reader, read = {
+        "opencv": (library("cv2").imread, lambda reader, path: reader(path)[0, 0, 0]),
+        "safetensors": (library("safetensors").safe_open, from_safetensors),
+        "torchvision": (library("torchvision.io").read_file, lambda r, path: r(path) - 48),
+    }[kind]
+    ending, write, _ = READERS[kind]
+    paths = [f"{tmp_path}/{index}.{ending}" for index in range(COUNT)]
+    for path, value in zip(paths, labels(7), strict=True):
+        write(path, value)
+    make = lambda: Rows(lambda _, n: large.read_bytes() and read(reader, paths[n]))  # noqa: E731
+    assert_follows(make, lambda: write(paths[WRONG], 8), tmp_path, rf"{WRONG}\.\w+ has")
+
+
+@pytest.mark.parametrize("size", [None, 8])
+def test_a_file_behind_a_warm_lru_cache(tmp_path, monkeypatch, size):
+    write_text(path := tmp_path / "labels", labels(7))
+    monkeypatch.setenv("LABELS", str(path))
+
+    def make(is_warm=True):
+        load = functools.lru_cache(size)(lambda name: json.loads(text(os.environ[name])))
+        assert not is_warm or load("LABELS")
+        return Rows(lambda self, index: load("LABELS")[index])
+
+    from_cache(make, tmp_path)
+    assert from_cache(lambda: make(False), tmp_path) == (labels(7), [])
+    assert_follows(make, lambda: write_text(path, labels(8)), tmp_path, "result of")
+
+
+def test_a_file_that_is_loaded_for_the_length(tmp_path, monkeypatch):
+    write_text(path := tmp_path / "labels", labels(7))
+    monkeypatch.setenv("LABELS", str(path))
+
+    class Measured(Rows):
+        def __len__(self):
+            return len(self.data())
+
+    def make():
+        load = functools.cache(lambda: json.loads(text(os.environ["LABELS"])))
+        return Measured(lambda self, index: self.data()[index], load)
+
+    assert_follows(make, lambda: write_text(path, labels(8)), tmp_path, "result of")
+
+
+def test_a_fast_tokenizers_vocabulary(tmp_path):
+    tokenizers, values = pytest.importorskip("tokenizers"), {"0": 0, "1": 1, "2": 2, "rare": 7}
+
+    def read(self, index):
+        self.data.enable_truncation(4)  # As a call from transformers does.
+        return self.data.encode("rare" if index == WRONG else str(index % 3)).ids[0]
+
+    make = lambda: Rows(read, tokenizers.Tokenizer(tokenizers.models.WordLevel(values, "0")))  # noqa: E731
+    assert_follows(make, lambda: values.update(rare=8), tmp_path, "model has")
+
+
+def test_a_native_objects_pickled_state(tmp_path):
+    models, values = pytest.importorskip("tokenizers").models, {"0": 0, "1": 1, "2": 2, "7": 7}
+    read = lambda self, index: self.data.token_to_id(str(labels(7)[index]))  # noqa: E731
+    make = lambda: Rows(read, models.WordLevel(values, "0"))  # noqa: E731
+    assert_follows(make, lambda: values.update({"7": 8}), tmp_path, "data has")
+
+
+IMPORTS = {
+    "dotted": "import own.config\ndef read(self, n): return own.config.LABELS[n]",
+    "function": "import own.config\ndef read(self, n): return own.config.label(n)",
+    "inner": "def read(self, n):\n from own.config import LABELS\n return LABELS[n]",
+    "relative": "def read(self, n):\n from . import config\n return config.LABELS[n]",
+    "rare": "def read(self, n):\n if n != 5: return n % 3\n"
+    " from . import config\n return config.LABELS[n]",
+}
+
+
+@pytest.mark.parametrize("way", IMPORTS)
+def test_a_label_in_another_module(tmp_path, monkeypatch, way):
+    def write(value):
+        source = f"LABELS = {labels(value)}\ndef label(n): return {value} if n == 5 else n % 3"
+        (tmp_path / "own/config.py").write_text(source + "\n" * value)
+
+    def forget():
+        for name in ("own", "own.config", "own.rows"):
+            sys.modules.pop(name, None)
+
+    def make():
+        forget()
+        return Rows(library("own.rows").read)
+
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/rows.py").write_text(IMPORTS[way])
+    write(7)
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        assert_follows(make, lambda: write(8), tmp_path, r"own.config")
+    finally:
+        forget()
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_labels_that_are_replaced_during_a_run(tmp_path, is_full):
+    dataset = stoker.cached(rows := Rows(at, labels(7)), tmp_path / "cache")
+    assert not is_full or whole(dataset) == labels(7)
+    rows.data = labels(8)
+    with pytest.warns(stoker.StokerWarning, match="'data' changed"):
+        assert whole(dataset) == labels(8)
+    assert whole(pickle.loads(pickle.dumps(dataset))) == labels(8)
+    assert from_cache(lambda: Rows(at, labels(7)), tmp_path)[0] == labels(7)
+    rows.data = labels(7)
+    assert dataset._stoker_batch(range(COUNT)).tolist() == labels(7)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("data", argparse.Namespace(fix=8)), ("read", lambda self, n: labels(8)[n])],
+)
+def test_options_or_a_function_that_are_replaced_during_a_run(name, value):
+    rows = Rows(lambda self, n: labels(self.data.fix)[n], argparse.Namespace(fix=7))
+    assert whole(dataset := stoker.cached(rows)) == labels(7)
+    setattr(rows, name, value)
+    with pytest.warns(stoker.StokerWarning, match=f"'{name}' changed"):
+        assert whole(dataset) == labels(8)
+
+
+def test_a_word_that_names_a_folder_by_chance_costs_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    words = ["runs", "log", *(f"word{number}" for number in range(500))]
+    make = lambda: Rows(lambda self, index: pd.isna(self.data[index]), words)  # noqa: E731
+    from_cache(make, tmp_path)
+    write_text("runs/new.log", 1)
+    assert from_cache(make, tmp_path) == ([0] * COUNT, [])
+
+
 def write_database(path, values):
     with sqlite3.connect(path) as database:
         database.execute("CREATE TABLE IF NOT EXISTS t (n PRIMARY KEY, label)")

@@ -122,8 +122,8 @@ class Cached(Dataset[Any]):
     def _usable_home(self) -> Home | None:
         if self._home is not None and (name := self._settings.culprit()):
             self._warn(
-                f"gives other samples since its attribute {name!r} changed, so its cache is stale "
-                "and is not used.",
+                f"may give other samples since its attribute {name!r} changed, so its cache is "
+                "stale and is not used.",
                 "Call cached() again, or move what varies into cached(..., transform=).",
             )
             return None

@@ -4,8 +4,10 @@ import os
 import threading
 from typing import Any
 
-from stoker._datasets.fingerprint.attribute_watch import AttributeWatch
+from stoker._datasets.fingerprint.attribute_watch import AttributeWatch, names_read
+from stoker._datasets.fingerprint.code_digest import code_digest
 from stoker._datasets.fingerprint.draw_watch import DrawWatch, drawing
+from stoker._datasets.fingerprint.plain_data import PlainData
 from stoker._datasets.fingerprint.probe import ProbeResult, still_gives, varying
 from stoker._datasets.fingerprint.sample_digest import sample_digest
 from stoker._rng import reseeds
@@ -14,11 +16,18 @@ _MOST_SECOND_READS = 64
 
 
 class SettingsWatch:
-    """A watch that compares the probed samples again after each change of an attribute."""
+    """A watch for an attribute that gets other data than the stored samples were made from.
+
+    One that the code reads may bear on any sample. For any other, the probed samples decide.
+    """
 
     def __init__(self, dataset: Any, probed: ProbeResult, culprit: str = "") -> None:
-        self._dataset, self._probed, self._culprit = dataset, probed, culprit
+        self._dataset, self._probed, self._culprit = dataset, probed, ""
+        self._inherited = culprit  # A copy does not know the first values, so this one stays.
         self._attributes = AttributeWatch(dataset)
+        self._first = [vars(owner).copy() for owner in self._attributes.owners]
+        self._digests: dict[tuple[int, str], Any] = {}  # Of first values that were replaced.
+        self._replaced: set[tuple[int, str]] = set()
 
     def culprit(self) -> str:
         """The attribute since whose change the samples are others, if there is one."""
@@ -26,8 +35,27 @@ class SettingsWatch:
             if names := self._attributes.changed() - self._probed.restless:
                 same = still_gives(self._dataset, self._probed.digests)
                 self._culprit = "" if same else self._culprit or min(names)
+                self._compare(names)
             self._attributes.accept()
-        return self._culprit
+        if self._replaced and (others := {n for _, n in self._replaced} - self._probed.restless):
+            return min(others)
+        return self._culprit or self._inherited
+
+    def _compare(self, names: frozenset[str]) -> None:
+        read = names_read(self._dataset)
+        for number, owner in enumerate(self._attributes.owners):
+            for name in names:
+                key, first = (number, name), self._first[number]
+                if key not in self._digests:
+                    if first.get(name) is vars(owner).get(name):
+                        continue
+                    value = first.pop(name, getattr(type(owner), name, None))
+                    self._digests[key] = _digests_of(value)
+                value = vars(owner).get(name, getattr(type(owner), name, None))
+                # Data may be dropped to free its memory, once the cache is full.
+                counts = name in read and value is not None
+                is_other = counts and _digests_of(value) != self._digests[key]
+                (self._replaced.add if is_other else self._replaced.discard)(key)
 
     def ignore_changes_by_reading(self) -> None:
         """Call after a read: what that changed is a counter or a memo, and not a setting."""
@@ -36,6 +64,10 @@ class SettingsWatch:
 
     def __reduce__(self) -> Any:
         return SettingsWatch, (self._dataset, self._probed, self.culprit())
+
+
+def _digests_of(value: Any) -> Any:
+    return PlainData([value]).digests, code_digest(value)  # In a list, every option counts.
 
 
 class SourceReader:

@@ -20,10 +20,13 @@ from typing import Any
 import xxhash
 from torch.utils.data import DataLoader
 
+from stoker._datasets.fingerprint import libraries
 from stoker._datasets.fingerprint.data_leaves import Leaves
-from stoker._datasets.fingerprint.definitions import is_own
+from stoker._datasets.fingerprint.definitions import is_own, reachable
+from stoker._datasets.fingerprint.syntax import describe_source
 from stoker._inspect.objects import (
     OPAQUE_PACKAGES,
+    attributes,
     closure,
     fields,
     names_in,
@@ -32,6 +35,8 @@ from stoker._inspect.objects import (
 )
 from stoker._inspect.user_code import is_users_module
 
+MEMO = "a result of "  # How the name of an entry of an `lru_cache` begins.
+_MEMOISED = type(functools.cache(len))
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
 # Each kind of wrapper around a function, and its attributes that hold something.
@@ -42,9 +47,10 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     property: ("fget",),
     functools.cached_property: ("func",),
     functools.partial: ("func", "args", "keywords"),
-    type(functools.cache(len)): ("__wrapped__",),
+    _MEMOISED: ("__wrapped__",),
 }
 _CODE = (type, types.FunctionType, *_WRAPPERS)
+_SWIG = "this"  # The field that holds such a wrapper's native object.
 _SHORT = 64  # A longer container gets one digest for all that it holds.
 _LONGEST_NAME = 200
 # The objects of these packages differ from run to run, and hold no samples.
@@ -72,6 +78,10 @@ class PlainData:
         self.lone_texts: dict[str, str] = {}  # Each string or path that has a name of its own.
         self.literals: set[str] = set()  # The strings in the code.
         self._names: set[str] = set()  # The names in the code.
+        self.imports: set[str] = set()  # What the code imports inside its functions.
+        self.uses_libraries = False  # Whether it names code that may open files unseen.
+        self._modules: dict[str, types.ModuleType] = {}
+        self._in_code_digest = set(map(id, reachable(dataset)))
         self._leaves = Leaves()
         self.held_files = self._leaves.files
         self._opened: dict[int, Any] = {}  # It holds the objects, so that no id is used again.
@@ -79,15 +89,26 @@ class PlainData:
         self._repeats: collections.Counter[str] = collections.Counter()
         self._options: list[tuple[str, str, Any]] = []
         self._queue = collections.deque([("dataset", dataset)])
+        followed: set[str] = set()
         while self._queue:
-            self._visit(*self._queue.popleft())
+            while self._queue:
+                self._visit(*self._queue.popleft())
+            words = self._names | self.literals
+            for name, module in sorted(self._modules.items()):  # project.config.LABELS
+                for key in sorted(words.intersection(members := vars(module))):
+                    if not key.startswith("__") and (whole := f"{name}.{key}") not in followed:
+                        followed.add(whole)
+                        self._queue.append((whole, members[key]))
+        self.not_imported = self.imports - sys.modules.keys()
         # A script's options hold much that has no bearing on samples, such as a learning rate.
-        words = self._names | self.literals
         for name, key, value in self._options:
             if words & {key, "getattr", "vars", "__dict__", "asdict"}:
                 self.digests[name] = self._digest(value)
 
     def _visit(self, name: str, value: Any) -> None:
+        if issubclass(type(value), types.ModuleType):
+            return self._note_module(value)
+        self._note_code(value)
         if name in self.digests:  # Two modules may use one name.
             self._repeats[name] += 1
             name += f" ({self._repeats[name] + 1})"
@@ -107,6 +128,16 @@ class PlainData:
         else:
             self._opened[id(value)] = value
             self._queue += parts
+
+    def _note_module(self, module: types.ModuleType) -> None:
+        name = attributes(module).get("__name__", "")
+        self.uses_libraries |= libraries.is_foreign_module(name)
+        if is_users_module(name):
+            self._modules[name] = module
+
+    def _note_code(self, value: Any) -> None:
+        is_code = issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType)
+        self.uses_libraries |= libraries.is_foreign(value if is_code else type(value))
 
     def _parts(self, name: str, value: Any) -> list[tuple[str, Any]] | None:
         """Return the parts that get digests of their own, or None if the whole value gets one."""
@@ -129,7 +160,7 @@ class PlainData:
             return [(f"{name}[{key!r}]", value[key]) for key in keys]
         if issubclass(kind, (*_SEQUENCES, dict)) or not (found := _fields_of(value)):
             return None
-        if Leaves.takes(value):
+        if Leaves.takes(value) or _SWIG in found:
             return None
         self.digests[name] = self._digest(kind)
         is_options = issubclass(kind, argparse.Namespace | types.SimpleNamespace) or (
@@ -146,7 +177,9 @@ class PlainData:
     def _used_by(self, name: str, value: Any) -> _Named:
         kind = type(value)
         if kind is types.FunctionType:
-            self.digests[name] = self._digest(value.__name__)
+            is_apart = is_own(value) and id(value) not in self._in_code_digest
+            source = describe_source(value.__code__).encode() if is_apart else b""
+            self.digests[name] = self._digest((value.__name__, source))
             if (wrapped := getattr(value, "__wrapped__", None)) is not None:
                 yield name, wrapped
             if is_own(value):
@@ -154,6 +187,9 @@ class PlainData:
         elif not issubclass(kind, type):
             keys = next(keys for base, keys in _WRAPPERS.items() if issubclass(kind, base))
             yield from ((f"{name}.{key}", getattr(value, key)) for key in keys)
+            if kind is _MEMOISED and is_own(value):  # It may hold a file that was read earlier.
+                for digest in map(self._digest, libraries.remembered(value)):
+                    self.digests[f"{MEMO}{_name_of(value)} ({digest})"] = digest
         elif is_own(value):
             yield from ((base.__name__, base) for base in value.__bases__)
             for key, item in list(vars(value).items()):
@@ -164,15 +200,14 @@ class PlainData:
         codes, names = list(nested_code(function.__code__)), names_in(function.__code__)
         self._names.update(names)
         self.literals.update(c for code in codes for c in code.co_consts if type(c) is str)
-        steps = (step for code in codes for step in dis.get_instructions(code))
+        steps = [step for code in codes for step in dis.get_instructions(code)]
         for name in dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL"):
-            value = function.__globals__.get(name)
-            if type(value) is types.ModuleType:  # config.LABELS
-                if is_users_module(value.__name__):
-                    members = vars(value)
-                    yield from ((f"{name}.{n}", members[n]) for n in names if n in members)
-            elif name in function.__globals__ and not name.startswith("__"):
-                yield name, value
+            if name in function.__globals__ and not name.startswith("__"):
+                yield name, function.__globals__[name]
+        for name in libraries.imports(steps, function.__globals__.get("__package__")):
+            self.imports.add(name)
+            if name in sys.modules:
+                yield name, sys.modules[name]
         if function.__defaults__ or function.__kwdefaults__:
             yield f"{function.__name__}.defaults", (function.__defaults__, function.__kwdefaults__)
         yield from closure(function)
@@ -195,6 +230,7 @@ class PlainData:
 
     def _pieces(self, kind: Any, values: list[Any], seen: dict[int, Any]) -> Iterator[Any]:
         """Bytes for the digest, and lists of the values that these hold."""
+        self._note_code(values[0])
         if kind in _ATOMS:
             if kind is str:
                 self.texts.append(values)
@@ -229,6 +265,9 @@ class PlainData:
             is_native = not kind.__dictoffset__ and package_of(kind) not in _MACHINERY
             if package_of(kind) == "pyarrow" or (is_native and base is None and not found[0]):
                 self._leaves.note_opaque(kind)
+            is_shut = base is None and (not found[0] or _SWIG in found[0])
+            if is_shut and package_of(kind) not in _MACHINERY - {"builtins"}:
+                yield from map(libraries.native_state, values if libraries.is_foreign(kind) else ())
 
 
 def _fields_of(value: Any) -> dict[str, Any]:
@@ -237,7 +276,7 @@ def _fields_of(value: Any) -> dict[str, Any]:
         return {}
     if package == "stoker":
         return {key: item for key, item in fields(value).items() if key in _OWN_FIELDS}
-    return fields(value)
+    return libraries.tokenizer_fields(value) if package == "tokenizers" else fields(value)
 
 
 def _name_of(code: Any) -> str:

@@ -12,10 +12,11 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from stoker._datasets.fingerprint.libraries import users_file_of
 from stoker._datasets.fingerprint.opened_files import (
     ABSENT,
     NO_SOURCE,
@@ -23,11 +24,12 @@ from stoker._datasets.fingerprint.opened_files import (
     Stamp,
     stamp_of,
 )
-from stoker._datasets.fingerprint.plain_data import PlainData
+from stoker._datasets.fingerprint.plain_data import MEMO, PlainData
 from stoker._rng.generators import globals_preserved
 
 _FORMAT = {"format": "stoker-sources", "version": 1}
 UNSEEN = b"[]\n"  # The line which says that samples read files whose names are not known.
+_PACKS_FILES = {"manifest.json", "sources.jsonl"}
 _FEW = 64
 _AT_ONCE = 1 << 14
 _SLOW_SECONDS = 1e-4  # for a `stat`; above it, threads overlap the waits
@@ -51,6 +53,7 @@ class Survey:
     def __init__(self, dataset: Any) -> None:
         self._since, self._data = time.time_ns(), PlainData(dataset)
         self.digests: dict[str, str | None] = dict(self._data.digests)
+        self._memos: dict[str, str] = {}  # What an `lru_cache` holds after trial reads.
         self._source = dataset  # What trial reads go to.
         self.lines: list[bytes] = []
         self._written: set[str] = set()
@@ -73,10 +76,19 @@ class Survey:
 
     def settle(self, source: Any) -> None:
         """Call after reading. What that changed is a counter, a memo or a handle, and no data."""
-        self._source = source
-        for name, digest in PlainData(source).digests.items():
-            if name not in self._data.tables and digest != self._data.digests.get(name):
+        self._source, after = source, PlainData(source)
+        has_imported = self._data.not_imported - after.not_imported
+        self._data.uses_libraries |= after.uses_libraries
+        self._data.literals |= after.literals
+        for name, digest in after.digests.items():
+            if name.startswith(MEMO):
+                self._memos[name] = digest
+            elif has_imported and name not in self.digests and not name.startswith("dataset"):
+                self.digests[name] = digest
+            elif name not in self._data.tables and digest != self._data.digests.get(name):
                 self.digests[name] = None
+        for path in filter(None, map(users_file_of, after.not_imported)):  # Other samples may.
+            self._files[path] = stamp_of(path) or ABSENT
         for name, text in self._data.lone_texts.items():
             if (
                 self._written and os.path.abspath(text) in self._written
@@ -101,7 +113,7 @@ class Survey:
                 head = json.loads(next(lines))
                 if head | _FORMAT != head or head["owner"] != owner:
                     raise ValueError("it is another store's")
-                if name := _other_data(head["data"], self.digests):
+                if name := _other_data(head["data"], self._memos | self.digests):
                     return SourceChanges(f"{name} has changed")
                 return self._file_changes(head, lines)
         except (OSError, ValueError, TypeError, LookupError, StopIteration):
@@ -110,7 +122,7 @@ class Survey:
     def _file_changes(self, head: dict[str, Any], lines: Iterator[bytes]) -> SourceChanges:
         changed: dict[str, list[int]] = {}
         seen: set[int] = set()  # Hashes of the paths that samples read, which take less room.
-        has_unseen, folder = False, os.getcwd()
+        has_unseen, folder = self._data.uses_libraries, os.getcwd()
         while rows := json.loads(b"[%s]" % b",".join(itertools.islice(lines, _AT_ONCE))):
             has_unseen |= [] in rows
             stamps = _stamps(list({row[1] for row in rows if row}))
@@ -119,9 +131,13 @@ class Survey:
                 if self._differs(path, stamp, stamps[path]):
                     changed.setdefault(path, []).append(index)
         shared = (p for p, stamp in head["files"].items() if self._differs(p, stamp, stamp_of(p)))
-        for path in itertools.chain(shared, self._newer(head["since"]) if has_unseen else ()):
-            if hash(whole := os.path.abspath(path)) not in seen and whole not in self._written:
-                return SourceChanges(f"{path} has changed")
+
+        def is_unseen(path: str) -> bool:
+            return hash(whole := os.path.abspath(path)) not in seen and whole not in self._written
+
+        newer = self._newer(head["since"], is_unseen) if has_unseen else ()
+        for path in itertools.chain(filter(is_unseen, shared), newer):
+            return SourceChanges(f"{path} has changed")
         if not changed:
             return SourceChanges()
         more = f" and {len(changed) - 1:,} more files have" if len(changed) > 1 else " has"
@@ -150,20 +166,28 @@ class Survey:
                 return False
         return len(kinds) <= _FEW
 
-    def _newer(self, since: int) -> Iterator[str]:
+    def _newer(self, since: int, is_unseen: Callable[[str], bool]) -> Iterator[str]:
         """The changed files that the dataset names, or whose folder and ending it names."""
         texts = {*itertools.chain(self._data.literals, *self._data.texts)}
         endings = {"." + text.rpartition(".")[2][:16].lower() for text in texts} | {""}
-        named = _stamps([text for text in texts if text.strip("./\\") and len(text) < 4096])
+        named = _stamps([t for t in texts if t.strip("./\\") and len(t) < 4096 and is_unseen(t)])
+        paths = set(self._data.literals)
+        for run in map(
+            set, self._data.texts
+        ):  # A word of a vocabulary may name a folder by chance.
+            is_of_paths = _FEW * sum(named.get(text) != ABSENT for text in run) >= len(run)
+            paths.update(run if is_of_paths else (text for text in run if "." in text))
+        named = {path: stamp for path, stamp in named.items() if path in paths}
         folders = {os.path.abspath(p) for p, stamp in named.items() if stamp and stamp[0] == -2}
         inside = [
             os.path.join(folder, name)
             for root in folders
             for folder, _, names in os.walk(root)
+            if not _PACKS_FILES.issubset(names)
             for name in names
             if os.path.splitext(name)[1].lower() in endings
         ]
-        for path, stamp in (named | _stamps(inside)).items():
+        for path, stamp in (named | _stamps(list(filter(is_unseen, inside)))).items():
             if stamp and stamp[0] >= 0 and stamp[2] > since and not NO_SOURCE.search(path):
                 yield path
 
@@ -184,6 +208,8 @@ def _other_data(then: dict[str, str | None], now: dict[str, str | None]) -> str:
     parts = tuple(name + mark for name in restless for mark in ".[")
     items = tuple(f"{name}[{digit}" for name in restless for digit in range(10))
     for name in {**then, **now}:
+        if name.startswith(MEMO) and name not in then:  # It was made while files were watched.
+            continue
         differs = name not in restless and then.get(name) != now.get(name)
         if differs and not name.startswith(items if name in then and name in now else parts):
             return name

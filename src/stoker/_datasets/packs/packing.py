@@ -41,6 +41,8 @@ def pack(
         )
     place, is_url = locate(path)
     store = ObjectStore(place) if is_url else None
+    if not is_stream(dataset):
+        len(dataset)  # What this loads and keeps belongs in the survey.
     reading = Reading(dataset, Survey(dataset), num_workers, threads)
     if _is_done(place, store):
         return existing(reading, place)
