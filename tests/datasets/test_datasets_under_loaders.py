@@ -59,15 +59,21 @@ def test_batches_equal_those_of_the_stock_loader(kind, setting, tmp_path):
 @pytest.mark.parametrize("kind", ["cached", "Packed", "Windows"])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_split_is_gathered_by_batch(kind, workers, tmp_path, monkeypatch):
-    dataset, singles = make(kind, tmp_path), Logged(tmp_path / "singles")
-    getitem = type(dataset).__getitem__
+    dataset, gathered = make(kind, tmp_path), Logged(tmp_path / "gathered")
+    gather = type(dataset)._stoker_batch
+
+    def counted(self, keys):
+        if (batch := gather(self, keys)) is not NotImplemented:
+            gathered[0]
+        return batch
+
     part, _ = random_split(dataset, [0.8, 0.2])
-    monkeypatch.setattr(type(dataset), "__getitem__", lambda *a: singles[0] and getitem(*a))
+    monkeypatch.setattr(type(dataset), "_stoker_batch", counted)
     with stoker.DataLoader(part, 8, num_workers=workers, persistent_workers=workers > 0) as loader:
         first = list(loader)
-        singles.reads()
+        gathered.reads()
         assert_same(list(loader), first)
-    assert singles.reads() == []
+    assert len(gathered.reads()) == len(first)
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
