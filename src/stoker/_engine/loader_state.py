@@ -99,6 +99,13 @@ def _close_all(resources: dict[str, Any], pid: int) -> None:
         resources.popitem()[1].close()
 
 
+def _setup_in_old_pickle(owner: Any) -> Setup:
+    """An earlier release kept a loader's options in an attribute."""
+    if (options := vars(owner).pop("_stoker_chosen", None)) is None:
+        return Setup()
+    return Setup(options, owner._stoker_is_adopted, type(owner).__module__ == "stoker")
+
+
 def loader_state_of(owner: object) -> LoaderState:
     """Made on first use, and not through `__setattr__`, whose calls Lightning replays."""
     found = vars(owner).get("_loader_state")
@@ -106,7 +113,7 @@ def loader_state_of(owner: object) -> LoaderState:
         return found
     loader_state = vars(owner)["_loader_state"] = LoaderState(id(owner))
     if not isinstance(found, LoaderState):
-        loader_state.setup = Setup(**(found or {}))
+        loader_state.setup = Setup(**found) if found else _setup_in_old_pickle(owner)
         return loader_state
     loader_state.setup = dataclasses.replace(found.setup)
     if found.owner[0] == id(owner):  # A state may have been loaded before the ranks were forked.

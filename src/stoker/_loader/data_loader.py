@@ -136,12 +136,6 @@ class DataLoader(StockLoader[_Sample_co]):
             stock_engine.serve()
         index_sampler_of(self)  # Refuses a sampler that a Mix cannot follow.
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if chosen := vars(self).pop("_stoker_chosen", None):  # As an earlier release pickled them.
-            shown = {name: state.get(name, chosen[name]) for name in chosen}
-            choose_options(self, Options(**(shown if type(self) is DataLoader else chosen)))
-
     def _stoker_state(self, end_epoch: bool, with_peers: bool = False) -> dict[str, Any]:
         # A subclass that only wraps another loader may never have run torch's `__init__`.
         if "dataset" not in vars(self) or uses_stock_engine(self):

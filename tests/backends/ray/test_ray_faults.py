@@ -193,7 +193,7 @@ def test_a_lost_node_costs_no_sample(cluster, load, reports):
     torch.manual_seed(0)
     expected = list(load(Calls(sample, 400), shuffle=True, backend="local"))
     torch.manual_seed(0)
-    loader = load(Calls(place, 400), shuffle=True, num_workers=CPUS)
+    loader = load(Calls(place, 400), shuffle=True, num_workers=CPUS, stateless=True)
     batches = []
     for batch in loader:
         batches.append(batch)
