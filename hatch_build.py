@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-FOLDER = Path(__file__).parent / "src" / "stoker" / "_speedups"
+FOLDER = Path(__file__).parent / "src" / "stoker" / "_native"
 NAME = "libcore.dll" if os.name == "nt" else "libcore.so"
 # A fused multiply-add would round the weights of a resize differently from Pillow.
 FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-fPIC", "-shared"]
@@ -84,7 +84,7 @@ def get_build_hook() -> type:
                     tag for tag in platform_tags() if not tag.startswith(("manylinux", "musllinux"))
                 )
                 build_data.update(pure_python=False, tag=f"py3-none-{platform}")
-                build_data["force_include"][str(target)] = f"stoker/_speedups/{NAME}"
+                build_data["force_include"][str(target)] = f"stoker/_native/{NAME}"
 
         def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
             self._folder.cleanup()

@@ -8,8 +8,8 @@ prepare() {
     shift
     [ -x .venv/bin/python ] || "${PYTHON:-python3}" -m venv .venv
     PATH="$PWD/.venv/bin:$PATH"
-    recipe=$(cat pyproject.toml hatch_build.py src/stoker/_speedups/core/* | cksum)
-    built=$(find src/stoker/_speedups -name 'libcore.*')
+    recipe=$(cat pyproject.toml hatch_build.py src/stoker/_native/core/* | cksum)
+    built=$(find src/stoker/_native -name 'libcore.*')
     [ -n "$built" ] && [ "$(cat ".venv/installed-$extra" 2>/dev/null)" = "$recipe" ] && return
     echo "Installing stoker[$extra] into .venv; the first time, this takes a few minutes." >&2
     # pip follows the user's own settings for where torch comes from; uv is faster at the rest.

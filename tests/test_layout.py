@@ -8,7 +8,7 @@ from pathlib import Path
 
 import stoker
 from stoker import _cli, _compat, _integrations
-from stoker._speedups import hooks
+from stoker._speedups.runtime import registry
 
 SOURCE = Path(stoker.__file__).parent
 TREES = {path: ast.parse(path.read_text("utf-8")) for path in SOURCE.rglob("*.py")}
@@ -30,7 +30,7 @@ def test_modules_that_are_named_in_strings_exist():
         *(f"stoker.{home}" for home in (*stoker._HOMES.values(), *_compat._STORED_PATHS.values())),
         *(f"stoker.{module}" for module, _, _ in _cli._COMMANDS.values()),
         *(f"stoker._integrations.{name}" for name in _integrations._ADAPTERS.values()),
-        *(f"stoker._speedups.{name}" for name in " ".join(hooks._ADAPTERS.values()).split()),
+        *(f"stoker._speedups.libraries.{name}" for name in registry.LIBRARIES.values()),
     }
     for path in TREES:
         names.update(re.findall(r'"(stoker\._[\w.]+)"', path.read_text("utf-8")))

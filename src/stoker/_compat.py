@@ -20,6 +20,8 @@ _STORED_PATHS = {
     "stoker._datasets.object_store": "_datasets.packs.object_store",
     "stoker._datasets.probe": "_datasets.fingerprint.probe",
     "stoker._datasets.shard_sampler": "_datasets.packs.shard_sampler",
+    "stoker._speedups.cache": "_file_cache",
+    "stoker._speedups.cache.client": "_file_cache.client",
 }
 _RENAMED = {"Findings": "ProbeResult", "Layout": "SampleLayout", "Settings": "SettingsWatch"}
 
@@ -28,7 +30,8 @@ class _StoredPathImporter(MetaPathFinder, Loader):
     """An importer for the stored paths that have no file. It is asked after all others."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in _STORED_PATHS else None
+        is_package = any(stored.startswith(f"{name}.") for stored in _STORED_PATHS)
+        return ModuleSpec(name, self, is_package=is_package) if name in _STORED_PATHS else None
 
     def exec_module(self, module: ModuleType) -> None:
         present = vars(importlib.import_module(f"stoker.{_STORED_PATHS[module.__name__]}"))

@@ -15,6 +15,7 @@ from torchvision.datasets import ImageFolder
 
 import stoker
 from stoker._doctor.trials import verify
+from stoker._speedups.runtime import scope
 
 
 @pytest.fixture(autouse=True)
@@ -107,7 +108,7 @@ def test_a_dataset_that_differs_from_itself():
 
 def test_a_difference_that_only_stoker_makes():
     def sample(index):
-        return torch.tensor([index, index == 6 and stoker._speedups.scope.current.sample is None])
+        return torch.tensor([index, index == 6 and not scope.current.sample.is_fast])
 
     result = stoker.verify(DataLoader(Calls(sample), 4))
     assert (result.outcome, result.difference) == ("different", "batch 1, sample 2, field batch")

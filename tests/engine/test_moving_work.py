@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset, get_worker_info
 import stoker
 from stoker._engine.auto_workers import AutoWorkers
 from stoker._engine.stats import Rates, WorkerTime
-from stoker._speedups import native
+from stoker._native import native
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 needs_core = pytest.mark.skipif(native.core() is None, reason="needs the native core")

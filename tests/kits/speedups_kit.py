@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from stoker._speedups.session import Speedups
+from stoker._speedups.runtime.session import Speedups
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

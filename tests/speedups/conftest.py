@@ -1,6 +1,7 @@
 import pytest
 
-from stoker._speedups import native, paths, session
+from stoker._native import native
+from stoker._speedups.runtime import paths, session
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 from speedups_kit import any_file, damaged, side
 
-from stoker._speedups import native
+from stoker._native import native
 
 UNTOUCHED = 0xA5
 SAMPLING_FACTORS = [across << 4 | down for across in range(1, 5) for down in range(1, 5)]

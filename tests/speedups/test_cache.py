@@ -17,7 +17,7 @@ from speedups_kit import picture, write_folder
 from stream_kit import on_ranks
 
 import stoker
-from stoker._speedups.cache.hash_table import HashTable
+from stoker._file_cache.hash_table import HashTable
 from stoker._system.files import UnnamedFile
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="there is no cache on Windows")

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from speedups_kit import damaged, encoded, picture
 
-from stoker._speedups import native
+from stoker._native import native
 
 SEEDS = range(int(os.environ.get("STOKER_TEST_SEEDS", 700)))
 

@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 import tarfile
-import threading
 import time
 
 import numpy as np
@@ -19,7 +18,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import ConcatDataset, IterableDataset, StackDataset, Subset, default_collate
 
 import stoker
-from stoker._speedups import native, paths
+from stoker._native import native
+from stoker._speedups.runtime import paths
 
 pytest.importorskip("torchvision")
 
@@ -169,23 +169,6 @@ def test_the_libraries_are_plain_outside_loading(load, folder, options):
     while "threads" in options and libraries() != before and time.monotonic() < deadline:
         time.sleep(0.01)
     assert libraries() == before
-
-
-def test_another_thread_meets_plain_images_meanwhile(load, folder):
-    def by_hand(path):
-        image = Image.open(path)
-        return [sorted(vars(each)) for each in (image.convert("RGB").resize((9, 9)), image)]
-
-    def read(path):
-        thread = threading.Thread(target=lambda: seen.append(by_hand(path)))
-        thread.start()
-        thread.join()
-        return 0
-
-    seen, loader = [], load(Files(folder, read), 0)
-    list(loader)
-    assert seen == [by_hand(path) for path in loader.dataset.paths]
-    assert loader.stats().speedups == {}
 
 
 @with_and_without_workers

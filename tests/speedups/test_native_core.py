@@ -14,7 +14,7 @@ import pytest
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-CORE = "stoker/_speedups/libcore.so"
+CORE = "stoker/_native/libcore.so"
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 LOAD_A_PICTURE = """
 import io, numpy, stoker, warnings

@@ -9,8 +9,9 @@ import pytest
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from speedups_kit import any_file, encoded, outcome, picture, same_with_speedups, side
 
-from stoker._speedups import native, paths
-from stoker._speedups.session import Speedups
+from stoker._native import native
+from stoker._speedups.runtime import paths
+from stoker._speedups.runtime.session import Speedups
 
 v1 = pytest.importorskip("torchvision.transforms")
 v2 = pytest.importorskip("torchvision.transforms.v2")
@@ -123,7 +124,7 @@ def test_an_image_processor_of_transformers():
 
 
 def test_an_operation_that_goes_wrong_is_switched_off(monkeypatch):
-    from stoker._speedups import filters
+    from stoker._speedups.libraries.pillow import filters
 
     expected = opened().filter(ImageFilter.GaussianBlur(1)).tobytes()
     assert filters.BLUR.path.is_on()
@@ -137,7 +138,7 @@ def test_an_operation_that_goes_wrong_is_switched_off(monkeypatch):
 
 @pytest.mark.parametrize("name", ["histogram", "colour jitter"])
 def test_other_paths_are_checked_again_too(monkeypatch, name):
-    from stoker._speedups import jitter
+    from stoker._speedups.libraries.torchvision import jitter
 
     def work():
         return opened().histogram(), v1.ColorJitter(0.4)(opened())

@@ -17,7 +17,8 @@ from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from speedups_kit import MEAN, STD, encoded, outcome, picture, same_with_speedups
 
 import stoker
-from stoker._speedups import native, paths, watches
+from stoker._native import native
+from stoker._speedups.runtime import paths, watches
 
 v1 = pytest.importorskip("torchvision.transforms")
 v2 = pytest.importorskip("torchvision.transforms.v2")
@@ -207,7 +208,7 @@ def test_a_kernel_of_v2_and_a_codec_of_pillow():
 )
 @pytest.mark.parametrize("has_core", [True, False])
 def test_other_kinds_of_patch(monkeypatch, owner, name, patch, has_core):
-    from stoker._speedups import compose
+    from stoker._speedups.libraries.torchvision import compose
 
     if not has_core:
         monkeypatch.setattr(native, "_comparison", lambda: None)
@@ -254,7 +255,7 @@ def test_a_patch_that_another_thread_makes_during_a_walk(monkeypatch):
 
     snapshot, watch = (
         native.snapshot,
-        watches.Watch(watches.Calls((v1.RandomVerticalFlip.forward,))),
+        watches.CodeWatch(watches.Calls((v1.RandomVerticalFlip.forward,))),
     )
     monkeypatch.setattr(native, "snapshot", patch_first)
     assert watch.holds() and not watch.holds()

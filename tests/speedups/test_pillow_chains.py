@@ -14,7 +14,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFile, ImageFilter, ImageOps
 from speedups_kit import any_file, damaged, encoded, outcome, picture, same_with_speedups, side
 
-from stoker._speedups import native
+from stoker._native import native
 
 SEEDS = range(int(os.environ.get("STOKER_TEST_SEEDS", 700)))
 
@@ -241,7 +241,7 @@ def test_many_crops_decode_a_file_once(photo, monkeypatch):
 
 
 def test_a_files_bytes_are_freed_with_its_sample(photo):
-    from stoker._speedups.plans import Plan
+    from stoker._speedups.pixels.plans import Plan
 
     gc.collect()
     gc.disable()

@@ -115,7 +115,7 @@ def test_crops_and_flips_anywhere_in_a_recipe(kit):
 
 
 def test_a_setting_that_is_left_to_the_library_is_not_tested_for_each_sample(monkeypatch):
-    from stoker._speedups import geometry
+    from stoker._speedups.libraries.torchvision import geometry
 
     trials = []
     monkeypatch.setattr(geometry, "_tested", set())

@@ -9,8 +9,8 @@ import torch
 from loader_kit import MB, Calls, assert_same, everywhere, flat, under
 from torch.utils import data
 
+from stoker._native import native
 from stoker._rng import generators, twisters
-from stoker._speedups import native
 from stoker._worker.seeding import Seeder
 
 

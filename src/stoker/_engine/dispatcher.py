@@ -28,7 +28,7 @@ from stoker._protocol.messages import (
     Task,
 )
 from stoker._sampling.sampler_iterator import IndexBatch
-from stoker._speedups import session
+from stoker._speedups.runtime import session
 from stoker._transport import rows
 from stoker._transport.device import Stager
 from stoker._transport.serialization import INLINE_BYTES, deserialize

@@ -15,7 +15,7 @@ from stoker._sampling.passes import PassLog
 from stoker._sampling.reader import Reader
 from stoker._sampling.sampler_iterator import IndexBatch
 from stoker._sampling.samplers import rank_and_world
-from stoker._speedups import session
+from stoker._speedups.runtime import session
 from stoker._util.errors import StokerError
 
 END = object()  # In the place of a batch, once the epoch has none left.

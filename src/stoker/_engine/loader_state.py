@@ -13,10 +13,10 @@ from stoker._engine.guards import Guards
 from stoker._engine.notices import Notices
 from stoker._engine.prefetch import PrefetchHistory
 from stoker._engine.stats import Stats
+from stoker._file_cache.file_cache import FileCache
+from stoker._file_cache.location import CacheOptions, open_cache
 from stoker._sampling.passes import PassLog
-from stoker._speedups import session
-from stoker._speedups.cache.file_cache import FileCache
-from stoker._speedups.cache.location import CacheOptions, open_cache
+from stoker._speedups.runtime import session
 
 
 @dataclasses.dataclass

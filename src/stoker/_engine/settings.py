@@ -15,14 +15,14 @@ from torch.utils.data import (
 
 from stoker._checkpoint.checkpointer import Checkpointer
 from stoker._engine.loader_state import LoaderState, loader_state_of
+from stoker._file_cache.location import CacheOptions
 from stoker._inspect.objects import attributes
 from stoker._launch.options import FIELDS, Options, run_options
 from stoker._protocol.messages import WorkerSpec
 from stoker._sampling.samplers import layers
 from stoker._sampling.source_batches import SourceBatches, index_sampler_for
 from stoker._sampling.stream_mix import StreamMix
-from stoker._speedups import session
-from stoker._speedups.cache.location import CacheOptions
+from stoker._speedups.runtime import session
 from stoker._system import host
 from stoker._util.sizes import parse_bytes
 

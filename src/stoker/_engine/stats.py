@@ -5,7 +5,7 @@ import operator
 from dataclasses import astuple, dataclass, field, fields, replace
 from typing import Any
 
-from stoker._speedups.cache.client import CacheStats
+from stoker._file_cache.client import CacheStats
 
 
 @dataclass(frozen=True)

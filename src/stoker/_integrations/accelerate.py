@@ -23,14 +23,14 @@ from stoker._sampling.reader import given_ranks_of, ranks_of
 from stoker._sampling.samplers import sharder, shuffles
 from stoker._sampling.stream import SplitStream
 from stoker._util.errors import warn
-from stoker._util.patching import divert, wrap
+from stoker._util.patching import wrap
 
 _ALONE = {"split_batches": False, "dispatch_batches": False}
 
 
 def adapt(module: str) -> None:
-    divert(sys.modules[module].prepare_data_loader, _prepare)
-    divert(sys.modules[module].skip_first_batches, _skip)
+    wrap(sys.modules[module], "prepare_data_loader", _prepare, everywhere=True)
+    wrap(sys.modules[module], "skip_first_batches", _skip, everywhere=True)
     dispatcher = sys.modules[module].DataLoaderDispatcher
     if hasattr(dispatcher, "_update_state_dict"):
         wrap(dispatcher, "_fetch_batches", _dispatch)

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from stoker._loader.data_loader import DataLoader
-from stoker._util.patching import attribute_set, divert
+from stoker._util.patching import attribute_set, wrap
 
 
 def adapt(module: str) -> None:
-    divert(sys.modules[module].save_accelerator_state, _save)
-    divert(sys.modules[module].load_accelerator_state, _load)
+    wrap(sys.modules[module], "save_accelerator_state", _save, everywhere=True)
+    wrap(sys.modules[module], "load_accelerator_state", _load, everywhere=True)
 
 
 def _save(save: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

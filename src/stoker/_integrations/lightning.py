@@ -17,7 +17,7 @@ from stoker._loader.data_loader import DataLoader, with_plain_batches
 from stoker._loader.zip import Zip
 from stoker._sampling.buckets import Buckets
 from stoker._sampling.mix import Mix
-from stoker._util.patching import attribute_set, divert, wrap
+from stoker._util.patching import attribute_set, wrap
 
 
 def adapt(trainer_module: str) -> None:
@@ -26,8 +26,9 @@ def adapt(trainer_module: str) -> None:
     def find(module: str, name: str) -> Any:
         return getattr(sys.modules.get(f"{package}.{module}"), name, None)
 
-    if process := find("trainer.connectors.data_connector", "_process_dataloader"):
-        divert(process, _process)
+    connector = sys.modules.get(f"{package}.trainer.connectors.data_connector")
+    if hasattr(connector, "_process_dataloader"):
+        wrap(connector, "_process_dataloader", _process, everywhere=True)
     if iterators := find("utilities.combined_loader", "_ModeIterator"):
         wrap(iterators, "__reduce_ex__", _reduce)
     fetchers = sys.modules.get(f"{package}.loops.fetchers")

@@ -15,10 +15,10 @@ from typing import Any
 
 from stoker._engine.loader_state import LoaderState, loader_state_of
 from stoker._engine.settings import cache_and_memory, options_of
+from stoker._file_cache.file_cache import FileCache
 from stoker._launch.options import is_disabled
 from stoker._loader import summary
-from stoker._speedups import session
-from stoker._speedups.cache.file_cache import FileCache
+from stoker._speedups.runtime import session
 from stoker._util import torch_private
 from stoker._util.patching import wrap
 
@@ -54,6 +54,7 @@ class _Collate:
 
 def _arrive(*settings: Any) -> _Collate:
     _wrap_loading()
+    session.prepare(*settings[1:3])  # `worker_init_fn` may write to a cached file.
     return _Collate(*settings)
 
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stoker._checkpoint.cursor import Cursor
+from stoker._file_cache.file_cache import FileCache
+from stoker._file_cache.location import CacheOptions
 from stoker._guards.dataset_changes import Changes
 from stoker._inspect.known import is_known
 from stoker._inspect.objects import package_of
 from stoker._sampling.reader import Reader
-from stoker._speedups.cache.file_cache import FileCache
-from stoker._speedups.cache.location import CacheOptions
-from stoker._speedups.session import Usage
+from stoker._speedups.runtime.session import Usage
 from stoker._transport.serialization import SerializedBatch
 
 

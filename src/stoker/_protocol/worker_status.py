@@ -1,6 +1,6 @@
 """A few shared integers that tell the trainer what a worker is doing, even once it is dead."""
 
-from stoker._speedups import native
+from stoker._native import native
 from stoker._util.events import row_observers
 
 # Stand-ins for a row, where a worker is not inside one sample.

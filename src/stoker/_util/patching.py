@@ -1,4 +1,4 @@
-"""Ways to change another package's functions and settings, for good or for a while."""
+"""The one way in which stoker changes another package's functions, for good or for a while."""
 
 import contextlib
 import functools
@@ -10,66 +10,119 @@ from typing import Any
 _MISSING = object()
 
 
-def divert(function: Any, around: Callable[..., Any]) -> None:
-    """From now on a call of `function` is `around(original, *arguments, **options)`.
+class Patch:
+    """An attribute that is exchanged for `make(its value)`, as often as `apply` and `undo` ask.
 
-    The function is changed in place, since `from accelerate import skip_first_batches` may have
-    run anywhere before stoker was imported. It must have no closure.
+    Exchanging a name serves any function, written in Python or in C. Exchanging a Python
+    function's `__code__` also reaches those who imported it by name or stored it.
     """
-    function = inspect.unwrap(function)  # Another package may have wrapped it first.
-    original = types.FunctionType(
-        function.__code__, function.__globals__, function.__name__, function.__defaults__
-    )
-    original.__kwdefaults__ = function.__kwdefaults__
-    functools.update_wrapper(original, function)
-    del original.__wrapped__  # type: ignore[attr-defined]
-    function.__code__, function.__defaults__ = _diverted.__code__, None
-    function.__kwdefaults__ = {"_stoker_target": functools.partial(around, original)}
-    function.__wrapped__ = original
+
+    def __init__(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        self._owner, self._name, self._make = owner, name, make
+        own = functools.partial(getattr, owner) if name == "__code__" else vars(owner).get
+        self._read = functools.partial(own, name, _MISSING)
+        self._found = self._made = object()
+
+    def apply(self) -> None:
+        if (found := self._read()) is not self._found and found is not self._made:
+            self._found, self._made = found, self._make(getattr(self._owner, self._name, None))
+        setattr(self._owner, self._name, self._made)
+
+    def undo(self, is_forced: bool = False) -> None:
+        """Put back what was found. Unless it is forced, that leaves a later patch alone."""
+        if is_forced or self._read() is self._made:
+            if self._found is _MISSING:
+                delattr(self._owner, self._name)
+            else:
+                setattr(self._owner, self._name, self._found)
 
 
-def _diverted(*arguments: Any, _stoker_target: Any, **options: Any) -> Any:
-    return _stoker_target(*arguments, **options)
+class _Unbound(functools.partial[Any]):
+    """A wrapper that does not become a method when a class keeps it, like a function in C."""
+
+    __wrapped__: Any
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (self.__wrapped__,)
 
 
-def wrap(
-    owner: Any, name: str, around: Callable[..., Any], undo: contextlib.ExitStack | None = None
-) -> None:
-    """Make a class's or module's function `around(original, *arguments, **options)`.
+def wrapper_of(original: Any, around: Callable[..., Any]) -> Any:
+    """A function that looks like `original`, and is `around(original, *arguments, **options)`."""
 
-    That holds until `undo` is closed, or for good. The same `around` is never applied twice.
-    """
-    original = getattr(owner, name)
-    applied = getattr(original, "_stoker_wrappers", ())
-    if around in applied:
-        return
-
-    @functools.wraps(original)
     def wrapper(*arguments: Any, **options: Any) -> Any:
         return around(original, *arguments, **options)
 
-    vars(wrapper)["_stoker_wrappers"] = (*applied, around)
-    # A class method or a built-in takes no instance, so its wrapper must not either.
-    is_bound = isinstance(owner, type) and hasattr(original, "__self__")
-    replacement = staticmethod(wrapper) if is_bound else wrapper
-    if undo is None:
-        setattr(owner, name, replacement)
-    else:
-        undo.enter_context(attribute_set(owner, name, replacement))
+    binds = hasattr(original, "__get__") and not hasattr(original, "__self__")
+    made: Any = functools.update_wrapper(wrapper if binds else _Unbound(around, original), original)
+    made._stoker_wrappers = (*getattr(original, "_stoker_wrappers", ()), around)
+    return made
+
+
+def unwrapped(value: Any) -> Any:
+    """The value itself, or if `wrapper_of` made it, what lies under all such wrappers."""
+    is_ours = type(value) is types.FunctionType and value.__globals__ is globals()
+    return unwrapped(value.__wrapped__) if is_ours or type(value) is _Unbound else value
+
+
+def copy_of(function: Any) -> Any:
+    """A function with the same code, which no patch of the other's `__code__` reaches."""
+    copy = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def code_for(function: Any, signature: str, result: str, **values: Any) -> types.CodeType:
+    """New code for a function without a closure. It returns the expression `result`.
+
+    It will run in the function's own module, so it carries the `values` that it names.
+    """
+    plain, namespace = function.__code__, dict[str, Any]()
+    source = f"def {plain.co_name}{signature}: {', '.join(values)} = 'values'; return {result}"
+    exec(compile(source, plain.co_filename, "exec"), namespace)
+    code: types.CodeType = namespace[plain.co_name].__code__
+    constants = (tuple(values.values()) if one == "values" else one for one in code.co_consts)
+    return code.replace(co_consts=tuple(constants), co_firstlineno=plain.co_firstlineno)
+
+
+def wrap(
+    owner: Any,
+    name: str,
+    around: Callable[..., Any],
+    undo: contextlib.ExitStack | None = None,
+    everywhere: bool = False,
+) -> None:
+    """Make a function `around(original, *arguments, **options)` until `undo` closes, or for good.
+
+    `everywhere` exchanges its code, and not its name. The same `around` is never applied twice.
+    """
+    function = getattr(owner, name)
+    if around in getattr(function, "_stoker_wrappers", ()):
+        return
+    patch = Patch(owner, name, functools.partial(wrapper_of, around=around))
+    if everywhere:
+        function = inspect.unwrap(function)  # Another package may have wrapped it first.
+        original = functools.update_wrapper(copy_of(function), function)
+        del original.__wrapped__
+        vars(function).update(vars(wrapper_of(original, around)))  # `inspect` finds the signature.
+        call = "(*arguments, **options)", "_around(_original, *arguments, **options)"
+        code = code_for(function, *call, _around=around, _original=original)
+        patch = Patch(function, "__code__", lambda plain: code)
+    patch.apply()
+    if undo is not None:
+        undo.callback(patch.undo, True)
 
 
 @contextlib.contextmanager
 def attribute_set(owner: Any, name: str, value: Any) -> Iterator[None]:
     """A context in which an attribute has another value."""
-    before = vars(owner).get(name, _MISSING)
-    setattr(owner, name, value)
+    (patch := Patch(owner, name, lambda found: value)).apply()
     try:
         yield
     finally:
-        if before is _MISSING:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
+        patch.undo(True)
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from stoker._protocol.messages import (
 )
 from stoker._protocol.worker_status import COLLATING, SENDING, WorkerStatus
 from stoker._rng.generators import capture_globals, globals_preserved
+from stoker._speedups.runtime import session
 from stoker._transport import rows
 from stoker._transport.layout import learn
 from stoker._transport.reusable_batch import ReusableBatch
@@ -69,6 +70,7 @@ class LogicalWorker:
         self._reusable: ReusableBatch | None = None
         self._changes: dataset_changes.Changes | None = None
         self._tell = functools.partial(_tell, send, begin.spec, begin.worker)
+        session.prepare(False, spec.cache)  # `worker_init_fn` may write to a cached file.
         seed_as_stock_does(begin.base_seed, begin.worker)
         seeded = capture_globals()
         publish_worker_info(self._info)

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker._native import native
 from stoker._rng import twisters
 from stoker._rng.generators import States, capture_globals
 from stoker._rng.seeds import key_number, mix
-from stoker._speedups import native
 from stoker._transport.segment import address_of
 from stoker._worker.held_generators import HeldGenerators
 
@@ -105,7 +105,7 @@ def _state_writer(
     core, resets = native.core(), [reset for target in targets for reset in target.resets]
     if core is None or any(type(target.words) is not memoryview for target in targets):
         return _numpy_writer(tables, targets, resets)
-    # The `Seeding` of _speedups/core/seed.c.
+    # The `Seeding` of _native/core/seed.c.
     fields = [tables.ctypes.data, *(address_of(target.words) for target in targets), len(resets)]
     fields += [number for field, value in resets for number in (address_of(field), value)]
     seeding = bytearray(struct.pack(f"2Q{len(fields)}P", 0, 0, *fields))

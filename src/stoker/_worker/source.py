@@ -1,5 +1,6 @@
 """The batch source: the one way from a task to its samples, and from those to a batch."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch.utils.data import default_collate
 from stoker._checkpoint.cursor import Cursor
 from stoker._protocol.messages import Begin, Skip, Task, WorkerSpec
 from stoker._protocol.worker_status import COLLATING, WorkerStatus
-from stoker._speedups.session import Speedups
+from stoker._speedups.runtime.session import Speedups
 from stoker._util import events
 from stoker._worker import collation
 from stoker._worker.misfits import Misfits
@@ -93,9 +94,11 @@ class BatchSource:
             rows = range(len(samples) + len(self.skips))
             if skipped := {skip.row for skip in self.skips}:
                 rows = [row for row in rows if row not in skipped]
-        batch, misfits = collation.collate(
-            self.spec, self.misfits, task.keys, samples if self.spec.batched else samples[0], rows
+        collate = functools.partial(
+            collation.collate, self.spec, self.misfits, task.keys, rows=rows
         )
+        given = samples if self.spec.batched else samples[0]
+        batch, misfits = self.speedups.collate(collate, given, count)
         self.skips += misfits
         return batch, count - len(misfits)
 

@@ -21,7 +21,7 @@ from stoker._protocol.messages import (
 )
 from stoker._protocol.worker_status import STARTING, WorkerStatus
 from stoker._sampling.reader import announce_for_process
-from stoker._speedups import session
+from stoker._speedups.runtime import session
 from stoker._system.memory import release_free_heap
 from stoker._transport.segment import Segment
 from stoker._transport.serialization import INLINE_BYTES, Private

@@ -13,9 +13,9 @@ import numpy as np
 
 from stoker._backends.local import process_setup, wire
 from stoker._backends.ray import environment, paths, payload
+from stoker._file_cache.location import open_on_node
 from stoker._protocol.messages import Allowance, CannotStart, Note, Reply, Retiring
 from stoker._protocol.worker_status import WorkerStatus
-from stoker._speedups.cache.location import open_on_node
 from stoker._system.memory import anonymous_bytes, free_heap_bytes
 from stoker._transport.segment import Segment
 from stoker._util import errors

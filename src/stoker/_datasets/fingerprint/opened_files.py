@@ -10,7 +10,7 @@ import sys
 import threading
 from typing import Any
 
-from stoker._speedups import scope
+from stoker._speedups.runtime import scope
 from stoker._system.files import OpenFile
 
 Stamp = tuple[int, int, int]  # A file's size, and the times of its last write and last change.
@@ -76,16 +76,16 @@ class FileWatch:
 
     def __enter__(self) -> FileWatch:
         self._before = _bytes_read()[1]
-        self._outer = this_thread.watch, scope.current.cache
+        self._outer = this_thread.watch, scope.current.skips_cache
         # The loader's cache of files would serve them unseen.
-        this_thread.watch, scope.current.cache = self, None
+        this_thread.watch, scope.current.skips_cache = self, True
         with _lock:
             _watches.append(self)
             _hook()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        this_thread.watch, scope.current.cache = self._outer
+        this_thread.watch, scope.current.skips_cache = self._outer
         with _lock:
             _watches.remove(self)
             if not _watches:

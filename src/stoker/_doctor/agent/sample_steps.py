@@ -9,18 +9,20 @@ from stoker._doctor.agent.places import is_own
 
 DECODING, READING = "decoding", "reading"
 _DECODERS = re.compile(
-    r"PIL\.(ImageFile|\w+ImagePlugin)$|stoker\._speedups\.(jpeg|cache\.(pillow|opencv))$"
+    r"PIL\.(ImageFile|\w+ImagePlugin)$"
+    r"|stoker\._speedups\.libraries\.(pillow\.(jpeg|cached)|opencv)$"
     r"|(torchvision\.io|torchcodec|torchaudio|soundfile|av|decord|imageio|json|gzip)\b"
 )
 _READERS = re.compile(
-    r"numpy\.lib\._?(npyio|format)|torch\.serialization|stoker\._speedups\.(\w+_files|cache)"
+    r"numpy\.lib\._?(npyio|format)|torch\.serialization|stoker\._file_cache"
+    r"|stoker\._speedups\.libraries\.(numpy|torch\.files|python|soundfile)$"
     r"|(h5py|pyarrow|zipfile|tarfile|pathlib|fsspec|genericpath|pickle)\b"
 )
 # A call into native code has no frame, so there the user's own line has to tell.
 _DECODING_LINE = re.compile(r"\b(imread|imdecode|\w*decode\w*)\(")
 _READING_LINE = re.compile(r"\b(open|read|pread|readinto|fromfile|stat)\(")
-_FAST_PATHS = re.compile(r"stoker\._speedups\.(resize|conversions|geometry)$")
-_FAST_NAMES = {"conversions": "to tensor", "geometry": "crops and flips"}
+_FAST_PATHS = re.compile(r"stoker\._speedups\.[\w.]+\.(resize|tensors|tables|geometry)$")
+_FAST_NAMES = {"tensors": "to tensor", "tables": "to tensor", "geometry": "crops and flips"}
 _CONTAINERS = re.compile(r"Compose|Sequential|Random(Apply|Choice|Order)|OneOf|StandardTransform")
 
 

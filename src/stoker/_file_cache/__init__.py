@@ -1,0 +1,1 @@
+"""The store behind `DataLoader(cache=)`, for small files and decoded pixels."""

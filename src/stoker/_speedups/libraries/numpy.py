@@ -1,0 +1,108 @@
+"""A fast `np.load` for plain `.npy` files of numbers, and `np.fromfile` through the cache."""
+
+import functools
+import io
+import math
+import os
+import re
+import sys
+from typing import Any
+
+import numpy as np
+
+from stoker._file_cache.cached_file import READING_MODULES, descriptor_of
+from stoker._file_cache.client import CacheClient
+from stoker._speedups.runtime import hooks, scope
+from stoker._speedups.runtime.paths import FastPath, are_same
+from stoker._speedups.runtime.watches import Calls, CodeWatch
+
+_MAGIC = b"\x93NUMPY\x01\x00"
+_HEAD_BYTES = 1 << 14  # One read gets a small file whole.
+_NUMBER = rb"(?:0|[1-9]\d{0,11})"
+_HEADER = re.compile(
+    rb"\{'descr': '([<>|](?:b1|[iu][1248]|f[248]|c8|c16))', 'fortran_order': (True|False), "
+    rb"'shape': \((|%b,|%b(?:, %b){1,15})\), \} {0,999}\n" % (_NUMBER, _NUMBER, _NUMBER)
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(text: bytes) -> tuple[np.dtype[Any], tuple[int, ...], bool, int] | None:
+    """A header's dtype, shape as stored, order and size; None unless numpy would write that."""
+    if (match := _HEADER.fullmatch(text)) is None:
+        return None
+    shape = tuple(map(int, re.findall(rb"\d+", match[3])))
+    is_fortran, count = match[2] == b"True", math.prod(shape)
+    dtype = np.dtype(match[1].decode())
+    return (dtype, shape[::-1] if is_fortran else shape, is_fortran, count) if count else None
+
+
+def _read(file: Any) -> np.ndarray | None:
+    head = file.read(_HEAD_BYTES)
+    start = 10 + int.from_bytes(head[8:10], "little")
+    header = _parse(head[10:start]) if head.startswith(_MAGIC) and start < 2048 else None
+    if header is None:
+        return None
+    dtype, shape, is_fortran, count = header
+    nbytes = count * dtype.itemsize
+    if start + nbytes <= len(head):
+        array = np.frombuffer(head, dtype, count, start).copy()
+    elif start + nbytes <= file.seek(0, os.SEEK_END):
+        array = np.empty(count, dtype)
+        file.seek(start)
+        if file.readinto(array.view(np.uint8)) != nbytes:
+            return None
+    else:
+        return None
+    if _returns_views:
+        array = array.reshape(shape)
+    else:
+        array.resize(shape, refcheck=False)
+    return array.T if is_fortran else array
+
+
+def _self_test() -> bool:
+    global _returns_views
+    values = np.arange(24).reshape(2, 3, 4)
+    for array in (values, values.astype(">f4").T, values[0, 0] > 1, np.array(1j)):
+        file = io.BytesIO()
+        np.save(file, array)
+        expected = _LOAD(io.BytesIO(file.getvalue()))
+        if array is values:
+            _returns_views = not expected.flags.owndata
+        if not are_same(_read(io.BytesIO(file.getvalue())), expected):
+            return False
+    return True
+
+
+def _load(file: Any, mmap_mode: Any, allow_pickle: Any) -> Any:
+    """The fast path. It takes any `allow_pickle`, which has no bearing on numbers."""
+    if mmap_mode is not None:
+        return scope.decline("np.load with mmap_mode")
+    if not isinstance(file, str | os.PathLike) or hasattr(file, "read"):
+        return scope.decline("np.load of a file object")
+    if not (_WATCH.holds() and _PATH.is_on()):
+        return NotImplemented
+    with open(os.fspath(file), "rb", buffering=0) as opened:
+        if not opened.seekable():  # A pipe cannot be opened a second time.
+            return _LOAD(io.BufferedReader(opened))
+        array = _read(opened)
+    if array is None:
+        return scope.decline("np.load of another file than a plain array of numbers")
+    return _PATH.checked(array, lambda: _LOAD(file))
+
+
+def _fromfile(cache: CacheClient, original: Any, /, file: Any, *more: Any, **options: Any) -> Any:
+    if (opened := cache.open_raw(file)) is None:
+        return original(file, *more, **options)
+    with opened:
+        descriptor_of(opened)  # From here on, `fileno` gives that one.
+        return original(opened, *more, **options)
+
+
+_returns_views = False  # As numpy's results are in some versions; the self-test finds out.
+_PATH = FastPath("np.load", "numpy", _self_test)
+# The module that defines `load` has moved between versions, but NpzFile has moved with it.
+_LOAD = hooks.hook(sys.modules[np.lib.npyio.NpzFile.close.__module__], "load", _load)
+_WATCH = CodeWatch(Calls((_LOAD,), inside=("numpy.lib.",)))
+hooks.reader(np, "fromfile", _fromfile)
+READING_MODULES.update(("numpy.lib.format", "numpy.lib._format_impl"))

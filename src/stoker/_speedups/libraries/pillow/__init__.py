@@ -1,0 +1,3 @@
+"""Pillow's images, decoders and operations. Importing this package declares their hooks."""
+
+from stoker._speedups.libraries.pillow import cached, colour, filters  # noqa: F401

@@ -1,0 +1,1 @@
+"""`torch.load` and `torch.save`, and the settings of torch that other paths depend on."""

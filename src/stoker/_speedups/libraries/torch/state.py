@@ -1,0 +1,36 @@
+"""Settings of torch under which a call does something else than usual. Some names are private."""
+
+import sys
+from typing import Any
+
+import torch
+from torch.nn.modules import module as _module
+
+from stoker._speedups.runtime.watches import has_own_methods
+
+_ANY_TENSOR = torch.empty(0, device="cpu")
+
+
+def calls_are_redirected() -> bool:
+    """Whether a mode is active, as after `set_default_device` or for fake tensors."""
+    return bool(
+        torch.overrides.has_torch_function((_ANY_TENSOR,)) or torch._C._len_torch_dispatch_stack()
+    )
+
+
+def is_customised(transform: Any) -> bool:
+    """Whether calling it runs a forward hook, or a method that is not its class's."""
+    own = vars(transform)
+    if "_forward_hooks" not in own:
+        return False  # It is no module.
+    hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or has_own_methods(transform)
+    return bool(hooks or _module._global_forward_hooks or _module._global_forward_pre_hooks)
+
+
+def loading_is_customised() -> bool:
+    """Whether `torch.load` has been told to map files, to skip their data, or where to put it."""
+    config = sys.modules.get("torch.utils.serialization.config")
+    local = getattr(torch.serialization, "_serialization_tls", None)
+    if torch.serialization._package_registry[0][2] is not torch.serialization._cpu_deserialize:
+        return True
+    return bool((config and config.load.mmap) or getattr(local, "skip_data", False))

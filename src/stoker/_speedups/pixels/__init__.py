@@ -1,0 +1,1 @@
+"""Plans over arrays of pixels. They belong to no library."""

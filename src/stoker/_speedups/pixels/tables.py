@@ -1,0 +1,34 @@
+"""From pixels to a tensor in one pass, through a table of each channel's 256 values."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from stoker._native import native
+from stoker._speedups.runtime import scope
+from stoker._transport.rows import RowWriter
+
+
+class LookupTable(NamedTuple):
+    """What some steps do to each value of an image."""
+
+    values: torch.Tensor  # For each channel, the result of each 8-bit value.
+    planar: bool  # Whether the result lies in memory channel after channel.
+    kind: type[torch.Tensor]
+
+    def apply(self, pixels: np.ndarray, rows: RowWriter | None = None) -> torch.Tensor:
+        values, planar, kind = self
+        height, width, _ = pixels.shape
+        channels, dtype = values.shape[0], values.dtype
+        shape = channels, height, width
+        result = rows.next_row(shape, dtype) if rows and planar and kind is torch.Tensor else None
+        if result is None:
+            strides = (height * width, width, 1) if planar else (1, width * channels, channels)
+            result = torch.empty_strided(shape, strides, dtype=dtype)
+        else:
+            scope.take("straight into the batch")
+        native.look_up(
+            pixels, channels, values.data_ptr(), dtype.itemsize, planar, result.data_ptr()
+        )
+        return result if kind is torch.Tensor else result.as_subclass(kind)

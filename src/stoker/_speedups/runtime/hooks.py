@@ -1,0 +1,110 @@
+"""How a library declares its fast paths and its cached readers.
+
+Their patches are in place only while some thread is loading, and act only within a sample's scope.
+"""
+
+import inspect
+import os
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+from stoker._inspect.libraries import is_own
+from stoker._speedups.runtime import registry, threads, watches
+from stoker._speedups.runtime.scope import current
+from stoker._util.patching import Patch, code_for, copy_of, unwrapped, wrapper_of
+
+
+class PatchSet:
+    """Patches that are all applied while anyone holds them. Threads may do so side by side."""
+
+    def __init__(self) -> None:
+        self._patches = list(threads.PATCHES)
+        self._holders: set[object] = set()
+        self._is_applied = False  # Apart from the holders, since Ctrl-C can come between the two.
+        self._lock = threading.RLock()
+        if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at a fork.
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
+
+    def add(self, patch: Patch) -> None:
+        with self._lock:
+            self._patches.append(patch)
+            if self._holders:
+                patch.apply()
+
+    def hold(self, holder: object) -> None:
+        registry.declare_hooks()
+        with self._lock:
+            self._holders.add(holder)
+            if not self._is_applied:
+                for patch in self._patches:
+                    patch.apply()
+                self._is_applied = True
+
+    def release(self, holder: object) -> None:
+        with self._lock:
+            self._holders.discard(holder)
+            if not self._holders:
+                self._is_applied = False
+                for patch in self._patches:
+                    patch.undo()
+
+
+FAST_PATHS, READERS = PatchSet(), PatchSet()
+# Each makes a library tell the caches of its writes from then on. They run before a cache is used.
+WRITE_WATCHES: list[Callable[[], None]] = []
+# Each gives the steps whose result `dataset[key]` only hands on, if it knows that dataset.
+LAST_STEP_FINDERS: list[Callable[[Any, Any], Any]] = []
+
+
+def hook(module: types.ModuleType, name: str, fast: Callable[..., Any]) -> Any:
+    """Call `fast` ahead of the Python function at a dotted `name`, which runs on NotImplemented.
+
+    `fast` names the parameters that it handles. A call that sets another goes to the library.
+    The result is a copy of the function that is never hooked, or None if it cannot be hooked.
+    """
+    function: Any = module
+    for part in name.split("."):
+        function = getattr(function, part, None)
+    if type(function) is not types.FunctionType or function.__globals__ is not vars(module):
+        return None  # Someone has replaced it with theirs.
+    handled, parameters = (inspect.signature(one).parameters for one in (fast, function))
+    is_fit = function.__qualname__ == name and is_own(function) and not function.__closure__
+    if not is_fit or handled.keys() - parameters.keys():
+        return None
+    passed, conditions = [], ["_current.sample.is_fast"]
+    for key, each in parameters.items():
+        stars = "*" * (each.kind is each.VAR_POSITIONAL) + "**" * (each.kind is each.VAR_KEYWORD)
+        passed.append(f"{key}={key}" if each.kind is each.KEYWORD_ONLY else stars + key)
+        if key not in handled:
+            conditions.append(f"not {key}" if stars else f"{key} is _default({key!r})")
+    conditions.append(f"(_result := _fast({', '.join(handled)})) is not NotImplemented")
+    result = f"_result if {' and '.join(conditions)} else _original({', '.join(passed)})"
+    bare = inspect.Signature([inspect.Parameter(key, one.kind) for key, one in parameters.items()])
+    default = {key: each.default for key, each in parameters.items()}.get
+    values = {"_current": current, "_fast": fast, "_default": default}
+    hooked = code_for(function, str(bare), result, **values, _original=(copy := copy_of(function)))
+    plain = watches.plain_codes[function] = function.__code__
+    FAST_PATHS.add(Patch(function, "__code__", lambda code: hooked if code is plain else code))
+    return copy
+
+
+def reader(owner: Any, name: str, around: Callable[..., Any], wraps_any: bool = False) -> None:
+    """Under a cache, make a Python or C function `around(cache, original, *arguments, **options)`.
+
+    Someone's patch is left as it is, unless `wraps_any` says that `around` always calls it.
+    """
+
+    def read(original: Any, /, *arguments: Any, **options: Any) -> Any:
+        if (cache := current.sample.cache) is None or current.skips_cache:
+            return original(*arguments, **options)
+        return around(cache, original, *arguments, **options)
+
+    def make(found: Any) -> Any:
+        is_native = type(function := unwrapped(found)) is types.BuiltinFunctionType
+        home = getattr(function, "__globals__", {}).get("__name__", "")
+        is_librarys = is_native or home == getattr(owner, "__module__", None)
+        return wrapper_of(found, read) if wraps_any or is_librarys else found
+
+    READERS.add(Patch(owner, name, make))
