@@ -18,8 +18,6 @@ import torch
 from stoker._inspect.libraries import is_installed, is_own, is_unpatched
 from stoker._inspect.objects import attributes, class_bases, class_dict
 
-__all__ = ["is_known", "is_own"]
-
 # A dataset's class, by its module: the attributes that it calls, and those that it only indexes.
 _PICTURES = ("transform",), ("data", "targets")
 _FOLDER = ("transform", "loader"), ("samples",)
@@ -107,7 +105,7 @@ def _libraries_are_unpatched(kinds: Iterable[type]) -> bool:
     modules = filter(None, map(sys.modules.get, names))
     methods = [open, *(list(class_dict(kind).values()) for kind in classes)]
     is_redirected = torch.overrides.has_torch_function((torch.empty(0, device="cpu"),))
-    return not is_redirected and is_own(methods) and is_unpatched(modules)
+    return not is_redirected and is_own(methods) and all(map(is_unpatched, modules))
 
 
 def _is_listed(kind: type) -> bool:

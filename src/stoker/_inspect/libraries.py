@@ -1,10 +1,11 @@
 """Whether a function is a library's own, and whether anyone has patched a library's module."""
 
 import functools
+import itertools
+import operator
 import os
 import sys
 import types
-from collections.abc import Iterable
 from typing import Any
 
 from stoker._inspect.objects import class_dict, closure
@@ -26,6 +27,10 @@ _HOLDERS = {
     functools.partialmethod: ("func", "args", "keywords"),
     type(functools.cache(len)): ("__wrapped__",),
 }
+
+
+# By module that was found unpatched: where its values and its code lie, and what those were.
+_examined: dict[types.ModuleType, tuple[list[Any], list[Any], list[Any]]] = {}
 
 
 def is_installed(module_name: Any) -> bool:
@@ -51,22 +56,34 @@ def _folder_of(package: str, module: types.ModuleType | None) -> str | None:
 
 def is_own(function: Any) -> bool:
     """Whether calling it runs a trusted library's code, and nothing of the user's that it wraps."""
-    return _are_own([function], set())
+    return _are_own([function], [], [])
 
 
-def is_unpatched(modules: Iterable[Any]) -> bool:
-    """Whether all that these modules or classes hold, in classes and registries too, is own."""
-    pending = []
-    for module in modules:
-        members = list(vars(module).values())
-        pending += members
-        for member in members:
-            if isinstance(member, type) and member.__module__ == module.__name__:
-                pending += class_dict(member).values()
-    return _are_own(pending, set())
+def is_unpatched(module: types.ModuleType) -> bool:
+    """Whether all that a module holds, in its classes and registries too, is a library's own."""
+    if module in _examined:
+        containers, functions, found = _examined[module]
+        now = _contents(containers, functions)
+        if len(now) == len(found) and all(map(operator.is_, now, found)):
+            return True
+    members = list(vars(module).values())
+    classes = [
+        one for one in members if isinstance(one, type) and one.__module__ == module.__name__
+    ]
+    containers, functions = [vars(module).values(), *(class_dict(c).values() for c in classes)], []
+    if not _are_own(_contents(containers, []), containers, functions):
+        return False
+    _examined[module] = containers, functions, _contents(containers, functions)
+    return True
 
 
-def _are_own(pending: list[Any], seen: set[int]) -> bool:
+def _contents(containers: list[Any], functions: list[Any]) -> list[Any]:
+    return [*itertools.chain(*containers), *map(operator.attrgetter("__code__"), functions)]
+
+
+def _are_own(pending: list[Any], containers: list[Any], functions: list[Any]) -> bool:
+    """It adds what it meets to `containers` and `functions`."""
+    seen = set()
     while pending:
         value = pending.pop()
         kind = type(value)
@@ -76,15 +93,14 @@ def _are_own(pending: list[Any], seen: set[int]) -> bool:
         if kind is types.FunctionType:
             if not _has_own_code(value):
                 return False
-            if value.__closure__:
-                pending += [held for _, held in closure(value)]
+            functions.append(value)
+            pending += [held for _, held in closure(value)] if value.__closure__ else ()
         elif kind in _HOLDERS:
             pending += [getattr(value, name) for name in _HOLDERS[kind]]
-        elif issubclass(kind, dict):
-            if dict.get(value, "__name__") != "builtins":
-                pending += dict.values(value)
-        elif kind in (list, tuple):
-            pending += value
+        elif kind in (list, tuple) or issubclass(kind, dict):
+            if kind in (list, tuple) or dict.get(value, "__name__") != "builtins":
+                containers.append(value if kind in (list, tuple) else dict.values(value))
+                pending += containers[-1]
         elif callable(value):
             is_definition = issubclass(kind, type) or kind.__name__.startswith("cython_function")
             if not is_installed((value if is_definition else kind).__module__):

@@ -12,6 +12,7 @@ from typing import Any
 
 from stoker._speedups.runtime import scope
 from stoker._system.files import OpenFile
+from stoker._util.patching import Patch
 
 Stamp = tuple[int, int, int]  # A file's size, and the times of its last write and last change.
 ABSENT: Stamp = (-1, 0, 0)
@@ -46,7 +47,7 @@ class _Thread(threading.local):
 
 this_thread = _Thread()
 _watches: list[FileWatch] = []
-_hooked: dict[tuple[Any, str], Any] = {}
+_patches: dict[tuple[Any, str], Patch] = {}
 _lock = threading.RLock()
 
 
@@ -88,8 +89,8 @@ class FileWatch:
         this_thread.watch, scope.current.skips_cache = self._outer
         with _lock:
             _watches.remove(self)
-            if not _watches:
-                _unhook()
+            while _patches and not _watches:
+                _patches.popitem()[1].undo()
         self.missed_some |= _bytes_read()[0] - self._before > self._room
         self.stamps = {p: stamp for p, stamp in self.stamps.copy().items() if p not in self.written}
 
@@ -160,15 +161,8 @@ def _hook() -> None:
     for module, names in _TAKE_PATHS.items():
         if (owner := sys.modules.get(module)) is not None:
             for name in names:
-                if (owner, name) not in _hooked and name in vars(owner):
-                    _hooked[owner, name] = vars(owner)[name] = _Noting(vars(owner)[name])
-
-
-def _unhook() -> None:
-    while _hooked:
-        (owner, name), hook = _hooked.popitem()
-        if vars(owner).get(name) is hook:
-            vars(owner)[name] = hook.func
+                if (owner, name) not in _patches and name in vars(owner):
+                    _patches.setdefault((owner, name), Patch(owner, name, _Noting)).apply()
 
 
 def _after_fork() -> None:
