@@ -1,9 +1,12 @@
 """Which epoch a pass belongs to: in one process, and on real gloo ranks that read alone too."""
 
+import contextlib
 import copy
+import gc
 import itertools
 import random
 import time
+import weakref
 
 import pytest
 import torch
@@ -324,3 +327,144 @@ def test_a_rank_that_validates_alone_gets_all_samples_or_an_error(monkeypatch):
         return counts, said()
 
     assert on_ranks(2, job) == [([24, 32] * 2, []), ([24, 0] * 2, [])]
+
+
+LOOKS = "first step", "after iter", "mid-epoch", "twice", "whole", "kept", "kept and asked"
+
+
+def looked_at(loader, look, looks, steps=None):
+    """Three epochs, the state after the fifth step of the second, and the state after them all."""
+    epochs, kept = [], None
+    if look.startswith("kept"):
+        kept = iter(loader) if looks else iter(range(9))
+        next(kept)
+        if dist.is_initialized():
+            step()  # As in DDP's constructor.
+            next(kept)
+    for epoch in range(3):
+        batches, seen = iter(loader), []
+        if looks and look == "after iter":
+            flat(loader, 1)
+        for number, batch in enumerate(itertools.islice(batches, steps)):
+            seen += batch.tolist()
+            if dist.is_initialized():
+                step()
+            if looks and (look, number) in (("first step", 0), ("mid-epoch", 4), ("twice", 3)):
+                flat(loader, 1)
+                if look == "twice":
+                    flat(loader, 3)
+            if looks and (look, number) == ("whole", 3):
+                with torch.no_grad():
+                    flat(loader)
+            if looks and (look, number) == ("kept and asked", 0):
+                next(kept)
+            if (epoch, number) == (1, 4):
+                midway = saved(loader.state_dict())
+        epochs.append(seen)
+    if looks and dist.is_initialized() and steps is loader.even_ranks is None:
+        flat(loader, 1)
+    return epochs, midway, saved(loader.state_dict())
+
+
+def check_looks_change_nothing(kind, folder, looks, plans):
+    def run(look, looks, steps, options):
+        epochs, *states = looked_at(make(kind, folder, **options), look, looks, steps)
+        for state in states:
+            (loader := make(kind, folder, **options)).load_state_dict(state)
+            epochs.append(flat(loader, None, dist.is_initialized()))
+        return epochs
+
+    for look, steps, options in plans:
+        expected = run("", False, steps, options)
+        assert expected[0] != expected[1] != expected[2]
+        assert run(look, looks, steps, options) == expected, (kind, look, steps, options)
+
+
+@pytest.mark.parametrize("kind", ["stream", "buckets", "streams"])
+def test_a_look_changes_neither_the_epochs_nor_a_state(kind):
+    check_looks_change_nothing(kind, None, True, [(look, None, {}) for look in LOOKS])
+
+
+@pytest.mark.parametrize("kind", ["sampler", "stream", "streams"])
+@pytest.mark.slow
+def test_nor_does_a_look_by_one_rank(kind, monkeypatch):
+    monkeypatch.setattr(ballot, "PATIENCE", 1)
+
+    def job(rank, said):
+        plans = [(look, None, {}) for look in LOOKS]
+        plans += [("first step", 6, {}), ("kept", 6, {})]
+        plans += [(look, None, {"even_ranks": "stop"}) for look in ("first step", "twice", "whole")]
+        check_looks_change_nothing(kind, None, rank == 0, plans)
+        return said()
+
+    assert on_ranks(2, job) == [[], []]
+
+
+@pytest.mark.parametrize("kind", ["stream", "buckets", "streams", "mix"])
+def test_a_new_loader_goes_on_where_the_last_one_stopped(kind):
+    def first():
+        return stoker.DataLoader(weighted(), 4) if kind == "mix" else make(kind, None)
+
+    def again(model):
+        if kind == "buckets":
+            return stoker.DataLoader(model.dataset, batch_sampler=model.batch_sampler)
+        return stoker.DataLoader(model.dataset, 4)
+
+    def job(rank=0, said=None):
+        together, one, model = dist.is_initialized(), first(), first()
+        expected = [flat(one, None, together) for _ in range(4)]
+        assert [flat(again(model), None, together) for _ in range(3)] == expected[:3]
+        (resumed := first()).load_state_dict(saved(again(model).state_dict()))
+        assert flat(resumed, None, together) == expected[3]
+        owner = weakref.ref(model.batch_sampler if kind == "buckets" else model.dataset)
+        del model
+        gc.collect()
+        assert owner() is None
+
+    job()
+    if kind == "streams":
+        on_ranks(2, job)
+
+
+def test_a_rank_may_be_late_after_an_epoch_that_ends_in_a_collective(monkeypatch):
+    monkeypatch.setattr(ballot, "PATIENCE", 0.05)
+
+    def job(rank, said):
+        loader, seen = make("streams", None), []
+        for _ in range(3):
+            seen += flat(loader)
+            step()
+            time.sleep(0.3 * rank)
+        return seen
+
+    assert len(set(joined(on_ranks(2, job)))) == 3 * COUNT
+
+
+def test_validating_alone_is_found_with_gradients_on(monkeypatch):
+    monkeypatch.setattr(ballot, "PATIENCE", 0.2)
+
+    def job(rank, said):
+        loader, validation = sampled(), make("stream", None)
+        for expected in (
+            contextlib.nullcontext(),
+            pytest.raises(stoker.StokerError, match="alone"),
+        ):
+            flat(loader, None, True)
+            if rank == 0:
+                with expected:
+                    flat(validation)
+            dist.barrier()
+
+    on_ranks(2, job)
+
+
+def test_accelerate_moves_on_after_a_loop_that_breaks():
+    accelerate = pytest.importorskip("accelerate.data_loader")
+    alone = {"num_processes": 1, "process_index": 0, "dispatch_batches": False}
+    for kind in ("stream", "buckets", "streams"):
+        loader = accelerate.prepare_data_loader(make(kind, None), **alone)
+        look, epochs = flat(loader, 1), [flat(loader, 5) for _ in range(3)]
+        assert look == epochs[0][:4] and len(set(map(tuple, epochs))) == 3
+        assert kind != "streams" or len(set(joined(epochs))) == 60
+        loader.set_epoch(0)
+        assert flat(loader, 5) == epochs[0]

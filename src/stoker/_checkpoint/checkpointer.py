@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stoker._checkpoint import identity, mix_places, state_checks, state_format, stream_deal
+from stoker._checkpoint.handover import Handover, handovers
 from stoker._checkpoint.position import UNREAD, Position
 from stoker._checkpoint.state_format import State
 from stoker._rng import generators
@@ -27,7 +28,8 @@ _FEW_RANKS = 16  # Among more, only the first rank's state holds every rank's pl
 class ResumeState:
     """What a loader keeps between epochs so that it can be saved and resumed."""
 
-    position: Position | None = None  # In the latest epoch.
+    position: Position | None = None  # Of the pass that a state describes.
+    followed: Position | None = None  # Of the pass that the next one follows.
     loaded: State | None = None  # From `load_state_dict`. It takes effect at the next `iter()`.
     continuation: Continuation = field(default_factory=lambda: Continuation({}))
     is_reseeded: bool = False  # The script seeds the generator alike before every epoch.
@@ -82,7 +84,7 @@ class Checkpointer:
             return state_format.write_loader(self.resume.loaded)
         with self.resume.continuation.in_force():
             if position is None:
-                place = self._new_position(0).save_unread()
+                place = self._unread()
             else:
                 place = position.save(self.persistent or not self.workers, over)
             shared = self._capture_globals()
@@ -109,6 +111,22 @@ class Checkpointer:
         if position is not None and mix_places.carries(self.dataset):
             place |= self._places_of_mix(position, place, state["peers"], with_peers)
         return state_format.write_loader(state | place)
+
+    def left_with(self, *objects: Any) -> Handover | None:
+        """What an earlier loader has left with one of them, if it read this rank's share."""
+        keys = (one for one in objects if type(one).__hash__ is object.__hash__)
+        left = next((handovers[one] for one in keys if one in handovers), None)
+        return left if left and left.position().layout[:2] == self._layout(0)[:2] else None
+
+    def _unread(self) -> State:
+        """A new loader stands where the one before it left the same `Stream` or the like."""
+        left = self.left_with(self.dataset, *samplers.layers(self.index_sampler))
+        previous = left.position() if left else None
+        position = self._new_position(previous.following_epoch() if previous else 0)
+        place = position.save_unread() | {"epoch": position.epoch}
+        if previous is not None and mix_places.carries(self.dataset):
+            place["earlier"] = self._earlier_for(position, previous)
+        return place
 
     def _places_of_mix(self, position: Position, place: State, peers: Any, reads: bool) -> State:
         if not place["midway"]:  # Persistent copies keep their generators.
@@ -200,7 +218,7 @@ class Checkpointer:
     def adopt(self, state: State | None) -> None:
         """Take a state from `read`. Generators are set at once: other loaders may share them."""
         sampler, resume = self.index_sampler, self.resume
-        resume.position, resume.loaded = None, state
+        resume.position, resume.followed, resume.loaded = None, None, state
         rank = self._ranks()[0]
         usable = identity.usable_globals(state, sampler, rank) if state else {}
         resume.continuation = Continuation(usable)
@@ -226,6 +244,7 @@ class Checkpointer:
             else:
                 self._check_fits(state)  # The process group may have come into being since.
                 resume.position = self._midway(state) if state["midway"] else self._after(state)
+        resume.followed = resume.position
         return resume.position
 
     def _new_position(self, epoch: int) -> Position:
@@ -237,7 +256,7 @@ class Checkpointer:
         return Position(order, owner, epoch, self._layout(epoch))
 
     def _next_epoch(self, served: Position | None, epoch: int | None) -> Position:
-        previous = self.resume.position
+        previous = self.resume.followed
         if epoch is None:
             epoch = 0 if previous is None else previous.following_epoch()
         position = self._new_position(epoch)

@@ -106,6 +106,13 @@ class Position:
         frozen.cursors, frozen._out_of_turn = self.cursors[:], dict(self._out_of_turn)
         return frozen
 
+    def detached(self) -> "Position":
+        """A copy for the next epoch to follow, which refers to no dataset or sampler."""
+        copied = self.frozen()
+        copied.epoch = self.order.epoch if self.order else self.epoch
+        copied.order = copied.live_cursor = copied._epoch_owner = None
+        return copied
+
     def is_over(self) -> bool:
         if self.order and not (self.finished or self.ends_with_others) and self.before is None:
             self.finished = self.order.ends_after(self.delivered)

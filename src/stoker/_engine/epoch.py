@@ -35,6 +35,7 @@ class Epoch:
         self.turn = Turn(settings, loader_state)
         self.position = settings.checkpointer(loader_state).begin_epoch(served, self.turn.epoch)
         self.order = self.position.order
+        self.start = self.position.delivered, self.position.repeats
         self.skipping: Skipping | None = None
         if self.spec.skips_errors:
             self.skipping = Skipping(self.spec, loader_state, float(settings.options.skip_limit))
@@ -129,12 +130,12 @@ class Epoch:
 
     def finish(self) -> None:
         self.position.finished = True
-        self.turn.finish()
         if self.may_be_over:
             self.position.hand_epoch_back()
         self.loader_state.guards.set_epoch.end_epoch()
         if self.skipping is not None:
             self.skipping.sum_up(may_warn=not self._closing)
+        self.turn.finish(may_raise=not self._closing)
 
     def close(self) -> None:
         self._closing = True

@@ -68,6 +68,7 @@ class BatchIterator:
         self._loader_state.stats._begin_epoch()
         self._loader_state.stats.workers = count
         self._leave_ranks()
+        self._leave_turn()
         self._has_met_ranks = False
         served, keeps_workers = None, False
         if self._epoch is not None and self._engine is not None:
@@ -202,7 +203,7 @@ class BatchIterator:
             raise StokerError("the loader was closed; iterate over it again")
         epoch = self.epoch
         epoch.before_request()
-        if not self._has_met_ranks:
+        if not (self._has_met_ranks or epoch.turn.interrupts()):  # It may be this rank's alone.
             self._meet_ranks()
         if self._even is not None:
             batch = self._even.next(self._own_batch, self._sure_batches, self._further_pass)
@@ -245,6 +246,10 @@ class BatchIterator:
             if part is not None:
                 part.close()
         self._even = self._rank_guards = None
+
+    def _leave_turn(self) -> None:
+        if self._epoch is not None:
+            self._epoch.turn.leave()
 
     def _sure_batches(self) -> int:
         """How many batches are certain to follow those taken."""
@@ -297,6 +302,7 @@ class BatchIterator:
             inline.close()
         if engine is not None and self._lent is None:
             engine.close()
+        self._leave_turn()
 
     def close(self) -> None:
         self._closed = True

@@ -117,6 +117,6 @@ def loader_state_of(owner: object) -> LoaderState:
         return loader_state
     loader_state.setup = dataclasses.replace(found.setup)
     if found.owner[0] == id(owner):  # A state may have been loaded before the ranks were forked.
-        loader_state.resume = ResumeState(None, found.resume.loaded, found.resume.continuation)
+        loader_state.resume = dataclasses.replace(found.resume, position=None, followed=None)
         loader_state.stand_in = found.stand_in
     return loader_state

@@ -6,16 +6,18 @@ sharding included, and that inner loader is then made stoker's.
 
 import functools
 import inspect
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.utils.data
 from torch.utils.data import DistributedSampler
 
+from stoker._checkpoint.rank_store import has_other_ranks
 from stoker._engine.loader_state import loader_state_of
 from stoker._engine.settings import has_source_batches
-from stoker._engine.turns.shares import splitters, tell_ranks
+from stoker._engine.turns.shares import mover, splitters, tell_ranks
 from stoker._integrations.adoption import is_adopted, take_after
 from stoker._loader.data_loader import DataLoader, checkpointer_of, with_plain_batches
 from stoker._sampling.buckets import Buckets
@@ -24,6 +26,7 @@ from stoker._sampling.samplers import sharder, shuffles
 from stoker._sampling.stream import SplitStream
 from stoker._util.errors import warn
 from stoker._util.patching import wrap
+from stoker._util.torch_private import collectives_so_far
 
 _ALONE = {"split_batches": False, "dispatch_batches": False}
 
@@ -32,6 +35,8 @@ def adapt(module: str) -> None:
     wrap(sys.modules[module], "prepare_data_loader", _prepare, everywhere=True)
     wrap(sys.modules[module], "skip_first_batches", _skip, everywhere=True)
     dispatcher = sys.modules[module].DataLoaderDispatcher
+    for wrapper in (dispatcher, sys.modules[module].DataLoaderShard):
+        wrap(wrapper, "__iter__", _iterate)
     if hasattr(dispatcher, "_update_state_dict"):
         wrap(dispatcher, "_fetch_batches", _dispatch)
         wrap(dispatcher, "load_state_dict", _load_on_reader)
@@ -118,6 +123,33 @@ def _skip(skip: Callable[..., Any], dataloader: Any, *arguments: Any, **options:
         return skip(dataloader, *arguments, **options)
     given = with_plain_batches(model) if dataloader is model else dataloader
     return _keep_engine(skip(given, *arguments, **options), model, False, stands_in=False)
+
+
+def _iterate(iterate: Callable[..., Iterator[Any]], wrapper: Any) -> Iterator[Any]:
+    loader = _inner(wrapper)
+    if _is_ours(loader):
+        dataset = loader.dataset
+        if mover(dataset, loader.batch_sampler) or mover(dataset, loader.sampler):
+            return _counting_breaks(iterate(wrapper), wrapper)
+    return iterate(wrapper)
+
+
+def _counting_breaks(batches: Iterator[Any], wrapper: Any) -> Iterator[Any]:
+    """Accelerate counts only whole passes, so a loop that breaks would stay in one epoch."""
+    epoch, is_used, is_alone = wrapper.iteration, False, not has_other_ranks()
+    mark = wrapper._stoker_latest_pass = os.urandom(8)
+    try:
+        for number, batch in enumerate(batches):
+            if not number:
+                clock = None if is_alone else collectives_so_far()
+            elif not is_used:
+                is_used = is_alone or collectives_so_far() != clock
+            wrapper._stoker_latest_pass = mark
+            yield batch
+    except GeneratorExit:
+        if is_used and (wrapper.iteration, wrapper._stoker_latest_pass) == (epoch, mark):
+            wrapper.iteration += 1
+        raise
 
 
 def _dispatch(fetch: Callable[..., Any], wrapper: Any, *arguments: Any) -> Any:

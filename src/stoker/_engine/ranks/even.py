@@ -19,7 +19,7 @@ class EvenRanks:
 
     def __init__(self, epoch: Epoch, supplies: Supplies | SuppliesByCollective) -> None:
         self._epoch, self._supplies, self._stats = epoch, supplies, epoch.loader_state.stats
-        self._before = epoch.position.delivered, epoch.position.repeats
+        self._before = epoch.start
         self._has_run_out = False
         self._repeating: Any = None
         self._could_be_over = epoch.may_be_over

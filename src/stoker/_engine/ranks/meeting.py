@@ -16,10 +16,10 @@ from stoker._engine.turns.turn import Turn
 
 
 class _Earlier(NamedTuple):
-    """The latest pass that used a mailbox."""
+    """The latest pass that used a mailbox, after any open ones that have the same number."""
 
     number: int
-    turn: Turn
+    turns: list[Turn]
 
 
 _earlier: "weakref.WeakKeyDictionary[RankMailbox, _Earlier]" = weakref.WeakKeyDictionary()
@@ -47,11 +47,13 @@ def meet_ranks(epoch: Epoch) -> tuple[EvenRanks | None, RankGuards | None]:
 
 def _number(mailbox: RankMailbox, epoch: Epoch) -> int:
     """A look at some batches may be one rank's alone, so the pass after it has the same number."""
-    number = 0
+    number, turns = 0, []
     if (earlier := _earlier.get(mailbox)) is not None:
         # A stream's length may differ by epoch, and a resumed pass is shorter.
-        is_as_long = epoch.order is not None or earlier.turn.epoch == epoch.turn.epoch
-        is_again = earlier.turn.was_a_look() and is_as_long and not epoch.position.is_restored
+        is_as_long = epoch.order is not None or earlier.turns[-1].epoch == epoch.turn.epoch
+        is_again = all(map(Turn.was_a_look, earlier.turns)) and is_as_long
+        is_again &= epoch.turn.is_fresh
         number = earlier.number + (not is_again)
-    _earlier[mailbox] = _Earlier(number, epoch.turn)
+        turns = [one for one in earlier.turns if is_again and one.is_open()]
+    _earlier[mailbox] = _Earlier(number, [*turns, epoch.turn])
     return number

@@ -8,6 +8,7 @@ from torch.utils.data import IterableDataset
 from stoker._inspect.objects import attributes
 from stoker._inspect.walk import Reached, breadth_first
 from stoker._sampling import samplers
+from stoker._sampling.mix import Mix
 from stoker._util.protocols import SplitsByRank, offers
 
 _MOST_PARTS = 256
@@ -17,6 +18,13 @@ def splitters(dataset: Any, index_sampler: Any) -> list[Any]:
     """Its `Stream`, Mix of streams, `Buckets` or shard sampler, also inside wrappers."""
     parts = breadth_first([Reached((), dataset)], _streams_inside)
     return list(filter(_splits, (*(one.value for one in parts), *samplers.layers(index_sampler))))
+
+
+def mover(dataset: Any, index_sampler: Any) -> Any:
+    """The object of stoker's whose order differs by epoch, if it can be a key."""
+    found = next(iter(splitters(dataset, index_sampler)), dataset)
+    is_ours = _splits(found) or isinstance(found, Mix)
+    return found if is_ours and type(found).__hash__ is object.__hash__ else None
 
 
 def _splits(value: Any) -> bool:
