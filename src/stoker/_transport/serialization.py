@@ -66,8 +66,9 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-def _array(number: int) -> Any:
-    raise AssertionError("replaced while a batch is deserialized")
+def left_out(number: int) -> Any:
+    """What a pickle calls in place of a value that travels beside it. See `Deserializer`."""
+    raise AssertionError("replaced while a pickle is loaded")
 
 
 def _restore_tensor(
@@ -116,7 +117,7 @@ class _Serializer(pickle.Pickler):
         kind = type(value)
         if kind is Placed:
             self.spans.append(value.span)
-            return _array, (len(self.spans) - 1,)
+            return left_out, (len(self.spans) - 1,)
         if isinstance(value, torch.Tensor):
             return self._reduce_tensor(value)
         if kind is np.ndarray and not value.dtype.hasobject:
@@ -125,9 +126,8 @@ class _Serializer(pickle.Pickler):
             strides = None if value.flags.c_contiguous else value.strides
             return self._add(value, value.ctypes.data, value.dtype, strides)
         if kind is types.FunctionType:
-            return (
-                NotImplemented if value is _array else reduce_function(value, self._main_is_shared)
-            )
+            is_ours = value is left_out
+            return NotImplemented if is_ours else reduce_function(value, self._main_is_shared)
         if isinstance(value, type):
             return reduce_class(value, self._main_is_shared)
         if kind is torch.UntypedStorage and value.device.type == "cpu":
@@ -166,7 +166,7 @@ class _Serializer(pickle.Pickler):
         self.used = offset + count
         self.spans.append((dtype, tuple(array.shape), strides, offset, count))
         self.copies.append((array, address, offset, count))
-        return _array, (len(self.spans) - 1,)
+        return left_out, (len(self.spans) - 1,)
 
 
 def serialize(
@@ -202,14 +202,14 @@ def serialize(
     return SerializedBatch((pickler.used, len(pickled)), pickler.spans, None, end), segment
 
 
-class _Deserializer(pickle.Unpickler):
-    """An unpickler that puts `arrays` back where `_Serializer` left them out."""
+class Deserializer(pickle.Unpickler):
+    """An unpickler that puts `values` back, each where its number was `left_out`."""
 
-    arrays: list[Any]
+    values: list[Any]
 
     def find_class(self, module: str, name: str) -> Any:
-        if name == "_array" and module == __name__:
-            return self.arrays.__getitem__
+        if name == "left_out" and module == __name__:
+            return self.values.__getitem__
         return super().find_class(module, name)
 
 
@@ -224,8 +224,8 @@ def deserialize(serialized: SerializedBatch, slot: Slot | None = None) -> Any:
         if isinstance(pickled, tuple):
             pickled = bytes(slot.segment.view[pickled[0] : sum(pickled)])
     assert isinstance(pickled, bytes)
-    unpickler = _Deserializer(io.BytesIO(pickled))
-    unpickler.arrays = [read_span(span, address, slot) for span in spans]
+    unpickler = Deserializer(io.BytesIO(pickled))
+    unpickler.values = [read_span(span, address, slot) for span in spans]
     return unpickler.load()
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import pickle
 from collections import ChainMap
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
@@ -20,7 +19,7 @@ from stoker._backends.local.payload import _Pickler, _storage_from, explain_refu
 from stoker._backends.ray.paths import Place, places_of
 from stoker._protocol.messages import WorkerSpec
 from stoker._transport.classes import remember_origin
-from stoker._transport.serialization import INLINE_BYTES, storage_bytes
+from stoker._transport.serialization import INLINE_BYTES, Deserializer, left_out, storage_bytes
 from stoker._util.errors import StokerError
 from stoker._util.protocols import TravelsOtherwise, offers
 from stoker._util.torch_private import collate_map, custom_collate_types
@@ -31,10 +30,6 @@ _FOR_CHILDREN = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 # The pickle, its large buffers, which of those are writable, and what Ray must pickle itself.
 # Plain types, since an actor opens this before it has imported anything.
 Shipment = tuple[np.ndarray, list[np.ndarray], list[bool], list[Any]]
-
-
-def _rays_own(number: int) -> Any:
-    raise AssertionError("replaced while a shipment is opened")
 
 
 class _ClusterPickler(_Pickler):
@@ -63,7 +58,7 @@ class _ClusterPickler(_Pickler):
             return value._stoker_reduce_for_cluster()
         if issubclass(kind, ray.ObjectRef | ActorHandle):
             self.handles.append(value)
-            return _rays_own, (len(self.handles) - 1,)
+            return left_out, (len(self.handles) - 1,)
         if kind is Connection:  # It would pickle as a bare descriptor number.
             raise TypeError("a pipe does not reach another host")
         if issubclass(kind, Dataset) and self._searched < _MOST_DATASETS_SEARCHED:
@@ -130,23 +125,12 @@ class Contents(NamedTuple):
     places: list[Place]
 
 
-class _Unpickler(pickle.Unpickler):
-    """An unpickler that puts Ray's own handles back."""
-
-    handles: list[Any]
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (__name__, _rays_own.__name__):
-            return self.handles.__getitem__
-        return super().find_class(module, name)
-
-
 def load(shipment: Shipment, undo: contextlib.ExitStack) -> Contents:
     """What the dataset can write to is copied. The rest stays in the store, once a node."""
     pickled, buffers, writable, handles = shipment
     own = [b.copy() if copied else b for b, copied in zip(buffers, writable, strict=True)]
-    unpickler = _Unpickler(io.BytesIO(pickled.data), buffers=own)
-    unpickler.handles = handles
+    unpickler = Deserializer(io.BytesIO(pickled.data), buffers=own)
+    unpickler.values = handles
     specs, rules = unpickler.load()
     classes, shared, places = unpickler.load()
     for kind, trainer_id in classes:
