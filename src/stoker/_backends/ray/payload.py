@@ -21,6 +21,7 @@ from stoker._protocol.messages import WorkerSpec
 from stoker._transport.classes import remember_origin
 from stoker._transport.serialization import INLINE_BYTES, Deserializer, left_out, storage_bytes
 from stoker._util.errors import StokerError
+from stoker._util.patching import items_set
 from stoker._util.protocols import TravelsOtherwise, offers
 from stoker._util.torch_private import collate_map, custom_collate_types
 
@@ -135,17 +136,8 @@ def load(shipment: Shipment, undo: contextlib.ExitStack) -> Contents:
     classes, shared, places = unpickler.load()
     for kind, trainer_id in classes:
         remember_origin(kind, trainer_id)
-    for kind, rule in rules.items():
-        undo.callback(_restore_rule, kind, rule, collate_map.get(kind))
-        collate_map[kind] = rule
+    undo.enter_context(items_set(collate_map, rules))
     return Contents(specs, shared, places)
-
-
-def _restore_rule(kind: Any, rule: Any, before: Any) -> None:
-    if before is not None:
-        collate_map[kind] = before
-    elif collate_map.get(kind) is rule:
-        del collate_map[kind]
 
 
 def explain_failure(error: Exception, place: str, story: str) -> str:
