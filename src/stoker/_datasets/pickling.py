@@ -2,13 +2,13 @@
 
 import io
 import pickle
-import sys
 import types
 from typing import Any
 
 import torch
 
 from stoker._datasets.arrays import array_type, dtype_name, is_dense, raw_bytes
+from stoker._transport.classes import has_name
 
 
 def is_plain_tensor(value: Any) -> bool:
@@ -31,10 +31,7 @@ def _tensor(dtype: str, shape: tuple[int, ...], data: bytes) -> torch.Tensor:
 
 def _has_importable_name(value: Any) -> bool:
     module = getattr(value, "__module__", None) or "__main__"
-    found = None if module == "__main__" else sys.modules.get(module)
-    for part in value.__qualname__.split("."):
-        found = getattr(found, part, None)
-    return found is value or module == "builtins"
+    return module == "builtins" or (module != "__main__" and has_name(value))
 
 
 def _numbered(number: int) -> Any:
