@@ -95,7 +95,7 @@ def serve() -> None:
 
 def _wrap_loading() -> None:
     wrap(torch_private.STOCK_ITERATOR, "__next__", _next)
-    for fetcher in torch_private.stock_fetchers():
+    for fetcher in torch_private.STOCK_FETCHERS:
         wrap(fetcher, "fetch", _fetch)
 
 

@@ -22,6 +22,7 @@ GLOBAL_INSTANCES: Generators = {
     "torch": torch.default_generator,
 }
 NUMPY_GLOBAL = GLOBAL_INSTANCES["numpy.random"]
+PYTHON_GLOBAL = GLOBAL_INSTANCES["random"]  # Its `gauss_next` is a held normal draw.
 _KINDS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
 _WORDS_SEARCHED = 1 << 15
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker._rng.generators import GLOBAL_INSTANCES, NUMPY_GLOBAL, state_of
+from stoker._rng.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, state_of
 from stoker._util.torch_private import TWISTER_MARK, twister_address
 
 WORDS = 624
@@ -107,14 +107,9 @@ def _has_gauss_offset() -> int:
     return ctypes.string_at(id(probe), type(probe).__basicsize__).find(struct.pack("id", 1, held))
 
 
-def python_generator() -> Any:
-    """The instance behind the functions of `random`. Its `gauss_next` is a held normal draw."""
-    return GLOBAL_INSTANCES["random"]
-
-
 def of_random() -> Twister:
     seeding = _SeedingWords(lambda words: random.seed(words[:8].tobytes()))
-    return _reach_python(python_generator()) or Twister(seeding)
+    return _reach_python(PYTHON_GLOBAL) or Twister(seeding)
 
 
 def _reach_python(generator: random.Random) -> Twister | None:
@@ -157,7 +152,7 @@ class SetAside:
     """A context after which the global generators are as before. It takes a few microseconds."""
 
     def __init__(self) -> None:
-        legacy, self._python = NUMPY_GLOBAL, python_generator()
+        legacy, self._python = NUMPY_GLOBAL, PYTHON_GLOBAL
         engine, generator = legacy._bit_generator, torch.default_generator
         places = (
             _words_at(engine.ctypes.state_address, WORDS + 1, engine),

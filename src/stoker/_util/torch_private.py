@@ -88,10 +88,6 @@ def take_persistent_iterator(loader: DataLoader[Any]) -> Any:
     return iterator
 
 
-def stock_fetchers() -> tuple[Any, Any]:
-    return _fetch._MapDatasetFetcher, _fetch._IterableDatasetFetcher
-
-
 def swap_collate_fn(iterator: Any, wrap: Callable[[Any], Any]) -> None:
     """Change the function that one of torch's iterators is about to give to its fetchers."""
     iterator._collate_fn = wrap(iterator._collate_fn)
@@ -102,16 +98,10 @@ def stock_iterator(loader: DataLoader[Any]) -> Any:
     return DataLoader._get_iterator(loader)
 
 
-def stock_sampling() -> tuple[Any, str]:
-    """The class and the name of the method through which torch's iterators pull their keys."""
-    return torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index"
-
-
-def stock_pinning() -> tuple[Any, str]:
-    return _pin_memory, "pin_memory"
-
-
 STOCK_ITERATOR: type = torch.utils.data.dataloader._BaseDataLoaderIter
+STOCK_FETCHERS = _fetch._MapDatasetFetcher, _fetch._IterableDatasetFetcher
+# The owner and the name of the functions through which torch's iterators pull keys, and pin.
+STOCK_SAMPLING, STOCK_PINNING = (STOCK_ITERATOR, "_next_index"), (_pin_memory, "pin_memory")
 # What a subclass overrides to change how torch's iterators load.
 LOADER_EXTENSION_POINTS = ("_get_iterator", "_index_sampler", "_auto_collation")
 # Names that only code which makes or rewinds one of torch's iterators has a use for.

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from stoker._native import native
-from stoker._rng import twisters
+from stoker._rng import generators, twisters
 from stoker._rng.generators import States, capture_globals
 from stoker._rng.seeds import key_number, mix
 from stoker._transport.segment import address_of
@@ -45,7 +45,7 @@ class Seeder:
                     self._origins[number] = hashlib.shake_128(f"{number} {state!r}".encode())
         self._initial_seed = seed = torch.initial_seed()
         self._twisters = twisters.of_torch(seed), twisters.of_numpy(), twisters.of_random()
-        self._python = twisters.python_generator()
+        self._python = generators.PYTHON_GLOBAL
         self._tables = np.zeros((3, twisters.WORDS // 2), np.uint64)
         self._place, self._write_states = _state_writer(self._tables, self._twisters)
         self.begin(0)

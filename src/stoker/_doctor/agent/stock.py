@@ -24,11 +24,11 @@ def install() -> None:
     """
     from stoker._util import torch_private
 
-    for fetcher in torch_private.stock_fetchers():
+    for fetcher in torch_private.STOCK_FETCHERS:
         wrap(fetcher, "__init__", _create_fetcher)
         wrap(fetcher, "fetch", _metered_fetch)
-    wrap(*torch_private.stock_sampling(), _timed_sampling)
-    wrap(*torch_private.stock_pinning(), _pin)
+    wrap(*torch_private.STOCK_SAMPLING, _timed_sampling)
+    wrap(*torch_private.STOCK_PINNING, _pin)
     if state.current and state.current.ticket:
         wrap(ForkingPickler, "dumps", _watched_dumps)
     else:
