@@ -43,15 +43,15 @@ def anonymous_bytes() -> int:
     return footprint()[2]
 
 
-def private_bytes(pid: int | str = "self") -> int | None:
+def private_bytes() -> int | None:
     """Return the memory that only this process holds, shared segments aside. Takes milliseconds."""
     try:
-        with open(f"/proc/{pid}/smaps_rollup", "rb") as file:
+        with open("/proc/self/smaps_rollup", "rb") as file:
             totals = dict(re.findall(rb"(\w+): +(\d+) kB", file.read()))
         if int(totals.get(b"Pss_Shmem", 1 << 30)) < 4096:
             return int(totals[b"Private_Dirty"]) * 1024
         # The totals count a shared segment as private while nobody else has touched it.
-        with open(f"/proc/{pid}/smaps", "rb") as file:
+        with open("/proc/self/smaps", "rb") as file:
             return sum(map(int, _PRIVATE_MAPPING.findall(file.read()))) * 1024
     except (OSError, KeyError):
         return None

@@ -78,12 +78,8 @@ def rebuild(failure: Failure) -> BaseException:
     return error
 
 
-def traits_of(sample: Any) -> Iterator[tuple[str, str]]:
+def traits_of(value: Any, path: str = "sample", depth: int = 8) -> Iterator[tuple[str, str]]:
     """What the default collate needs to be alike in every sample: a path and a phrase each."""
-    return _traits("sample", sample)
-
-
-def _traits(path: str, value: Any, depth: int = 8) -> Iterator[tuple[str, str]]:
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         try:
             yield path, f"has shape {tuple(value.shape)}"
@@ -92,11 +88,11 @@ def _traits(path: str, value: Any, depth: int = 8) -> Iterator[tuple[str, str]]:
     elif depth and isinstance(value, Mapping):
         yield path, "is a mapping"
         for key, item in value.items():
-            yield from _traits(item_path(path, key), item, depth - 1)
+            yield from traits_of(item, item_path(path, key), depth - 1)
     elif depth and isinstance(value, Sequence) and not isinstance(value, str | bytes):
         yield path, f"has length {len(value)}"
         for number, item in enumerate(value[:256] if isinstance(value, list | tuple) else ()):
-            yield from _traits(f"{path}[{number}]", item, depth - 1)
+            yield from traits_of(item, f"{path}[{number}]", depth - 1)
     else:
         yield (
             path,

@@ -102,7 +102,10 @@ class ObjectStore:
         return ObjectStore, (self.url,)
 
     def _stoker_reduce_for_cluster(self) -> Any:
-        return _send_to_child(self)
+        """Settings in `fsspec.config.conf` may be secrets, so only workers get them."""
+        from fsspec.config import conf
+
+        return ObjectStore, (self.url, conf.get(self.url.partition(":")[0], self._options))
 
 
 def _is_final(error: Exception) -> bool:
@@ -110,11 +113,4 @@ def _is_final(error: Exception) -> bool:
     return full or isinstance(error, FileNotFoundError | PermissionError | ImportError)
 
 
-def _send_to_child(store: ObjectStore) -> Any:
-    """Settings made in `fsspec.config.conf` may be secrets, so no ordinary pickle gets them."""
-    from fsspec.config import conf
-
-    return ObjectStore, (store.url, conf.get(store.url.partition(":")[0], store._options))
-
-
-ForkingPickler.register(ObjectStore, _send_to_child)
+ForkingPickler.register(ObjectStore, ObjectStore._stoker_reduce_for_cluster)
