@@ -20,7 +20,7 @@ from stoker._datasets.packs.packed import Packed
 from stoker._datasets.packs.reading import ProgressBar, Reading, Workers, is_stream
 from stoker._datasets.packs.staleness import can_resume, existing
 from stoker._system.files import replace_file
-from stoker._system.places import own_folder
+from stoker._system.places import own_folder, remove
 from stoker._util.errors import StokerError
 
 
@@ -98,8 +98,7 @@ def _only_writer(folder: str, place: str) -> Iterator[None]:
         yield
     finally:
         if not os.path.exists(folder):
-            with contextlib.suppress(OSError):
-                os.unlink(lock.lock_file)
+            remove(lock.lock_file)
         lock.release()
 
 

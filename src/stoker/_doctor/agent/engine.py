@@ -15,6 +15,7 @@ from stoker._doctor.agent import loop, starts
 from stoker._doctor.agent.meter import Meter, meter_in_trainer
 from stoker._doctor.agent.state import State, careful
 from stoker._protocol.worker_status import WHOLE_BATCH
+from stoker._system.files import replace_file
 from stoker._system.places import remove
 from stoker._util import events
 from stoker._util.events import Observer
@@ -56,9 +57,7 @@ class EngineObserver(Observer):
             path = self._ticket_file(os.getpid(), id(loader))
             if not os.path.exists(path):
                 weakref.finalize(loader, remove, path).atexit = False
-            with open(f"{path}.new", "w", encoding="utf-8") as file:
-                json.dump(starts.make_ticket(agent, watched), file)
-            os.replace(f"{path}.new", path)
+            replace_file(path, [json.dumps(starts.make_ticket(agent, watched)).encode()])
         else:
             roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
             meter = self._meters[id(loader)] = meter_in_trainer(agent, watched, roots)
