@@ -1,7 +1,5 @@
 """Mapping a part of a file without holding a descriptor for it."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import os

@@ -1,7 +1,5 @@
 """Where caches go when the caller names no place, and who else can write to one."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import stat

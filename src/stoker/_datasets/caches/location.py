@@ -1,7 +1,5 @@
 """Finding or making the store for a dataset: at a path, or unnamed and shared among ranks."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools

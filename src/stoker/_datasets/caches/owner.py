@@ -1,7 +1,5 @@
 """Whose a stored cache is: which dataset made it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

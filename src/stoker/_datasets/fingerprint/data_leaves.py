@@ -1,7 +1,5 @@
 """The bytes by which arrays, tables, open files and small values count in a digest of data."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import functools

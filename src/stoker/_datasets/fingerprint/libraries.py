@@ -1,7 +1,5 @@
 """What a dataset's data hides in other code: imports in functions, memos and native objects."""
 
-from __future__ import annotations
-
 import contextlib
 import dis
 import gc

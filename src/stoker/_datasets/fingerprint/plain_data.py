@@ -1,7 +1,5 @@
 """Digests of the data that a dataset holds or that its code names, each under its name."""
 
-from __future__ import annotations
-
 import argparse
 import array
 import collections

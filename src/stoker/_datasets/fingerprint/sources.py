@@ -4,8 +4,6 @@ The record is a file of JSON lines: a head with the digests of the dataset's dat
 for each file that a sample read.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json

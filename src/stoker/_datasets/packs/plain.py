@@ -3,8 +3,6 @@
 A tag is the value under the key "$". Reading one never imports a module or runs its code.
 """
 
-from __future__ import annotations
-
 import collections
 import datetime
 import decimal
