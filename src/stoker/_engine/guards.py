@@ -24,7 +24,7 @@ _IDLE_EVIDENCE_WORK_SECONDS = 2.0
 
 
 class Guards:
-    """Lives as long as its loader, since some faults show only from one epoch to the next."""
+    """A loader's guards. They outlive an epoch, since some faults show only in the next."""
 
     def __init__(self, notices: Notices) -> None:
         self.kept_batches = KeptBatches()

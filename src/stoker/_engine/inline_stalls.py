@@ -28,7 +28,7 @@ _READING = {one.__code__ for one in (StreamSource._take, StreamSource._read)}
 
 
 class InlineStalls:
-    """Watches one epoch."""
+    """A watch that reports when the loop's thread stays on one sample for too long."""
 
     def __init__(self, spec: WorkerSpec, loader_state: LoaderState) -> None:
         self.limit = stall_seconds()

@@ -69,7 +69,7 @@ def has_source_batches(dataset: Any) -> bool:
 
 
 def index_sampler_of(loader: DataLoader[Any]) -> Any:
-    """None for an iterable dataset."""
+    """The sampler that gives each batch's keys, or None for an iterable dataset."""
     if isinstance(loader.dataset, IterableDataset):
         return None
     plain = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -116,7 +116,7 @@ class LoaderSettings:
 
 
 def read_settings(loader: DataLoader[Any]) -> LoaderSettings:
-    """It reads torch's own loader too."""
+    """The checked settings of a loader's next epoch. The loader may be torch's own."""
     options, setup = options_of(loader), loader_state_of(loader).setup
     settle_workers(loader)
     workers, index_sampler = loader.num_workers, index_sampler_of(loader)

@@ -41,7 +41,7 @@ class _Cause:
 
 
 class Skipping:
-    """One epoch's account."""
+    """One epoch's skipped samples: it counts and reports them, and finds substitutes."""
 
     def __init__(self, spec: WorkerSpec, loader_state: LoaderState, limit: float) -> None:
         self._spec = spec

@@ -38,7 +38,7 @@ class Sink:
 
 
 class Hasher(pickle.Pickler):
-    """It hashes arrays whole, a library's objects as they pickle, and others by attribute."""
+    """A pickler that hashes arrays whole, a library's objects as they pickle, others by field."""
 
     def __init__(self, sink: Sink) -> None:
         super().__init__(sink, 4)

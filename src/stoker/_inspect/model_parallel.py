@@ -10,7 +10,7 @@ _MODEL_PARALLEL = ("tp", "tensor", "pp", "pipe", "cp", "context", "sp", "seq", "
 
 
 def splits_a_model() -> bool:
-    """It goes through all objects, so it is for asking once."""
+    """Whether the ranks hold parts of one model. It goes through all objects, so ask once."""
     megatron = sys.modules.get("megatron.core.parallel_state")  # It has groups, and no mesh.
     if megatron is not None and megatron.model_parallel_is_initialized():
         world = sys.modules["torch.distributed"].get_world_size()

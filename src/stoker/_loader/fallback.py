@@ -66,7 +66,7 @@ def check_caller(loader: Any) -> None:
 
 
 def announce(kind: type, reason: str) -> None:
-    """Not a warning, which a script's filters could hide or turn into an error."""
+    """Print once why a loader stays on torch's engine. Filters could hide or raise a warning."""
     line = f"stoker: {kind.__name__} stays on torch's stock loader, because {reason}."
     if line not in _announced:
         _announced.add(line)

@@ -112,7 +112,7 @@ class _SavedGenerator:
         return True
 
     def _may_be_reseeded(self, now: Any) -> bool:
-        """Or else the script has drawn too much to count."""
+        """Whether the script may have seeded it, as opposed to drawing too much to count."""
         if (seed := _seed_of(self.name, now)) is None:
             return True
         fresh = generators.capture({self.name: torch.Generator().manual_seed(seed)})[self.name]

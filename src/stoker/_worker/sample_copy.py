@@ -20,7 +20,7 @@ _MOST_PARTS = 4096  # A longer container is copied without its parts, or is no b
 
 
 class SampleCopy:
-    """It runs no code of the user's, but for the methods of a mapping."""
+    """A sample as it was when loaded. Of the user's code it runs only a mapping's methods."""
 
     __slots__ = ("_content", "_mark", "_parts", "_value")
 

@@ -35,7 +35,7 @@ _THREADED_DRAWS = (
 
 
 class SampleGuards:
-    """`tell(topic, content)` is how it speaks."""
+    """The guards of one worker or inline epoch, which report through `tell(topic, content)`."""
 
     def __init__(
         self, spec: WorkerSpec, tell: Callable[[str, Any], None], leaks: LeakWatch | None

@@ -23,14 +23,14 @@ from stoker._util.torch_private import lost_accelerator_in_fork
 
 
 class _Request(NamedTuple):
-    """Comes with the descriptors of the new worker's three sockets."""
+    """An order to start a worker. It comes with the descriptors of its three sockets."""
 
     modules: list[str]
     surroundings: wire.InheritedState
 
 
 class ForkServer:
-    """Shared by the loaders of a process, and ended when the last of them lets go."""
+    """The trainer's handle on the server. Loaders share it, and it ends with the last of them."""
 
     _running: ClassVar["weakref.WeakValueDictionary[Any, ForkServer]"] = (
         weakref.WeakValueDictionary()

@@ -30,7 +30,7 @@ _sequence = itertools.count()
 
 
 class EncodedCommand(NamedTuple):
-    """An encoded command."""
+    """A command as bytes, with its task if it is one."""
 
     data: bytes
     task: Task | None
@@ -47,7 +47,7 @@ class Call(NamedTuple):
 
 
 class ActorConnection:
-    """`install` is the arguments that set an actor up: threads, setting, payload."""
+    """The calls to one actor. `install` holds what sets it up: threads, setting, payload."""
 
     def __init__(
         self, registry: crews.ActorRegistry, actor: crews.Actor, install: tuple[Any, ...]

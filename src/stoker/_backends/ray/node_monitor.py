@@ -38,7 +38,7 @@ def _remove(name: str) -> None:
 
 
 class Traces:
-    """The actor's side."""
+    """The two files in which an actor keeps its status and its stack dumps."""
 
     def __init__(self, name: str, threads: int) -> None:
         self._name = name

@@ -13,7 +13,7 @@ _UNSEEN_PART_OF_A_STALL = 1.0  # Before it is noticed, and while its stacks are 
 
 
 class Costs:
-    """Times for a sample are in seconds, and leave out the wait for a core (`queued`)."""
+    """A loader's times on one rank, in seconds. A sample's leave out its wait for a core."""
 
     def __init__(self, run: Run, loader: Loader, rank: int) -> None:
         self.loader, self.rank, self.share = loader, rank, loader.ranks[rank]
