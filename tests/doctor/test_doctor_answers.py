@@ -48,7 +48,10 @@ def test_a_wait_that_five_loaders_share_is_named_with_a_command():
             for _ in loader:
                 time.sleep(0.08)
 
-    for report in on_both(job):
+    on_torch, on_stoker = on_both(job)
+    # No flag of `stoker run` reaches a loader that was written as stoker's.
+    assert on_torch.prescription["command"] and not on_stoker.prescription["command"]
+    for report in (on_torch, on_stoker):
         assert codes(report) == ["slow-storage"] and "> time.sleep(0.01)" in repr(report)
         assert "--workers" in report.prescription["flags"]
         assert "at most" in report.verdict["text"]

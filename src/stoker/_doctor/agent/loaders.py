@@ -109,8 +109,7 @@ def describe(state: State, watched: WatchedLoader, loader: Any) -> None:
         init_place=places.definition(loader.worker_init_fn, "__call__"),
         sampler_place=places.definition(batch_sampler, "__iter__")
         or places.definition(sampler, "__iter__"),
-        is_explicit=hasattr(loader, "_stoker_options")
-        and not hasattr(loader, "_stoker_resumes_unasked"),
+        is_explicit=not getattr(loader, "_stoker_is_adopted", True),  # No flag reaches it.
     )
     if length and sampler is not None:
         _describe_sharding(state, watched, loader, length)
