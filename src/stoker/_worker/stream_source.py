@@ -54,7 +54,7 @@ class StreamSource(BatchSource):
         self._failed: list[Skip] = []  # Of the batch that is loading, by number in the stream.
         self._watch: Callable[[Any, int], bool] | None = None
         self._iterator: Any = iter(())
-        self._batches = self._items = self._first_item = 0
+        self.batches = self._items = self._first_item = 0
         self._check: int | None = None
         self._last: Any = _NOTHING
         self._state = StreamState(self.spec.dataset)
@@ -105,7 +105,7 @@ class StreamSource(BatchSource):
         if self._in_worker:
             generators.restore(generators.GLOBALS, states)
         if cursor.ended:
-            self.ended, self._batches, self._check = True, cursor.batches, cursor.check
+            self.ended, self.batches, self._check = True, cursor.batches, cursor.check
         elif not cursor.batches:
             with generators.borrowed({} if self._in_worker else states):
                 self._take_iterator(self._state.begin(saved))
@@ -118,7 +118,7 @@ class StreamSource(BatchSource):
                     stack.enter_context(generators.globals_preserved())
                     generators.restore(generators.GLOBALS, states)
                     self._at_start = states
-                self._batches = cursor.saved_at
+                self.batches = cursor.saved_at
                 start = self._state.carry_on if cursor.saved_at else self._state.begin
                 self._take_iterator(start(saved))
                 self._replay(cursor)
@@ -132,11 +132,11 @@ class StreamSource(BatchSource):
                 self._watch = None
 
     def _replay(self, cursor: Cursor) -> None:
-        if self._batches == cursor.batches:
+        if self.batches == cursor.batches:
             self._check = cursor.check
             return
         watch, self._watch = self._watch, None
-        while self._batches < cursor.batches and not self.ended:
+        while self.batches < cursor.batches and not self.ended:
             try:
                 items = list(self._read(0))
                 if items:
@@ -147,7 +147,7 @@ class StreamSource(BatchSource):
         self.take_source_times()
         self._watch = watch
         check = self._check if self._in_worker else self._digest_last()
-        if self._batches != cursor.batches or check is None or check != cursor.check:
+        if self.batches != cursor.batches or check is None or check != cursor.check:
             reason = "its items cannot be compared" if check is None else "it gave other items"
             raise StokerError(
                 f"cannot pick {type(self.spec.dataset).__name__} up after {cursor.batches} "
@@ -175,7 +175,7 @@ class StreamSource(BatchSource):
                 self.ended = True
                 for observer in events.observers:
                     observer.on_stream_end()
-                self._batches -= not self._items and not self._opened_at.batches
+                self.batches -= not self._items and not self._opened_at.batches
                 if failure is not None and not getattr(self._iterator, "survives_errors", False):
                     self._failed.pop()
                     lost = "The stream cannot go on after it, so it was not skipped."
@@ -222,16 +222,16 @@ class StreamSource(BatchSource):
         return tuple(sorted(skips))
 
     def _begin_batch(self) -> None:
-        if not (self._batches or self._in_worker or self._opened_at.batches):
+        if not (self.batches or self._in_worker or self._opened_at.batches):
             self._at_start = generators.capture_globals() | self._at_start
         if not self._in_worker:
             if self._checks_sources():
                 self._digest_last()
-            self._before_batch = self._batches, self._last, self._check
+            self._before_batch = self.batches, self._last, self._check
         self._moved = True
         if self._is_mix and self.spec.dataset._batch_sizes:
             self._size = self._iterator.batch_size()
-        self._batches += 1
+        self.batches += 1
 
     def _next_early(self) -> Any:
         try:
@@ -332,7 +332,7 @@ class StreamSource(BatchSource):
             return self._opened_at
         if not self._in_worker:
             return self._cursor_in_trainer()
-        cursor = Cursor(self._batches, self._check, ended=self.ended, is_old=self._opened_at.is_old)
+        cursor = Cursor(self.batches, self._check, ended=self.ended, is_old=self._opened_at.is_old)
         # A Mix's next epoch starts from its latest state, which must not depend on timing.
         if not (self._throttle.allows() or self.ended or self._is_mix):
             return cursor
@@ -347,7 +347,7 @@ class StreamSource(BatchSource):
         if (saved is None or ROUGH in saved) and not self.ended:
             return cursor._replace(saved=saved)
         states = generators.changed(generators.capture_globals(), self.seeded)
-        return cursor._replace(saved=saved, saved_at=self._batches, generators=states)
+        return cursor._replace(saved=saved, saved_at=self.batches, generators=states)
 
     def _own_state(self) -> dict[str, Any] | None:
         saved = self._state.take(self._iterator, self.ended, self._is_mix)
@@ -355,11 +355,11 @@ class StreamSource(BatchSource):
         return {"iterator": saved["iterator"], ROUGH: True} if saved and is_rough else saved
 
     def _cursor_in_trainer(self) -> Cursor:
-        cursor = Cursor(self._batches, self._digest_last(), ended=self.ended)
+        cursor = Cursor(self.batches, self._digest_last(), ended=self.ended)
         cursor = cursor._replace(is_old=self._opened_at.is_old)
         saved = plain_values.copy_of(self._own_state())
         if saved is not None and ROUGH not in saved:
-            self._last_saved = cursor._replace(saved=saved, saved_at=self._batches)
+            self._last_saved = cursor._replace(saved=saved, saved_at=self.batches)
             return self._last_saved
         if self.ended:
             return cursor._replace(places=saved)
@@ -375,10 +375,6 @@ class StreamSource(BatchSource):
         if self._opened_at.batches:
             return self._at_start
         return generators.changed(self._at_start, generators.capture_globals())
-
-    @property
-    def batches(self) -> int:
-        return self._batches
 
     def cursor_before_batch(self) -> Cursor:
         """In the trainer, where the stream stood before the batch that it began last.

@@ -13,12 +13,8 @@ from stoker._datasets.arrays import is_dense, is_simple, raw_bytes
 _ATOMS = (type(None), bool, int, float, complex, str)
 
 
-def sample_digest(sample: Any) -> str:
-    """A pickle would not do: it varies with object identity and with the order of sets."""
-    return _digest(sample, ())
-
-
-def _digest(value: Any, within: tuple[int, ...]) -> str:
+def sample_digest(value: Any, within: tuple[int, ...] = ()) -> str:
+    """A digest of a value inside the objects with these ids. A pickle would vary with identity."""
     hasher = xxhash.xxh3_128()
     for piece in _pieces(value, within):
         hasher.update(piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece)
@@ -44,9 +40,9 @@ def _pieces(value: Any, within: tuple[int, ...]) -> Iterator[Any]:
     elif isinstance(value, torch.Tensor):
         yield repr(value)
     elif isinstance(value, Mapping):
-        yield from sorted(_digest(item, within) for item in value.items())
+        yield from sorted(sample_digest(item, within) for item in value.items())
     elif isinstance(value, set | frozenset):
-        yield from sorted(_digest(item, within) for item in value)
+        yield from sorted(sample_digest(item, within) for item in value)
     elif isinstance(value, list | tuple):
         yield f"{len(value)}:"
         for item in value:
