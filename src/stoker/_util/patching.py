@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 _MISSING = object()
+_numbers = itertools.count()
 
 
 class Patch:
@@ -77,14 +79,15 @@ def copy_of(function: Any) -> Any:
 def code_for(function: Any, signature: str, result: str, **values: Any) -> types.CodeType:
     """New code for a function without a closure. It returns the expression `result`.
 
-    It will run in the function's own module, so it carries the `values` that it names.
+    It runs in the function's own module, which gets a global for the `values` that it names. As
+    constants of the code, they would make `torch.compile` fail.
     """
     plain, namespace = function.__code__, dict[str, Any]()
-    source = f"def {plain.co_name}{signature}: {', '.join(values)} = 'values'; return {result}"
+    function.__globals__[held := f"_stoker_values_{next(_numbers)}"] = tuple(values.values())
+    source = f"def {plain.co_name}{signature}: {', '.join(values)} = {held}; return {result}"
     exec(compile(source, plain.co_filename, "exec"), namespace)
     code: types.CodeType = namespace[plain.co_name].__code__
-    constants = (tuple(values.values()) if one == "values" else one for one in code.co_consts)
-    return code.replace(co_consts=tuple(constants), co_firstlineno=plain.co_firstlineno)
+    return code.replace(co_firstlineno=plain.co_firstlineno)
 
 
 def wrap(

@@ -10,6 +10,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from stoker._inspect.libraries import is_own
 from stoker._speedups.runtime import registry, threads, watches
 from stoker._speedups.runtime.scope import current
@@ -73,7 +75,7 @@ def hook(module: types.ModuleType, name: str, fast: Callable[..., Any]) -> Any:
     is_fit = function.__qualname__ == name and is_own(function) and not function.__closure__
     if not is_fit or handled.keys() - parameters.keys():
         return None
-    passed, conditions = [], ["_current.sample.is_fast"]
+    passed, conditions = [], ["_current.sample.is_fast", "not _is_traced()"]
     for key, each in parameters.items():
         stars = "*" * (each.kind is each.VAR_POSITIONAL) + "**" * (each.kind is each.VAR_KEYWORD)
         passed.append(f"{key}={key}" if each.kind is each.KEYWORD_ONLY else stars + key)
@@ -83,7 +85,12 @@ def hook(module: types.ModuleType, name: str, fast: Callable[..., Any]) -> Any:
     result = f"_result if {' and '.join(conditions)} else _original({', '.join(passed)})"
     bare = inspect.Signature([inspect.Parameter(key, one.kind) for key, one in parameters.items()])
     default = {key: each.default for key, each in parameters.items()}.get
-    values = {"_current": current, "_fast": fast, "_default": default}
+    values = {
+        "_current": current,
+        "_fast": fast,
+        "_default": default,
+        "_is_traced": is_dynamo_compiling,
+    }
     hooked = code_for(function, str(bare), result, **values, _original=(copy := copy_of(function)))
     plain = watches.plain_codes[function] = function.__code__
     FAST_PATHS.add(Patch(function, "__code__", lambda code: hooked if code is plain else code))

@@ -1,6 +1,7 @@
 """The scope of a sample: the threads and the time in which hooks and the cache act for it."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,7 @@ class Sample:
         self.rows: RowWriter | None = None  # Of the batch that is being collated in place.
         self.last_steps: Any = None  # Only their result may be written to a row.
         self.has_gained = False  # Whether a hook did anything that is worth having the hooks for.
+        self.has_threads = False  # Whether it has reached other threads.
         self.taken: list[str] = []  # A path's name for each use.
         self.declined: list[str] = []  # A reason for each call that was left to the library.
         self._unfinished: dict[int, list[Callable[[], Any]]] = {}  # By thread.
@@ -52,6 +54,8 @@ class _Current(threading.local):
 
 
 current = _Current()
+if hasattr(os, "register_at_fork"):  # A process that a sample starts is no part of it.
+    os.register_at_fork(after_in_child=lambda: setattr(current, "sample", NO_SAMPLE))
 
 
 def take(*paths: str, gains: bool = True) -> None:

@@ -16,6 +16,7 @@ def _in_this_scope(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, for another thread to call in the scope that this one is in now."""
     sample, skips_cache = current.sample, current.skips_cache
     sample.rows = None  # What another thread makes may never reach the batch.
+    sample.has_threads = True
 
     def call(*arguments: Any, **options: Any) -> Any:
         outer = current.sample, current.skips_cache

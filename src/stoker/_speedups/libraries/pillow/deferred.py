@@ -47,7 +47,7 @@ def plan_of(image: Image.Image) -> Plan | None:
 
 def _finish_later(image: Image.Image, pending: _Pending) -> None:
     sample = scope.current.sample
-    sample.defer(functools.partial(_finish, weakref.ref(image), weakref.ref(pending)))
+    sample.defer(functools.partial(_finish, sample, weakref.ref(image), weakref.ref(pending)))
     if not sample.is_fast:  # This thread has outlasted the sample that started it.
         _settle(vars(image))
 
@@ -80,16 +80,16 @@ def _settle(attributes: dict[str, Any]) -> None:
             attributes[_PIXELS] = core
 
 
-def _finish(image: "weakref.ref[Image.Image]", pending: "weakref.ref[_Pending]") -> None:
+def _finish(
+    sample: scope.Sample, image: "weakref.ref[Image.Image]", pending: "weakref.ref[_Pending]"
+) -> None:
     if (alive := image()) is not None:
         _settle(vars(alive))
-    # If it lives on, the image's `__dict__` has been copied, most likely to a young object.
-    for generation in (0, 1, 2):
-        if pending() is None:
-            return
-        for holder in gc.get_objects(generation):
+    # If it lives on, the image's `__dict__` has been copied, or another thread is at work on it.
+    if not sample.has_threads and (pixels := pending()) is not None:
+        for holder in gc.get_referrers(pixels):
             attributes = vars(holder) if issubclass(type(holder), Image.Image) else holder
-            if type(attributes) is dict and attributes.get(_PIXELS, 0) is pending():
+            if type(attributes) is dict:
                 _settle(attributes)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from torchvision.transforms.functional import InterpolationMode, pil_modes_mapping
 
 from stoker._speedups.libraries.pillow import images
 from stoker._speedups.libraries.pillow.rendering import array_of, as_image, replay
@@ -25,7 +26,7 @@ from stoker._speedups.runtime.paths import FastPath
 
 Shortcut = Callable[[Any, Plan, ScalarDraws], Plan | None]
 Chooser = Callable[[Any, tuple[int, int], ScalarDraws], Any]
-_FILTERS = {resample.name.lower(): resample for resample in map(Image.Resampling, RADII)}
+_NAMED_MODES = {mode.value: mode for mode in InterpolationMode}
 _TEST_SEEDS = range(4)
 _LONGEST_TEST_SIDE = 96  # Where a transform takes any size. A photograph's would take long.
 
@@ -93,8 +94,8 @@ def _crop_v2(transform: Any, plan: Plan, draws: ScalarDraws) -> Plan | None:
 
 def _resized_crop(choose: Chooser, transform: Any, plan: Plan, draws: ScalarDraws) -> Plan | None:
     size, ratio, mode = transform.size, transform.ratio, transform.interpolation
-    resample = _FILTERS.get(getattr(mode, "value", mode))
-    if resample is None or transform.antialias is False or not RESIZE.is_on():
+    resample = pil_modes_mapping.get(_NAMED_MODES.get(mode, mode))
+    if resample not in RADII or transform.antialias is False or not RESIZE.is_on():
         return None
     if not (images.are_numbers(size, 2) and images.is_usual(size) and images.is_usual(plan.size)):
         return None
