@@ -47,7 +47,6 @@ class Epoch:
         self.last_indices: Any = None
         if self.order is not None:
             self.rows_consumed = self.order.position - sum(one.rows for one in self.order.waiting)
-        self._checks_set_epoch = not self.turn.moves_sampler
         self._requested = self._closing = False
         loader_state.guards.begin_epoch(self.spec)
         if settings.options.backend == "ray" and self.spec.workers and settings.cache:
@@ -62,10 +61,6 @@ class Epoch:
         copies, size = max(1, self.spec.workers), self.spec.batch_size or 1
         return Reader(*ranks, worker, copies, self.position.epoch, size)
 
-    def is_repeat(self) -> None:
-        """A `Zip` restarts a short loader within one epoch, with no `set_epoch` due."""
-        self._checks_set_epoch = False
-
     def before_request(self) -> None:
         """Not at `iter()`, which Lightning calls before `set_epoch`."""
         self.turn.request(self.position)
@@ -79,7 +74,7 @@ class Epoch:
         iterates = getattr(self.spec.dataset, "__iter__", None) if self.order is None else None
         if not self.spec.workers and inspect.isgeneratorfunction(iterates):
             self.position.note_stream_epoch()  # Only now does that stream begin.
-        if self._checks_set_epoch:
+        if not (self.turn.moves_sampler or self.settings.is_restart):  # Or no `set_epoch` is due.
             text = self.loader_state.guards.set_epoch.begin_epoch(self.settings.index_sampler)
             self.loader_state.notices.once("set_epoch", text)
 

@@ -269,7 +269,6 @@ class BatchIterator:
         own = samplers.own_generators(settings.index_sampler) | {"": settings.generator}
         with generators.preserved({**generators.GLOBALS, **{k: g for k, g in own.items() if g}}):
             iterator = BatchIterator(settings, self._loader_state.scratch())
-            iterator.epoch.is_repeat()
             if iterator.epoch.order is not None:
                 iterator.epoch.order.peek()
         return iterator

@@ -124,7 +124,6 @@ class ZipIterator:
             seed = mix(progress.seeds[number], progress.restarts[number])
             torch.default_generator.manual_seed(seed)
             epoch = self._open(number).epoch
-            epoch.is_repeat()
             if epoch.order is not None:
                 epoch.order.peek()
 
