@@ -8,6 +8,7 @@ from stoker._checkpoint.position import Position
 from stoker._engine.loader_state import LoaderState
 from stoker._engine.settings import LoaderSettings
 from stoker._engine.skipping import Skipping
+from stoker._engine.stats import SourceStats
 from stoker._engine.turns.turn import Turn
 from stoker._guards.dataset_changes import Changes
 from stoker._protocol.messages import Skip
@@ -121,7 +122,10 @@ class Epoch:
         return stop
 
     def add_source_times(self, times: dict[int, tuple[int, float]]) -> None:
-        self.loader_state.stats._add_sources(self.spec.dataset._names, times)
+        totals, names = self.loader_state.stats.sources, self.spec.dataset._names
+        for source, (samples, seconds) in times.items():
+            before = totals.get(names[source], SourceStats())
+            totals[names[source]] = SourceStats(before.samples + samples, before.seconds + seconds)
 
     def finish(self) -> None:
         self.position.finished = True

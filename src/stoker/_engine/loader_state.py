@@ -63,7 +63,12 @@ class LoaderState:
         return self.stats.wait_seconds + now - (self.waiting_since or now)
 
     def add_speedups(self, usage: session.Usage) -> None:
-        self.stats._add_speedups(usage.taken, usage.declined, usage.cache)
+        stats = self.stats
+        if usage.cache is not None:
+            stats.cache = stats.cache._then(usage.cache)
+        for totals, counts in ((stats.speedups, usage.taken), (stats.slow_paths, usage.declined)):
+            for name, samples in counts.items():
+                totals[name] = totals.get(name, 0) + samples
         for text in session.new_warnings(usage):
             self.notices.once(text, text)
 

@@ -110,19 +110,3 @@ class Stats(Rates):
     def _add_wait(self, waited: float, elapsed: float) -> None:
         self.wait_seconds += waited
         self.elapsed_seconds += elapsed
-
-    def _add_speedups(
-        self, taken: dict[str, int], declined: dict[str, int], cache: CacheStats | None
-    ) -> None:
-        if cache is not None:
-            self.cache = self.cache._then(cache)
-        for totals, counts in ((self.speedups, taken), (self.slow_paths, declined)):
-            for name, samples in counts.items():
-                totals[name] = totals.get(name, 0) + samples
-
-    def _add_sources(self, names: list[Any], times: dict[int, tuple[int, float]]) -> None:
-        for source, (samples, seconds) in times.items():
-            before = self.sources.get(names[source], SourceStats())
-            self.sources[names[source]] = SourceStats(
-                before.samples + samples, before.seconds + seconds
-            )
