@@ -170,17 +170,12 @@ class RankGuards:
     def close(self) -> None:
         watchdog.remove(self)
         self._leave()
-        if self._trains:
-            self._last_look()
 
     @_unless_the_store_is_gone
     def _leave(self) -> None:
         self._epoch.turn.look(is_open=False)
-
-    @_unless_the_store_is_gone
-    def _last_look(self) -> None:
-        """The loop may be leaving because a collective has failed."""
-        self._compare_counts(lambda topic, text: log.warning("%s", text))
+        if self._trains:  # The loop may be leaving because a collective has failed.
+            self._compare_counts(lambda topic, text: log.warning("%s", text))
 
 
 def _uneven_text(fewer: int, short_rank: int, more: int, long_rank: int) -> str:
