@@ -142,7 +142,7 @@ class Checkpointer:
 
     def _ended(self, position: Position, reads: bool = True) -> State | None:
         """The record of the epoch of a Mix of streams, for the next one to carry on from."""
-        layout, own = position.layout, stream_deal.record_of(position.received_record())
+        layout, own = position.layout, stream_deal.record_of(position.as_received().record())
         own |= {
             "rank": layout.rank,
             "world": layout.world,

@@ -93,7 +93,7 @@ class Position:
         """Batches that the loop has got, without one that is on its way to it."""
         return self.delivered if self.before is None else self.before[0]
 
-    def _as_received(self) -> "Position":
+    def as_received(self) -> "Position":
         if self.before is None:
             return self
         was = copy.copy(self)
@@ -130,9 +130,6 @@ class Position:
         ranks = self.layout[:2]
         return {"delivered": self.delivered, "turn": self.turn, "streams": streams, "ranks": ranks}
 
-    def received_record(self) -> dict[str, Any]:
-        return self._as_received().record()
-
     def save_unread(self) -> dict[str, Any]:
         """The entries of a loader that was never iterated."""
         order = self.order and replay.save_end(self.order)
@@ -143,7 +140,7 @@ class Position:
 
         `over` overrules the position's own view of whether its epoch has ended.
         """
-        return self._as_received()._save(carries_over, over)
+        return self.as_received()._save(carries_over, over)
 
     def _save(self, carries_over: bool, over: bool | None) -> dict[str, Any]:
         if self.live_cursor is not None:

@@ -49,7 +49,7 @@ class BatchIterator:
         self._inline: InlinePool | None = None
         self._stager: Stager | None = None
         self._epoch: Epoch | None = None
-        self._handles: list[Any] = []
+        self._workers: list[Any] = []  # Private to torch's iterator, but much code uses it.
         self._changes = ChangeWatch({})
         self._even: EvenRanks | None = None
         self._rank_guards: RankGuards | None = None
@@ -133,7 +133,7 @@ class BatchIterator:
             0,
         )
         self._dispatcher = self._engine.open_dispatcher(number, epoch, self._stager)
-        self._handles = getattr(self._engine.pool, "handles", list)()
+        self._workers = getattr(self._engine.pool, "handles", list)()
 
     @property
     def epoch(self) -> Epoch:
@@ -203,8 +203,10 @@ class BatchIterator:
             raise StokerError("the loader was closed; iterate over it again")
         epoch = self.epoch
         epoch.before_request()
+        # Ranks meet at the first request, since a framework may call `iter()` only as a test.
         if not (self._has_met_ranks or epoch.turn.interrupts()):  # It may be this rank's alone.
-            self._meet_ranks()
+            self._has_met_ranks = True
+            self._even, self._rank_guards = meet_ranks(epoch)
         if self._even is not None:
             batch = self._even.next(self._own_batch, self._sure_batches, self._further_pass)
         else:
@@ -235,11 +237,6 @@ class BatchIterator:
             return self._inline.next()
         assert self._engine is not None
         return self._engine.next(self._dispatcher)
-
-    def _meet_ranks(self) -> None:
-        """At the first request, since a framework may call `iter()` only to see that it works."""
-        self._has_met_ranks = True
-        self._even, self._rank_guards = meet_ranks(self.epoch)
 
     def _leave_ranks(self) -> None:
         for part in (self._even, self._rank_guards):
@@ -318,12 +315,7 @@ class BatchIterator:
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("a DataLoader's iterator cannot be pickled")
 
-    # Private to torch's iterator, but much code in the wild uses these two.
-    _shutdown_workers = close
-
-    @property
-    def _workers(self) -> list[Any]:
-        return self._handles
+    _shutdown_workers = close  # Private to torch's iterator, but much code calls it.
 
 
 def _order_is_fixed(settings: LoaderSettings) -> bool:
