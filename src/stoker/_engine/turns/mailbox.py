@@ -1,12 +1,11 @@
 """The keys of the process group's store that belong to one loader."""
 
 import pickle
-import weakref
 import zlib
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from stoker._checkpoint.rank_store import RankStore
 
@@ -48,24 +47,15 @@ class RankMailbox:
         return self._store.is_settled(self._key(topic))
 
 
-@dataclass
-class _Directory:
-    """The mailboxes of one process group."""
-
-    twins: Counter[Hashable] = field(default_factory=Counter)
-    by_loader: "weakref.WeakKeyDictionary[Any, dict[Hashable, RankMailbox]]" = field(
-        default_factory=weakref.WeakKeyDictionary
-    )
-
-
-_directories: "weakref.WeakKeyDictionary[RankStore, _Directory]" = weakref.WeakKeyDictionary()
+_twins: "WeakKeyDictionary[RankStore, Counter[Hashable]]" = WeakKeyDictionary()
+_by_loader: "WeakKeyDictionary[Any, dict[Hashable, RankMailbox]]" = WeakKeyDictionary()
 
 
 def mailbox_of(store: RankStore, loader: Any, facts: Hashable) -> RankMailbox:
-    """Ranks know a loader by `facts`, and by how many others asked with the same ones before it."""
-    directory = _directories.setdefault(store, _Directory())
-    own = directory.by_loader.setdefault(loader, {})
-    if facts not in own:
-        own[facts] = RankMailbox(store, facts, directory.twins[facts])
-        directory.twins[facts] += 1
-    return own[facts]
+    """A loader's mailbox. Ranks know it by `facts`, and by how many others had those before it."""
+    own = _by_loader.setdefault(loader, {})
+    if (store, facts) not in own:
+        twins = _twins.setdefault(store, Counter())
+        own[store, facts] = RankMailbox(store, facts, twins[facts])
+        twins[facts] += 1
+    return own[store, facts]
