@@ -14,10 +14,6 @@ from stoker._sampling.sampler_iterator import IndexBatch, SamplerIterator, Snaps
 from stoker._util.errors import StokerError
 
 Saved = dict[str, Any]
-FIELDS = (
-    *("batches", "samples", "pulled", "checks", "snapshot"),
-    *("at_iter", "at_pull", "idle", "deals", "moves_on"),
-)
 
 
 def save(order: SamplerIterator, last: IndexBatch | None) -> Saved:

@@ -46,7 +46,7 @@ def _row(*tests: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return fits
 
 
-_PLACE = {
+PLACE = {  # The keys of a place in an order, as `replay.save` gives it.
     "batches": _count,
     "samples": _count,
     "pulled": _count,
@@ -183,7 +183,7 @@ def _check_streams(state: dict[str, Any]) -> None:
 
 
 def _check_place(place: Any, known: generators.Generators, path: str) -> None:
-    _apply(_PLACE, place, path)
+    _apply(PLACE, place, path)
     for name in ("at_iter", "at_pull"):
         _check_generators(place[name], known, f"{path}[{name!r}]")
     if place["batches"] > place["pulled"]:

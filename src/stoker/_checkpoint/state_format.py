@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from stoker._checkpoint import replay
+from stoker._checkpoint import state_checks
 from stoker._sampling import samplers
 from stoker._util import plain_values
 from stoker._util.errors import StokerError
@@ -46,7 +46,7 @@ def write_loader(state: State) -> State:
     stored |= {name: as_pairs(stored[name]) for name in _VARYING}
     stored["streams"] = tuple(stored["streams"])
     if (order := stored["order"]) is not None:
-        order = {name: order.get(name) for name in (*replay.FIELDS, "cut")}
+        order = {name: order.get(name) for name in (*state_checks.PLACE, "cut")}
         stored["order"] = order | {name: as_pairs(order[name]) for name in _VARYING_IN_ORDER}
     return stored
 
