@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from stoker._checkpoint.position import Position
@@ -59,16 +60,14 @@ class History:
     rivals: list[Pass] = field(default_factory=list)  # Those that are not aside, oldest first.
     loader: str = ""
     check: EpochCheck = field(default_factory=EpochCheck)
-    splits_model: bool | None = None
     facts: Any = None  # By which other ranks know the order.
     asked: Pass | None = None
     streak: int = 0  # Its requests in a row,
     steps: int = 0  # and those of them that came after a collective.
 
+    @cached_property
     def model_is_split(self) -> bool:
-        if self.splits_model is None:
-            self.splits_model = splits_a_model()
-        return self.splits_model
+        return splits_a_model()
 
     def running(self) -> Pass:
         """The open pass that is likeliest to be the training loop's, or else the last."""

@@ -146,7 +146,7 @@ class Turn:
         history = self._history
         found = self._splitters = splitters(dataset, index_sampler)
         unsure = [one for one in found if given_ranks_of(one) is None]
-        if unsure and history.model_is_split():
+        if unsure and history.model_is_split:
             raise StokerError(
                 f"the model is split over the ranks, so this {name_of(unsure[0])} cannot know "
                 "which of them need the same batches. Give it the data-parallel rank= and "
@@ -155,7 +155,7 @@ class Turn:
         sharding, dealer = samplers.sharder(index_sampler), samplers.batch_dealer(index_sampler)
         if self._pass.clock is None or (not found and sharding is dealer is None):
             return
-        if ranks_of(index_sampler, *found[:1])[1] == 1 and not history.model_is_split():
+        if ranks_of(index_sampler, *found[:1])[1] == 1 and not history.model_is_split:
             return
         self._is_shared, self._store = True, rank_store()
         if history.facts is None:
