@@ -1,7 +1,5 @@
 """One loader's use of its cache in one process: its lookups, their counts, and what it admits."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import io
@@ -31,7 +29,7 @@ class CacheStats:
     bytes: int = 0  # That the cache holds, for all ranks of the host.
     pixel_hits: int = 0  # Images that were not decoded again.
 
-    def _then(self, later: CacheStats) -> CacheStats:
+    def _then(self, later: "CacheStats") -> "CacheStats":
         return CacheStats(
             self.hits + later.hits,
             self.misses + later.misses,

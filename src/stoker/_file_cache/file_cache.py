@@ -1,7 +1,5 @@
 """What a loader's cache holds, and whether an entry may stand for its file."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import stat
@@ -21,7 +19,7 @@ _NOT_DATA = ("/proc/", "/sys/", "/dev/fd/", "/dev/std")  # They change, or diffe
 _REVIEW_BYTES = 32 << 20  # The cache grows by this much between two looks at the host's memory.
 _REVIEW_SECONDS = 1.0
 
-_caches: list[weakref.ref[FileCache]] = []  # Of this process.
+_caches: "list[weakref.ref[FileCache]]" = []  # Of this process.
 
 
 def absolute(path: str) -> str:

@@ -8,8 +8,6 @@ only unused bytes.
 The file is read, not mapped: it would count in every worker's resident memory and page tables.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import struct

@@ -1,7 +1,5 @@
 """Making a loader's cache: in RAM or in a folder, and shared among the ranks of a host."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools
@@ -22,7 +20,7 @@ from stoker._system.places import make_private, refuse_if_others_can_write
 from stoker._util.errors import warn
 
 FILE_NAME = "files.stoker-cache"
-_made: collections.Counter[CacheOptions] = collections.Counter()
+_made: "collections.Counter[CacheOptions]" = collections.Counter()
 
 
 class CacheOptions(NamedTuple):
