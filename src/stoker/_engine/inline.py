@@ -43,9 +43,7 @@ class InlinePool:
         self._batches = 0
         self._index_batch: IndexBatch | None = None
         self._is_continued = False  # A resumed stream draws as it would in an unbroken run.
-        self._aside: SetAside | None = (
-            None  # Keeps the loop's generators, while samples are seeded.
-        )
+        self._aside: SetAside | None = None  # Keeps the loop's generators while samples are seeded.
         self._source: BatchSource
         if epoch.order is not None:
             # Its threads are idle between batches, so a fork finds none of them holding a lock.

@@ -101,10 +101,8 @@ class Skipping:
         self._causes.setdefault(cause, _Cause(skip.reason)).add(name)
         if identity in loader_state.skipped_before and identity not in self._new:
             return
-        if (
-            self._spec.is_stream and skip.key is None
-        ):  # A replaced worker may count its items from 0 again.
-            self._new.add(identity)
+        if self._spec.is_stream and skip.key is None:
+            self._new.add(identity)  # A replaced worker may count its items from 0 again.
         self._is_summary_due |= bool(loader_state.skipped_before)
         loader_state.skipped_before.add(identity)
         loader_state.stats.skipped.append(index)

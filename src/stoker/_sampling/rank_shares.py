@@ -48,9 +48,7 @@ def is_large(sampler: Any) -> bool:
     elif kind is DistributedSampler:
         listed = len(sampler.dataset)
         if abs(sampler.total_size - listed) >= sampler.num_replicas:
-            return (
-                False  # The dataset has changed its length, and torch has its own answer to that.
-            )
+            return False  # The dataset has changed its length, to which torch has its own answer.
     else:
         listed = len(sampler) if kind in (SubsetRandomSampler, WeightedRandomSampler) else 0
     generator = getattr(sampler, "generator", None)

@@ -23,9 +23,8 @@ from stoker._util import events, plain_values
 
 # The own state of a "sampler", of its "iterator" or of both, after so many "batches".
 Snapshot = dict[str, Any]
-_DEAR_SECONDS = (
-    0.00001  # Less than for a stream: this runs in the loop, and a replay loads nothing.
-)
+# Less than for a stream: this runs in the loop, and a replay loads nothing.
+_DEAR_SECONDS = 0.00001
 
 
 class IndexBatch(NamedTuple):
