@@ -79,7 +79,7 @@ class Checkpointer:
     def save_at(
         self, position: Position | None, over: bool | None, with_peers: bool = True
     ) -> State:
-        """`over` overrules the position's own view of whether its epoch has ended."""
+        """The stored state at a position. `over` overrules its view of whether the epoch ended."""
         if position is None and self.resume.loaded is not None:
             return state_format.write_loader(self.resume.loaded)
         with self.resume.continuation.in_force():
@@ -119,7 +119,7 @@ class Checkpointer:
         return left if left and left.position().layout[:2] == self._layout(0)[:2] else None
 
     def _unread(self) -> State:
-        """A new loader stands where the one before it left the same `Stream` or the like."""
+        """The place of a new loader: where the last one left the same `Stream` or the like."""
         left = self.left_with(self.dataset, *samplers.layers(self.index_sampler))
         previous = left.position() if left else None
         position = self._new_position(previous.following_epoch() if previous else 0)
@@ -270,7 +270,7 @@ class Checkpointer:
         return position
 
     def _after(self, ended: State) -> Position:
-        """The state stays loaded until a batch is asked for: Lightning may call `iter()` twice."""
+        """The start of the epoch after `ended`, which stays loaded: `iter()` may come twice."""
         if self.resume.position is None:
             ended["generators"] = generators.capture(self._own_generators())
         generators.restore(self._own_generators(), ended["generators"])

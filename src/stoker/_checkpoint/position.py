@@ -119,7 +119,7 @@ class Position:
         return self.finished
 
     def following_epoch(self) -> int:
-        """A look at the first batch does not use up an epoch of a Mix."""
+        """The epoch of the next pass. After a look at the first batch, that is this one again."""
         epoch = self.order.epoch if self.order else self.epoch
         return epoch + (self.finished or self.delivered > 1)
 

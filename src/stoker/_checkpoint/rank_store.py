@@ -24,7 +24,7 @@ def has_other_ranks() -> bool:
 
 
 def rank_store() -> "RankStore | None":
-    """None without other ranks, and under MPI, whose store is only a placeholder."""
+    """The present group's store; None without other ranks, and under MPI, which has none."""
     if not has_other_ranks():
         return None
     if (group := dist.group.WORLD) not in _stores:

@@ -178,7 +178,7 @@ class Engine:
             self._dispatch()
 
     def _await(self, dispatcher: EpochDispatcher) -> Batch | None:
-        """Between rounds the books are whole, so a timeout or an interrupt loses nothing."""
+        """Wait for the next batch, or None at the end. A timeout or an interrupt loses nothing."""
         timeout, notices = dispatcher.epoch.settings.timeout, dispatcher.epoch.loader_state.notices
         started = ticked = heard = 0.0
         naps, stall_reported = dispatcher.policy.is_grouped(), False
@@ -384,7 +384,7 @@ class Engine:
                 return
 
     def _unanswered(self) -> list[tuple[EpochDispatcher, Any]]:
-        """In the order that they were sent."""
+        """The tasks that await a reply, each with its dispatcher, in the order of sending."""
         return [
             (dispatcher, dispatcher.scheduler.tasks[task][0])
             for task, dispatcher in self._owners.items()
@@ -454,7 +454,7 @@ _engines: dict[int, "weakref.WeakSet[Engine]"] = {}
 
 
 def _close_at_exit(engine: Engine) -> None:
-    """Through multiprocessing, whose children never run `atexit`."""
+    """Have an engine closed at exit, also in multiprocessing's children, which skip `atexit`."""
     if os.getpid() not in _engines:
         _engines[os.getpid()] = weakref.WeakSet()
         util.Finalize(None, _close_all, exitpriority=20)

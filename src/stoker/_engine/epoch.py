@@ -63,7 +63,7 @@ class Epoch:
         return Reader(*ranks, worker, copies, self.position.epoch, size)
 
     def before_request(self) -> None:
-        """Not at `iter()`, which Lightning calls before `set_epoch`."""
+        """Note a request. The first begins the epoch, as `set_epoch` may come after `iter()`."""
         self.turn.request(self.position)
         if self._requested:
             return
@@ -80,7 +80,7 @@ class Epoch:
             self.loader_state.notices.once("set_epoch", text)
 
     def consumed(self, index_batch: IndexBatch) -> None:
-        """Delivered, or raised in its turn."""
+        """Move past a batch that was delivered, or that raised in its turn."""
         self.may_be_over = False
         if self.order is not None:
             self.position.advance(index_batch)

@@ -48,7 +48,7 @@ class InlineStalls:
         watchdog.remove(self)
 
     def look(self, waited: float) -> None:
-        """In the watchdog's thread."""
+        """Report a sample that has not moved for `limit` seconds, from the watchdog's thread."""
         asked = self._loader_state.waiting_since
         frames = _stack(sys._current_frames().get(self._thread)) if asked else []
         doing, progress = self._describe(frames)

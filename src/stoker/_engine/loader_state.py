@@ -112,7 +112,7 @@ def _setup_in_old_pickle(owner: Any) -> Setup:
 
 
 def loader_state_of(owner: object) -> LoaderState:
-    """Made on first use, and not through `__setattr__`, whose calls Lightning replays."""
+    """A loader's state. It is made on first use, without `__setattr__`, which Lightning replays."""
     found = vars(owner).get("_loader_state")
     if isinstance(found, LoaderState) and found.owner == (id(owner), os.getpid()):
         return found

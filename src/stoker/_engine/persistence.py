@@ -12,7 +12,7 @@ _KEEPS_PLACE = "new workers would lose the state that this stream keeps in the p
 
 
 def needs_new_workers(watch: ChangeWatch, spec: WorkerSpec, loader_state: LoaderState) -> bool:
-    """If they stay, `watch.changes` then has what to tell them."""
+    """Whether the workers must be replaced. If not, `watch.changes` has what to tell them."""
     watch.look(spec.roots())
     found = watch.differences
     if not spec.repairs:
@@ -36,7 +36,7 @@ def needs_new_workers(watch: ChangeWatch, spec: WorkerSpec, loader_state: Loader
 
 
 def for_new_workers(served: Position, workers: int) -> Position:
-    """Their seed is derived, so that the training process draws what it would have drawn."""
+    """The position for new workers to follow, with a seed that takes no draw from the script."""
     position = served.frozen()
     position.base_seed = mix(served.base_seed, served.round) >> 1
     position.cursors = [Cursor()] * workers

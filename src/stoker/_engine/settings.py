@@ -30,7 +30,7 @@ _MOST_PREFETCHED = 100_000
 
 
 def options_of(loader: Any) -> Options:
-    """Not always its attributes: a subclass may have a `device` that means something else."""
+    """A loader's options. They need not be its attributes: a subclass may have its own `device`."""
     setup = loader_state_of(loader).setup
     given = (run_options() if setup.follows_flags else {}) | setup.options
     if setup.shows_options:

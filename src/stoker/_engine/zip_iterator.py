@@ -21,7 +21,7 @@ from stoker._util.errors import StokerError
 
 
 def settings_in_zip(loaders: list[StockLoader[Any]]) -> list[LoaderSettings]:
-    """Workers that are shared persist only if all loaders want them to."""
+    """Each loader's settings. Their shared workers persist only if all of them ask for that."""
     members = [read_settings(loader) for loader in loaders]
     if all(one.persistent for one in members if one.spec.workers):
         return members
@@ -113,7 +113,7 @@ class ZipIterator:
         return member
 
     def _restart(self, number: int) -> None:
-        """The new order follows from the first one, so a resumed run restarts in the same way."""
+        """Begin a short loader again, in an order that follows from its first, as on a resume."""
         progress = self._progress
         progress.restarts[number] += 1
         self._settings[number] = dataclasses.replace(self._settings[number], is_restart=True)

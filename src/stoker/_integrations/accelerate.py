@@ -85,7 +85,7 @@ def _shards_itself(loader: Any) -> bool:
 
 
 def _keeping_the_last_batch(prepare: Callable[..., Any]) -> Callable[..., Any]:
-    """`gather_for_metrics` would cut the last step's samples down to those of a single rank."""
+    """`prepare`, for loaders whose last step `gather_for_metrics` must not cut to one rank's."""
 
     @functools.wraps(prepare)
     def prepared(*arguments: Any, **settings: Any) -> Any:
@@ -109,7 +109,7 @@ def _unsharded(prepare: Callable[..., Any], settings: dict[str, Any]) -> dict[st
 
 
 def _sampler_for_mix(prepare: Callable[..., Any], loader: Any, settings: dict[str, Any]) -> Any:
-    """A Mix with `batch_sizes` shards itself, so that all ranks take the same source at a step."""
+    """The sampler, if one is needed, by which a Mix with `batch_sizes` shards itself."""
     rank, world = _ranks(prepare, settings)
     if sharder(loader.sampler) or (world == 1 and not settings.get("use_seedable_sampler")):
         return None
@@ -135,7 +135,7 @@ def _iterate(iterate: Callable[..., Iterator[Any]], wrapper: Any) -> Iterator[An
 
 
 def _counting_breaks(batches: Iterator[Any], wrapper: Any) -> Iterator[Any]:
-    """Accelerate counts only whole passes, so a loop that breaks would stay in one epoch."""
+    """The batches, with a pass that is broken off counted as an epoch. Accelerate would not."""
     epoch, is_used, is_alone = wrapper.iteration, False, not has_other_ranks()
     mark = wrapper._stoker_latest_pass = os.urandom(8)
     try:
@@ -153,7 +153,7 @@ def _counting_breaks(batches: Iterator[Any], wrapper: Any) -> Iterator[Any]:
 
 
 def _dispatch(fetch: Callable[..., Any], wrapper: Any, *arguments: Any) -> Any:
-    """Rank 0 reads a batch for each rank, a step ahead. The state is the one before them all."""
+    """Fetch a step's batches on rank 0, which reads ahead, and keep the state from before them."""
     if not _is_ours(wrapper.base_dataloader):
         return fetch(wrapper, *arguments)
     state = wrapper.base_dataloader.state_dict()

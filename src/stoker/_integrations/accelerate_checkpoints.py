@@ -41,7 +41,7 @@ def _load(load: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
 
 
 def _own_files(given: dict[str, Any]) -> dict[Path, Any]:
-    """Rank 0 keeps Accelerate's file, which also serves a rank that has none."""
+    """This rank's file for each of stoker's loaders. Rank 0 has none, and uses Accelerate's."""
     rank, folder = (
         given["process_index"],
         given["output_dir" if "output_dir" in given else "input_dir"],

@@ -70,7 +70,7 @@ def _process_zip(zipped: Any, process: Callable[[Any], Any]) -> Any:
 
 
 def _reduce(reduce: Callable[..., Any], combined: Any, protocol: int) -> Any:
-    """Lightning leaves torch's live iterators out of a pickled trainer; ours go the same way."""
+    """Pickle a combined loader without stoker's live iterators, as Lightning does torch's."""
     reduced = reduce(combined, protocol)
     state = reduced[2]
     if isinstance(state, dict) and "iterators" in state:

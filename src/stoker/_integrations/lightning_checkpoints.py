@@ -111,7 +111,7 @@ def _restore(load: Callable[[Any], None], loop: Any, saved: dict[str, Any] | Non
 
 
 def _is_our_state(state: Any) -> bool:
-    """One that is empty comes from a loader on torch's engine."""
+    """Whether stoker saved it. An empty one comes from a loader on torch's engine."""
     return isinstance(state, dict) and (not state or str(state.get("format")).startswith("stoker."))
 
 

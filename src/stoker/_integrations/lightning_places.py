@@ -16,7 +16,7 @@ _BYTES_A_STEP = 1 << 18  # Larger places are posted less often.
 
 
 def is_ours(loader: Any) -> bool:
-    """A subclass with a state of its own is left to Lightning."""
+    """Whether its state is stoker's. A subclass with one of its own is left to Lightning."""
     state_dict = getattr(type(loader), "state_dict", None)
     return state_dict in (DataLoader.state_dict, Zip.state_dict)
 
@@ -36,7 +36,7 @@ def _places(combined: Any, end_epoch: bool) -> Places:
 
 
 class _Mark(NamedTuple):
-    """Only on loading does Lightning settle whether an epoch that was stopped early goes on."""
+    """The places after a batch. Lightning settles only on loading which of them applies."""
 
     batches: int  # Handed to the training step since the loaders were set up.
     step: Places  # If the epoch goes on.
@@ -66,11 +66,11 @@ class PositionTracker:
         return self._loop.epoch_loop.batch_progress.total.processed
 
     def follows(self, fetcher: Any) -> bool:
-        """A `CombinedLoader` of the user's may also serve for validation."""
+        """Whether it is the training loop's fetcher. The same loaders may serve for validation."""
         return fetcher is self._loop._data_fetcher
 
     def before_reading(self, fetcher: Any) -> None:
-        """Lightning reads a loader that has no length one batch ahead of the step."""
+        """Catch up, and note the places if Lightning reads ahead, as it does with no length."""
         while self._behind:
             self._behind -= 1
             next(fetcher.iterator, None)

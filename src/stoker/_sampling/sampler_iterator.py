@@ -39,7 +39,7 @@ class IndexBatch(NamedTuple):
 
 
 class SamplerIterator:
-    """It notes whatever its first batch followed from, which is what `replay` needs."""
+    """One pass over a sampler. It notes what its first batch followed from, for `replay`."""
 
     def __init__(self, index_sampler: Any, batched: bool, dataset: Any, epoch: int) -> None:
         self.index_sampler = index_sampler

@@ -29,7 +29,7 @@ _RECORD_BYTES_A_STEP = 1 << 18  # Larger records are posted less often.
 
 
 def _unless_the_store_is_gone(method: Callable[..., None]) -> Callable[..., None]:
-    """A rank that has finished may have taken the store with it, which is no guard's affair."""
+    """Run a method under the lock, until a rank that has finished takes the store with it."""
 
     @functools.wraps(method)
     def guarded(self: "RankGuards", *arguments: Any) -> None:
@@ -131,7 +131,7 @@ class RankGuards:
 
     @_unless_the_store_is_gone
     def look(self, waited: float) -> None:
-        """In the watchdog's thread, since the loop may be waiting in a collective."""
+        """Compare with the other ranks from the watchdog's thread, as the loop may be stuck."""
         self._epoch.turn.look()
         is_loading = self._epoch.loader_state.waiting_since is not None
         has_moved, self._batches_at_look = self._batches != self._batches_at_look, self._batches

@@ -46,7 +46,7 @@ def meet_ranks(epoch: Epoch) -> tuple[EvenRanks | None, RankGuards | None]:
 
 
 def _number(mailbox: RankMailbox, epoch: Epoch) -> int:
-    """A look at some batches may be one rank's alone, so the pass after it has the same number."""
+    """The pass's number on all ranks. A look, which may be one rank's alone, uses none up."""
     number, turns = 0, []
     if (earlier := _earlier.get(mailbox)) is not None:
         # A stream's length may differ by epoch, and a resumed pass is shorter.

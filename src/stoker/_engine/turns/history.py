@@ -35,7 +35,7 @@ class Pass:
     is_aside: bool = False  # Training has gone on without it, though it may still be asked.
 
     def is_used(self) -> bool:
-        """A look at the first batch does not use up an epoch."""
+        """Whether it has used up its epoch, which a look at the first batch does not."""
         return self.is_finished or self.requests > (0 if self.is_sure else 1)
 
     def mark(self) -> tuple[Any, ...]:
