@@ -9,6 +9,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from stoker._guards.cloned_generators import GeneratorWatch, RepeatedRandomness
 from stoker._guards.repeats import STREAM_DIGESTS, RepeatedStream, SetEpochWatch, digest
+from stoker._sampling.samplers import sharder
 
 
 def reseed_numpy(rng, seed):
@@ -114,11 +115,11 @@ def test_only_an_unsharded_stream_is_reported(item, repeated):
 def test_a_missing_set_epoch_is_reported(excuse):
     sampler = DistributedSampler(range(8), 2, 0, shuffle=excuse != "no shuffle")
     watch, batches, said = SetEpochWatch(), BatchSampler(sampler, 2, False), 0
-    assert watch.begin_epoch(batches) is None  # A peek at one batch.
+    assert watch.begin_epoch(sharder(batches)) is None  # A peek at one batch.
     with torch.set_grad_enabled(excuse != "no gradients"):
         for epoch in range(3):
             if excuse == "set_epoch":
                 sampler.set_epoch(epoch)
-            said += bool(watch.begin_epoch(batches))
+            said += bool(watch.begin_epoch(sharder(batches)))
             watch.end_epoch()
     assert said == (excuse is None)

@@ -15,7 +15,7 @@ from stoker._protocol.messages import Skip
 from stoker._sampling.passes import PassLog
 from stoker._sampling.reader import Reader
 from stoker._sampling.sampler_iterator import IndexBatch
-from stoker._sampling.samplers import rank_and_world
+from stoker._sampling.samplers import rank_and_world, sharder
 from stoker._speedups.runtime import session
 from stoker._util.errors import StokerError
 
@@ -76,7 +76,8 @@ class Epoch:
         if not self.spec.workers and inspect.isgeneratorfunction(iterates):
             self.position.note_stream_epoch()  # Only now does that stream begin.
         if not (self.turn.moves_sampler or self.settings.is_restart):  # Or no `set_epoch` is due.
-            text = self.loader_state.guards.set_epoch.begin_epoch(self.settings.index_sampler)
+            watch = self.loader_state.guards.set_epoch
+            text = watch.begin_epoch(sharder(self.settings.index_sampler))
             self.loader_state.notices.once("set_epoch", text)
 
     def consumed(self, index_batch: IndexBatch) -> None:

@@ -113,16 +113,6 @@ class RepeatedStream:
         return None
 
 
-def distributed_sampler(sampler: Any) -> Any:
-    """Return the `DistributedSampler` that a sampler is or wraps, if any."""
-    for _ in range(4):
-        if sampler is None or is_a(sampler, "torch.utils.data", "DistributedSampler"):
-            return sampler
-        fields = attributes(sampler)
-        sampler = fields.get("sampler", fields.get("batch_sampler"))
-    return None
-
-
 class SetEpochWatch:
     """A guard that warns once, when an epoch begins in the order of the one before it."""
 
@@ -132,9 +122,9 @@ class SetEpochWatch:
         self._settled = False
 
     def begin_epoch(self, sampler: Any) -> str | None:
+        """Return the warning, if it is due. `sampler` is the `DistributedSampler`, or None."""
         self._begun = None
-        sampler = None if self._settled else distributed_sampler(sampler)
-        if sampler is None:
+        if sampler is None or self._settled:
             return None
         torch, fields = sys.modules["torch"], attributes(sampler)
         # A subclass with an order of its own may not depend on the epoch at all.

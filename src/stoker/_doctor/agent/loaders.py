@@ -12,7 +12,7 @@ from stoker._doctor.agent.release import ReleaseTimer
 from stoker._doctor.agent.state import State, careful
 from stoker._doctor.trace import Tally
 from stoker._guards.leaks import KeptBatches
-from stoker._guards.repeats import SetEpochWatch, distributed_sampler
+from stoker._guards.repeats import SetEpochWatch
 from stoker._inspect.objects import is_a
 from stoker._inspect.wrappers import shown_dataset
 from stoker._system.host import usable_cores
@@ -135,7 +135,9 @@ def _describe_sharding(state: State, watched: WatchedLoader, loader: Any, length
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    sampler = distributed_sampler(index_sampler(loader))
+    from stoker._sampling.samplers import sharder
+
+    sampler: Any = sharder(index_sampler(loader))
     world = state.loop.world if sampler is None else sampler.num_replicas
     if world < 2 or (torch.is_grad_enabled() and (sampler is None or sampler.shuffle)):
         return

@@ -250,9 +250,9 @@ class Loop:
     @careful
     def _check_order(self, watched: WatchedLoader, loader: Any) -> None:
         """Report a repeated order. The epoch must have begun: stoker may move the sampler on."""
-        from stoker._sampling.samplers import is_untold, reshuffler
+        from stoker._sampling.samplers import is_untold, reshuffler, sharder
 
-        if text := watched.set_epoch.begin_epoch(sampler := loaders.index_sampler(loader)):
+        if text := watched.set_epoch.begin_epoch(sharder(sampler := loaders.index_sampler(loader))):
             moves = (found := reshuffler(sampler)) is not None and is_untold(found)
             note = {"text": text, "place": places.caller(), "repairable": moves}
             self.state.send("same_order", loader=watched.number, **note)
