@@ -22,7 +22,6 @@ from stoker._protocol.messages import (
     Failure,
     LastSample,
     Mode,
-    SampleMark,
     Sized,
     Skip,
     Task,
@@ -86,7 +85,7 @@ class EpochDispatcher:
         settings, order = epoch.settings, epoch.order
         self._pool = pool
         self._owners = owners
-        self._stager = stager
+        self.stager = stager
         self._account = Account(budget)
         self._in_flight: dict[Batch, _InFlight] = {}
         self._cursors = list(epoch.position.cursors)  # After each stream's last finished task.
@@ -123,9 +122,6 @@ class EpochDispatcher:
     def workers_on(self, process: int) -> list[int]:
         return [worker for worker in range(self.spec.workers) if self.process_of(worker) == process]
 
-    def stages(self) -> bool:
-        return self._stager is not None
-
     def begin(self, worker: int, replaces: bool = False) -> None:
         position, cursor = self.epoch.position, self._cursors[worker]
         if replaces and self.spec.is_stream and position.round and cursor[:3] == (0, None, None):
@@ -144,8 +140,7 @@ class EpochDispatcher:
         begin = Begin(*place, cursor if known else None, *rest)
         if replaces and worker in self.marks:
             task, round, mark = self.marks[worker]
-            last = LastSample(task.keys, task.position, round, SampleMark(*mark))
-            begin = begin._replace(last_sample=last)
+            begin = begin._replace(last_sample=LastSample(task.keys, task.position, round, *mark))
         self._pool.send(self.process_of(worker), begin)
 
     def admit(self) -> bool:
@@ -314,12 +309,12 @@ class EpochDispatcher:
             self.policy.on_large_delivered(time.monotonic(), self.scheduler.spare_bytes())
         entry = self._take(batch)
         try:
-            if entry.staged is not None and self._stager is not None:
-                value = self._stager.finish(entry.staged)
+            if entry.staged is not None and self.stager is not None:
+                value = self.stager.finish(entry.staged)
             else:
                 value = self._open(batch, entry)
-                if self._stager is not None:
-                    value = self._stager.finish(self._stager.start(value, _backing_slot(entry)))
+                if self.stager is not None:
+                    value = self.stager.finish(self.stager.start(value, _backing_slot(entry)))
                 elif (slot := _backing_slot(entry)) is not None:
                     if slot.unpin is not None:  # By another loader of a Zip.
                         slot.unpin()
@@ -345,8 +340,8 @@ class EpochDispatcher:
 
     def stage_next(self) -> None:
         """Start pinning or copying the next batch, if it is already here."""
-        batch = self.scheduler.ready() if self._stager is not None else None
-        if batch is None or self._stager is None or (entry := self._in_flight[batch]).staged:
+        batch = self.scheduler.ready() if self.stager is not None else None
+        if batch is None or self.stager is None or (entry := self._in_flight[batch]).staged:
             return
         if self._checks_repeats and self._may_be_repeat(batch):
             return
@@ -355,7 +350,7 @@ class EpochDispatcher:
                 value = self._open(batch, entry)
             except Exception:  # It is raised again in its turn.
                 return
-            entry.staged = self._stager.start(value, _backing_slot(entry))
+            entry.staged = self.stager.start(value, _backing_slot(entry))
 
     def _open(self, batch: Batch, entry: _InFlight) -> Any:
         if entry.error is not None:
@@ -407,7 +402,7 @@ class EpochDispatcher:
         """Free the slots that no worker is still writing to."""
         if self._division is Division.AS_TORCH and not (workers_gone or self.abandoned):
             # torch's persistent workers load all that was prefetched.
-            self.scheduler.is_unbounded = True
+            self.scheduler.forced_starts = self.scheduler.pending()
             while self.scheduler.queued() and self.admit():
                 pass
         self.abandoned = True

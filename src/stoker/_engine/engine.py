@@ -170,7 +170,7 @@ class Engine:
             raise StokerError(INTERRUPTED)
 
     def _after_delivery(self, dispatcher: EpochDispatcher) -> None:
-        if dispatcher.stages():
+        if dispatcher.stager is not None:
             self._collect()
             dispatcher.stage_next()
         if dispatcher.policy.should_dispatch(dispatcher.scheduler.admitted()):

@@ -51,7 +51,7 @@ class Scheduler:
         self.policy = policy
         self.ended: set[int] = set()  # Workers whose stream is used up.
         self.tasks: dict[int, tuple[Task, Batch]] = {}
-        self.is_unbounded = False  # Whether every queued batch may start, whatever the budget.
+        self.forced_starts = 0  # Queued batches that may start, whatever the policy says.
         self._workers = policy.config.workers
         self._account = account
         self._pull = pull
@@ -67,7 +67,7 @@ class Scheduler:
         self._probes_left = self._workers if policy.config.probes and in_order else 0
         self._knows_size = not self._probes_left
         self._load = [0] * self._workers
-        self._admitted = self._loading = self._divided = self._extra_starts = 0
+        self._admitted = self._loading = self._divided = 0
         # Batches in the loop's hands: all, those that it keeps for good, and all at its last ask.
         self._held = self._kept = self._held_before = 0
         self._has_pulled = self._asked = False
@@ -90,8 +90,8 @@ class Scheduler:
 
     def read_further(self) -> None:
         """Start one more batch on each worker than has started, whatever the policy says."""
-        self._extra_starts = self.policy.active_workers
-        self.refill(self._admitted + self._extra_starts - self.policy.lookahead())
+        self.forced_starts = self.policy.active_workers
+        self.refill(self._admitted + self.forced_starts - self.policy.lookahead())
 
     def end_stream(self, worker: int) -> None:
         self.ended.add(worker)
@@ -139,14 +139,12 @@ class Scheduler:
         if batch.worker < 0 and not self._assign(batch):
             return []
         line.popleft()
-        self._extra_starts = max(0, self._extra_starts - 1)
+        self.forced_starts = max(0, self.forced_starts - 1)
         self._enter(batch)
         return self._divide(batch)
 
     def _has_room(self, batch: Batch) -> bool:
-        if self._extra_starts:
-            return True
-        if self.is_unbounded or (self._asked and self._is_awaited(batch)):
+        if self.forced_starts or (self._asked and self._is_awaited(batch)):
             return True  # The loop is never made to wait for memory that only it can free.
         budget = self._account.budget
         return self.policy.may_start(

@@ -62,21 +62,15 @@ class WorkerSpec:
         return self.worker_init_fn is None and is_known(self.dataset, self.collate_fn)
 
 
-class SampleMark(NamedTuple):
-    """What a worker says of a batch's last sample, for a check on its replacement."""
-
-    row: int  # WHOLE_BATCH for the result of `__getitems__`.
-    hash: int
-    draws: Any  # The global generators before it, unless it was seeded by its place.
-
-
 class LastSample(NamedTuple):
-    """The last sample that a lost worker loaded."""
+    """The last sample that a lost worker loaded, for a check on its replacement."""
 
     keys: Any  # Of its batch.
     position: int  # Of its batch.
     round: int
-    mark: SampleMark
+    row: int  # WHOLE_BATCH for the result of `__getitems__`.
+    hash: int
+    draws: Any  # The global generators before it, unless it was seeded by its place.
 
 
 class Begin(NamedTuple):
@@ -169,7 +163,7 @@ class Done(NamedTuple):
     sources: dict[int, tuple[int, float]] | None = None  # For a Mix: samples and seconds.
     in_place: bool = False
     speedups: Usage | None = None
-    mark: tuple[int, int, Any] | None = None  # A `SampleMark`, which is slower to pickle.
+    mark: tuple[int, int, Any] | None = None  # The last three fields of a `LastSample`.
 
 
 class Note(NamedTuple):

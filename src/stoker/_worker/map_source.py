@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from stoker._guards.content import hash_of
 from stoker._protocol.messages import Begin, LastSample, Mode, Sized, Skip, Task, WorkerSpec
 from stoker._protocol.worker_status import WHOLE_BATCH, WorkerStatus
-from stoker._rng import reseeds
+from stoker._rng import reseeds, twisters
 from stoker._sampling import wrapped_mix
 from stoker._sampling.mix import Mix
 from stoker._transport.layout import learn, snapshot, weigh
@@ -22,7 +22,7 @@ from stoker._worker import wrappers
 from stoker._worker.failures import SampleError, summary
 from stoker._worker.read_ahead import Call, ReadAhead
 from stoker._worker.sample_guards import SampleGuards
-from stoker._worker.sample_marks import SampleMarks, draws_restored
+from stoker._worker.sample_marks import SampleMarks
 from stoker._worker.seeding import Seeder
 from stoker._worker.source import BatchSource
 from stoker._worker.vitals import seconds_not_blocked
@@ -80,11 +80,13 @@ class MapSource(BatchSource):
     def difference_from(self, last: LastSample) -> str | None:
         """Load a lost worker's last sample again, and say how that went if it is another."""
         assert self._seeder is not None
-        row, keys, is_seeded = last.mark.row, last.keys, last.mark.draws is None
+        row, keys, is_seeded = last.row, last.keys, last.draws is None
         key = keys[row] if self.spec.batched and row != WHOLE_BATCH else keys
         name = wrappers.describe_sample(self.spec.dataset, key)
+        if last.draws:
+            twisters.SetAside().restore(last.draws)
         try:
-            with self.speedups, draws_restored(last.mark):
+            with self.speedups:
                 if row != WHOLE_BATCH:
                     load = self._seeder.load if is_seeded else _unseeded
                     sample = load(self.speedups.around(self._getter), last.position + row, key)
@@ -95,7 +97,7 @@ class MapSource(BatchSource):
                     sample = _last_of(self.speedups.load(self.spec.dataset.__getitems__, keys))
         except Exception as error:
             return f"{name}, which that one loaded last, now raises {summary(error)}"
-        is_same = hash_of(sample)[0] == last.mark.hash
+        is_same = hash_of(sample)[0] == last.hash
         return None if is_same else f"{name}, which that one loaded last, comes out otherwise"
 
     def _fills(self) -> bool:

@@ -1,11 +1,9 @@
 """Marking the last sample of each batch, so that a worker's replacement can be checked."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from stoker._guards.content import hash_of
-from stoker._protocol.messages import SampleMark
 from stoker._rng import twisters
 from stoker._sampling.throttle import Throttle
 
@@ -35,13 +33,3 @@ class SampleMarks:
     def take(self) -> tuple[int, int, Any] | None:
         mark, self._mark = self._mark, None
         return mark
-
-
-@contextlib.contextmanager
-def draws_restored(mark: SampleMark) -> Iterator[None]:
-    """A block in which the global generators are as they were before the marked sample."""
-    with contextlib.ExitStack() as stack:
-        if mark.draws:
-            stack.enter_context(aside := twisters.SetAside())
-            aside.restore(mark.draws)
-        yield

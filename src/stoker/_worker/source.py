@@ -115,7 +115,7 @@ class BatchSource:
         return None
 
     def take_mark(self) -> tuple[int, int, Any] | None:
-        """The `SampleMark` of the latest task, if a replacement for this worker will need one."""
+        """The mark of the latest task's last sample, if this worker's replacement needs one."""
         return None
 
     def report(self) -> Cursor | None:
