@@ -70,3 +70,8 @@ def test_a_patched_library_is_unknown_while_the_patch_lasts(folder, owner, name)
         with mock.patch.object(owner, name, patch):
             assert not is_known(dataset)
     assert is_known(dataset)
+
+
+def test_what_lightning_does_to_torch_leaves_a_dataset_known(folder):
+    with mock.patch.object(torch, "compile", lambda model: model):
+        assert is_known(folder(recipe()))

@@ -149,7 +149,7 @@ def test_a_child_forked_while_a_batch_is_alive_keeps_seeing_it(load):
 
 @everywhere
 @pytest.mark.many_cases
-def test_kept_batches_can_feed_a_second_loader(load):
+def test_kept_batches_can_feed_a_second_loader(load, reports):
     first = load(Numbers(32, WIDTH))
     cache = list(first)
     second = load(cache, batch_size=None, persistent_workers=True, repair=False)

@@ -18,6 +18,9 @@ _DISTRIBUTIONS = {
     "PIL": "pillow",
 }
 _STANDARD = PYTHONS_MODULES - {"unittest"}  # A mock stands for the user's code.
+_NEVER_CALLED = {
+    "torch": ("compile",)
+}  # While a sample loads. Lightning wraps it as it is imported.
 _HOLDERS = {
     types.MethodType: ("__func__",),
     staticmethod: ("__func__",),
@@ -71,7 +74,9 @@ def is_unpatched(module: types.ModuleType) -> bool:
         one for one in members if isinstance(one, type) and one.__module__ == module.__name__
     ]
     containers, functions = [vars(module).values(), *(class_dict(c).values() for c in classes)], []
-    if not _are_own(_contents(containers, []), containers, functions):
+    unused = [vars(module).get(name) for name in _NEVER_CALLED.get(module.__name__, ())]
+    held = [one for one in _contents(containers, []) if not any(one is other for other in unused)]
+    if not _are_own(held, containers, functions):
         return False
     _examined[module] = containers, functions, _contents(containers, functions)
     return True
