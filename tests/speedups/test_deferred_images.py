@@ -11,6 +11,8 @@ import pytest
 from PIL import Image, ImageFile
 from speedups_kit import encoded, picture, same_with_speedups
 
+from stoker._speedups.libraries.pillow import deferred
+
 PHOTO = encoded(picture(random.Random(0), 60, 50))
 
 
@@ -50,6 +52,23 @@ def painted_twin():
 )
 def test_copies(make):
     assert "jpeg" in same_with_speedups(make)
+
+
+def test_a_load_whose_result_is_dropped_computes_no_pixels(monkeypatch):
+    sizes, core_of = [], deferred.core_of
+
+    def recorded(plan):
+        sizes.append(plan.size)
+        return core_of(plan)
+
+    def read():
+        image = Image.open(io.BytesIO(PHOTO))
+        image.load()
+        return image.resize((9, 8))
+
+    monkeypatch.setattr(deferred, "core_of", recorded)
+    assert "jpeg" in same_with_speedups(read)
+    assert set(sizes) == {(9, 8)}
 
 
 def test_load_gives_a_caller_in_c_its_access():

@@ -18,6 +18,7 @@ from stoker._speedups.runtime import hooks, scope
 from stoker._util.patching import Patch
 
 _PIXELS = "_im" if isinstance(vars(Image.Image).get("im"), property) else "im"
+_READONLY = "_readonly" if isinstance(vars(Image.Image).get("readonly"), property) else "readonly"
 
 
 class _Pending:
@@ -97,7 +98,8 @@ class Access:
     """What `load` gives for a deferred image. Pillow's own access is made on first use."""
 
     def __init__(self, image: Image.Image) -> None:
-        self._pixels, self._is_readonly = vars(image)[_PIXELS], image.readonly
+        attributes = vars(image)  # Pillow's own `readonly` would compute the pixels.
+        self._pixels, self._is_readonly = attributes[_PIXELS], attributes[_READONLY]
         self._access, alive = None, weakref.ref(self)
         scope.current.sample.defer(lambda: (one := alive()) and one._real())
 
