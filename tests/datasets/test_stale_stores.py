@@ -524,7 +524,11 @@ def test_stores_serve_when_the_whole_source_is_away(tmp_path):
         assert from_cache(make, tmp_path) == (labels(7), [])
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 900)])
+def cut_within_a_line(path):
+    os.truncate(path, path.read_bytes().index(b"\n", 900) - 1)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, cut_within_a_line])
 def test_a_store_without_its_record_is_not_trusted(tmp_path, damage):
     make, correct = files(tmp_path, "open")
     from_cache(make, tmp_path), stoker.pack(make(), tmp_path / "pack", num_workers=0)

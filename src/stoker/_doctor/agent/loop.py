@@ -27,7 +27,7 @@ from stoker._util.errors import LoaderTimeoutError, StokerError
 _BATCHES_COMPARED = 3
 
 
-class Pass:
+class WatchedPass:
     """The state of one iterator, in one epoch of a watched loader."""
 
     def __init__(self, watched: WatchedLoader, loader: Any) -> None:
@@ -87,9 +87,9 @@ class Loop:
         self.rank, self.world = 0, 1
         self._device = DeviceIdleTimer()
         self.known: dict[int, WatchedLoader] = {}
-        self.passes: dict[int, Pass] = {}
+        self.passes: dict[int, WatchedPass] = {}
         self.last: WatchedLoader | None = None
-        self._quick: Pass | None = None
+        self._quick: WatchedPass | None = None
         self._unseen = 0
         self.numbers = agent.board.numbers
         self._totals = Tally()
@@ -110,11 +110,11 @@ class Loop:
         if type(iterator).__weakrefoffset__:
             if id(iterator) not in self.passes:
                 weakref.finalize(iterator, self.passes.pop, id(iterator), None)
-            self.passes[id(iterator)] = Pass(watched, loader)
+            self.passes[id(iterator)] = WatchedPass(watched, loader)
             watched.iterator = weakref.ref(iterator)
         return iterator
 
-    def advance(self, original: Callable[[Any], Any], iterator: Any, current: Pass) -> Any:
+    def advance(self, original: Callable[[Any], Any], iterator: Any, current: WatchedPass) -> Any:
         """Stand in for a `next(iterator)` that is measured in detail."""
         self.settle()
         watched, starting, before = current.watched, current.starting, self._returned
