@@ -3,13 +3,16 @@
 import json
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import textwrap
 import uuid
 import warnings
+import weakref
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -74,8 +77,9 @@ class Command:
     """`stoker doctor` in a folder of its own. A mark in the environment finds what it started."""
 
     def __init__(self, folder):
-        self.folder, self.temporary = folder, folder / "tmp"
-        self.temporary.mkdir()
+        # Not below `folder`, where the path of torch's Unix socket may be too long.
+        self.folder, self.temporary = folder, Path(tempfile.mkdtemp())
+        weakref.finalize(self, shutil.rmtree, self.temporary, ignore_errors=True)
         self.mark = uuid.uuid4().hex
         self.environment = os.environ | {
             "DOCTOR_TEST": self.mark,
