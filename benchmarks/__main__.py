@@ -15,7 +15,6 @@ from benchmarks.harness import Bench
 COMMANDS = {
     "loader": ("loader.speed", "speed and memory on each job, against other loaders"),
     "chart": ("loader.chart", "draw the results of `loader --json` as an SVG"),
-    "start": ("loader.start", "the wait for the first batch under DDP"),
     "soak": ("loader.soak", "200 epochs while workers are killed"),
     "tokens": ("streams.tokens", "a stream of tokens, against torchdata and LitData"),
     "buckets": ("streams.buckets", "Buckets over ten million lengths"),

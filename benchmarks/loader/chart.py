@@ -10,8 +10,8 @@ from pathlib import Path
 
 from benchmarks.harness import Bench, Runs, median
 
-JOBS = ["imagenet", "imagenet-val", "timm", "timm-randaugment", "dino", "hugging-face"]
-JOBS += ["webdataset", "cifar", "photos", "features", "tensors", "clips", "windows", "text"]
+JOBS = ["imagenet", "photos", "hugging-face", "webdataset", "cifar"]
+JOBS += ["tensors", "clips", "features", "text", "windows"]
 # kind of contender -> its label and colour
 BARS = {
     "stoker": ("stoker", "#d9480f"),
