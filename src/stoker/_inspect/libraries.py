@@ -18,9 +18,8 @@ _DISTRIBUTIONS = {
     "PIL": "pillow",
 }
 _STANDARD = PYTHONS_MODULES - {"unittest"}  # A mock stands for the user's code.
-_NEVER_CALLED = {
-    "torch": ("compile",)
-}  # While a sample loads. Lightning wraps it as it is imported.
+# No known dataset calls these, so a patch of them is harmless. Lightning wraps `torch.compile`.
+_NEVER_CALLED = {"torch": ("compile",)}
 _HOLDERS = {
     types.MethodType: ("__func__",),
     staticmethod: ("__func__",),
