@@ -16,6 +16,7 @@ _DISTRIBUTIONS = {
     **{name: name for name in ("torch", "torchvision", "numpy", "timm", "typing_extensions")},
     **{name: name for name in ("transformers", "datasets", "webdataset", "defusedxml")},
     "PIL": "pillow",
+    "cv2": "opencv",
 }
 _STANDARD = PYTHONS_MODULES - {"unittest"}  # A mock stands for the user's code.
 # No known dataset calls these, so a patch of them is harmless. Lightning wraps `torch.compile`.
@@ -33,6 +34,13 @@ _HOLDERS = {
 
 # By module that was found unpatched: where its values and its code lie, and what those were.
 _examined: dict[types.ModuleType, tuple[list[Any], list[Any], list[Any]]] = {}
+
+
+def trust(package: str) -> None:
+    """Count a package among the trusted libraries from now on."""
+    if package not in _DISTRIBUTIONS:
+        _DISTRIBUTIONS[package] = package
+        _folder_of.cache_clear()
 
 
 def is_installed(module_name: Any) -> bool:

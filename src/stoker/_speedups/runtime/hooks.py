@@ -97,6 +97,20 @@ def hook(module: types.ModuleType, name: str, fast: Callable[..., Any]) -> Any:
     return copy
 
 
+def hook_by_name(owner: Any, name: str, fast: Callable[..., Any]) -> None:
+    """Make a function `fast(original, *arguments, **options)`, which also serves one written in C.
+
+    Whoever took the function from its owner earlier still calls the library's.
+    """
+
+    def call(original: Any, /, *arguments: Any, **options: Any) -> Any:
+        if not current.sample.is_fast or is_dynamo_compiling():
+            return original(*arguments, **options)
+        return fast(original, *arguments, **options)
+
+    FAST_PATHS.add(_wrapping(owner, name, call))
+
+
 def reader(owner: Any, name: str, around: Callable[..., Any], wraps_any: bool = False) -> None:
     """Under a cache, make a Python or C function `around(cache, original, *arguments, **options)`.
 
@@ -108,10 +122,14 @@ def reader(owner: Any, name: str, around: Callable[..., Any], wraps_any: bool = 
             return original(*arguments, **options)
         return around(cache, original, *arguments, **options)
 
+    READERS.add(_wrapping(owner, name, read, wraps_any))
+
+
+def _wrapping(owner: Any, name: str, around: Callable[..., Any], wraps_any: bool = False) -> Patch:
     def make(found: Any) -> Any:
         is_native = type(function := unwrapped(found)) is types.BuiltinFunctionType
         home = getattr(function, "__globals__", {}).get("__name__", "")
         is_librarys = is_native or home == getattr(owner, "__module__", None)
-        return wrapper_of(found, read) if wraps_any or is_librarys else found
+        return wrapper_of(found, around) if wraps_any or is_librarys else found
 
-    READERS.add(Patch(owner, name, make))
+    return Patch(owner, name, make)

@@ -3,6 +3,7 @@
 import importlib
 import sys
 
+from stoker._inspect.libraries import trust
 from stoker._speedups.runtime import paths
 
 # A library's module, and the module in `libraries/` that declares its hooks.
@@ -25,6 +26,7 @@ def declare_hooks() -> None:
     for library in _waiting.keys() & sys.modules.keys():
         try:
             if name := _waiting.pop(library, None):  # Another thread may have taken it.
+                trust(library.partition(".")[0])
                 importlib.import_module(f"stoker._speedups.libraries.{name}")
         except Exception as error:  # An optional library may be of any version.
             paths.switched_off[library] = (
