@@ -1,15 +1,12 @@
 """Data-loading jobs, written the way PyTorch users write them, flaws included.
 
 Nothing here imports stoker: these are the unmodified datasets that it has to serve.
-`build(name)` makes a job's files on first use (under $STOKER_WORKLOADS, else the temp
-folder) and returns its dataset.
+`build(name)` makes a job's files on first use, and returns its dataset.
 """
 
 from __future__ import annotations
 
 import json
-import os
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -21,11 +18,9 @@ from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, Dataset
 
-from benchmarks import recipes
+from benchmarks import fields, recipes
+from benchmarks.files import IMAGENET_FILES, folder_of
 from benchmarks.recipes import MEAN, STD
-
-ROOT = Path(os.environ.get("STOKER_WORKLOADS", Path(tempfile.gettempdir(), "stoker-workloads")))
-IMAGENET_FILES = 3072
 
 
 class Documents(Dataset):
@@ -242,102 +237,21 @@ def is_for_training(dataset: Any) -> bool:
     return type(dataset.transform.transforms[0]).__name__ == "RandomResizedCrop"
 
 
-def _picture(rng: np.random.Generator, width: int, height: int) -> Image.Image:
-    """Smooth colour plus grain, which compresses about as a photograph does."""
-    coarse = Image.fromarray(rng.integers(0, 256, (height // 16, width // 16, 3), dtype=np.uint8))
-    smooth = np.asarray(coarse.resize((width, height), Image.Resampling.BICUBIC))
-    grain = rng.integers(-16, 17, (height, width, 1))
-    return Image.fromarray((smooth + grain).clip(0, 255).astype(np.uint8))
-
-
-def _write_documents(folder: Path, rng: np.random.Generator) -> None:
-    for n in range(8):
-        _picture(rng, 768, 1024).save(folder / f"page{n}.jpg", quality=80)
-    for source in range(21):
-        (folder / f"set{source:02}").mkdir()
-        rows = (
-            {"file_name": f"../page{n % 8}.jpg", "tokens": [source, n] + [0] * 62}
-            for n in range(40 + 4 * source)
-        )
-        text = "".join(json.dumps(row) + "\n" for row in rows)
-        (folder / f"set{source:02}" / "metadata.jsonl").write_text(text, encoding="utf-8")
-
-
-def _write_tensors(folder: Path, rng: np.random.Generator) -> None:
-    for n in range(512):
-        image = torch.from_numpy(rng.random((3, 320, 320), dtype=np.float32))
-        torch.save(image, folder / f"{n:04}.pt")
-
-
-def _write_features(folder: Path, rng: np.random.Generator) -> None:
-    (folder / "audio").mkdir()
-    (folder / "image").mkdir()
-    count = 16_384
-    for n in range(count):
-        np.save(folder / f"audio/q{n}.npy", rng.random((1, 768), dtype=np.float32))
-    for n in range(count // 4):
-        np.save(folder / f"image/{n}.npy", rng.random((1, 2048), dtype=np.float32))
-    lines = (f"q{n}\tOù est l'objet n° {n} ?\t{n // 4}\t{n % 3000}\n" for n in range(count))
-    (folder / "questions.tsv").write_text("".join(lines), encoding="utf-8")
-
-
-def _write_clips(folder: Path, rng: np.random.Generator) -> None:
-    for clip in range(4):
-        (folder / f"clip{clip}").mkdir()
-        scene = _picture(rng, 448 + 150, 256)
-        for t in range(150):
-            scene.crop((t, 0, t + 448, 256)).save(folder / f"clip{clip}/{t:03}.jpg", quality=90)
-
-
-def _write_photos(folder: Path, rng: np.random.Generator) -> None:
-    for n in range(512):
-        (folder / str(n % 8)).mkdir(exist_ok=True)
-        size = (500, 375) if n % 4 else (375, 500)
-        _picture(rng, *size).save(folder / f"{n % 8}/{n}.jpg", quality=92)
-
-
-def _write_imagenet(folder: Path, rng: np.random.Generator) -> None:
-    """As a sample of ImageNet is made up: three in four 4:4:4, a few grey, a few large."""
-    sizes = [(500, 375)] * 5 + [(500, 333)] * 2 + [(375, 500), (333, 500), (400, 300)]
-    for n in range(IMAGENET_FILES):
-        path = folder / f"class{n % 16:02}" / f"{n}.JPEG"
-        path.parent.mkdir(exist_ok=True)
-        picture = _picture(rng, *((1600, 1200) if n % 100 == 7 else sizes[n % 10]))
-        picture = picture.convert("L") if n % 50 == 3 else picture
-        picture.save(path, quality=92, subsampling=0 if n % 4 else 2)
-
-
-def _write_decoded(folder: Path, rng: np.random.Generator) -> None:
-    for n in range(256):
-        size = (250, 188) if n % 4 else (188, 250)
-        np.save(folder / f"{n}.npy", np.asarray(_picture(rng, *size)))
-
-
-def _files(name: str, write: Callable[[Path, np.random.Generator], None]) -> Path:
-    folder = ROOT / name
-    if not folder.exists():
-        ROOT.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=ROOT))
-        write(draft, np.random.default_rng(0))
-        draft.rename(folder)
-    return folder
-
-
 def document_sets() -> list[Documents]:
     """21 datasets of different sizes."""
-    return [Documents(p) for p in sorted(_files("documents", _write_documents).glob("set*"))]
+    return [Documents(p) for p in sorted(folder_of("documents").glob("set*"))]
 
 
 def _detection() -> Objects:
-    return Objects(sorted(_files("decoded", _write_decoded).glob("*.npy")), 2048)
+    return Objects(sorted(folder_of("decoded").glob("*.npy")), 2048)
 
 
 def _detection_jpeg() -> Objects:
-    return Objects(sorted(_files("photos", _write_photos).glob("*/*.jpg")), 1024)
+    return Objects(sorted(folder_of("photos").glob("*/*.jpg")), 1024)
 
 
 def _imagenet() -> Path:
-    return _files("imagenet", _write_imagenet)
+    return folder_of("imagenet")
 
 
 def _images(transform: Any, length: int | None = None) -> Dataset:
@@ -345,19 +259,19 @@ def _images(transform: Any, length: int | None = None) -> Dataset:
 
 
 def _web_dataset() -> Dataset:
-    shards = _files("shards", lambda folder, _: recipes.write_shards(_imagenet(), folder))
+    shards = folder_of("shards", lambda folder, _: recipes.write_shards(_imagenet(), folder))
     return recipes.web_dataset(shards, IMAGENET_FILES)
 
 
 # name -> (dataset factory, batch size)
 JOBS: dict[str, tuple[Callable[[], Dataset], int]] = {
     "documents": (lambda: ConcatDataset(document_sets()), 8),
-    "tensors": (lambda: TensorFiles(_files("tensors", _write_tensors)), 256),
-    "features": (lambda: Features(_files("features", _write_features)), 256),
-    "features-slow": (lambda: Features(_files("features", _write_features), 0.005), 256),
-    "clips": (lambda: Clips(_files("clips", _write_clips)), 4),
+    "tensors": (lambda: TensorFiles(folder_of("tensors")), 256),
+    "features": (lambda: Features(folder_of("features")), 256),
+    "features-slow": (lambda: Features(folder_of("features"), 0.005), 256),
+    "clips": (lambda: Clips(folder_of("clips")), 4),
     "windows": (Windows, 8),
-    "photos": (lambda: Photos(_files("photos", _write_photos)), 64),
+    "photos": (lambda: Photos(folder_of("photos")), 64),
     "imagenet": (lambda: _images(recipes.imagenet_transform(train=True)), 64),
     "imagenet-val": (lambda: _images(recipes.imagenet_transform(train=False)), 64),
     "timm": (lambda: _images(recipes.timm_transform(), 1536), 64),
@@ -370,6 +284,8 @@ JOBS: dict[str, tuple[Callable[[], Dataset], int]] = {
     "detection": (_detection, 16),
     "detection-jpeg": (_detection_jpeg, 16),
     "uneven": (Recordings, 16),
+    "cifar-png": (lambda: recipes.image_folder(folder_of("tiles"), Tiles(1).transform), 128),
+    **fields.JOBS,
 }
 
 # The jobs that bring a `collate_fn` of their own.
@@ -377,6 +293,7 @@ COLLATE: dict[str, Callable[[list[Any]], Any]] = {
     "text": pad_reviews,
     "detection": keep_ragged,
     "detection-jpeg": keep_ragged,
+    "padded": fields.pad,
 }
 
 

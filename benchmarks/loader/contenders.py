@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset, IterableDataset, random_split
 
-from benchmarks import workloads
+from benchmarks import files, workloads
 from benchmarks.harness import (
     Figures,
     Meter,
@@ -106,7 +106,7 @@ def _dataset(setup: Setup) -> Any:
 
 def _evict_job(setup: Setup) -> None:
     if setup.cold:
-        evict(workloads.ROOT / setup.job.removesuffix("-slow"))
+        evict(files.ROOT / setup.job.removesuffix("-slow"))
 
 
 @contextlib.contextmanager

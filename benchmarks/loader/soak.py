@@ -30,7 +30,7 @@ import torch
 from torch.utils.data import Dataset
 
 import stoker
-from benchmarks import recipes, workloads
+from benchmarks import files, recipes, workloads
 from benchmarks.harness import (
     MB,
     Bench,
@@ -60,7 +60,7 @@ class Noisy(Dataset):
 def _pictures() -> Dataset:
     """Random crops and colours, so that the speedups and the cache are at work."""
     workloads.build("imagenet")
-    return recipes.image_folder(workloads.ROOT / "imagenet", recipes.timm_transform(size=64), 96)
+    return recipes.image_folder(files.ROOT / "imagenet", recipes.timm_transform(size=64), 96)
 
 
 def _record_process(folder: Path, _worker: int) -> None:

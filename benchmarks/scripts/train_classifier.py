@@ -6,13 +6,13 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from benchmarks import recipes, workloads
+from benchmarks import files, recipes
 
 
 def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    dataset = recipes.image_folder(workloads.ROOT / "imagenet", recipes.imagenet_transform(True))
+    dataset = recipes.image_folder(files.ROOT / "imagenet", recipes.imagenet_transform(True))
     dataset.samples = dataset.samples[::6]
     layers = nn.Conv2d(3, 16, 8, 8), nn.ReLU(), nn.Conv2d(16, 32, 3, 2), nn.ReLU()
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 16))

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import stoker
-from benchmarks import workloads
+from benchmarks import files, workloads
 from benchmarks.harness import Bench, Figures, Meter, add_jobs
 from benchmarks.storage.peers import made
 
@@ -30,7 +30,7 @@ FILE_BYTES, FILES_A_FOLDER = 1000, 10_000
 
 
 def _on_slow_drive(library: str, launcher: list[str], epochs: int, meter: Meter) -> Figures:
-    variables = {"LD_PRELOAD": library, "SLOW_FOLDER": str(workloads.ROOT / "features")}
+    variables = {"LD_PRELOAD": library, "SLOW_FOLDER": str(files.ROOT / "features")}
     command = [*launcher, sys.executable, "-c", SCRIPT, str(epochs)]
     seconds = subprocess.check_output(command, env=os.environ | variables).split()
     return {"first": float(seconds[0]), "last": float(seconds[-1])}

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks import workloads
+from benchmarks import files, workloads
 
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # It would time a request to the internet.
 
@@ -22,7 +22,7 @@ FIELDS = ("key", "question", "audio", "image", "answer")
 
 def made(name: str, write: Callable[[Path], Any]) -> Path:
     """The folder `name`, written on first use."""
-    folder = workloads.ROOT / name
+    folder = files.ROOT / name
     if not folder.exists():
         draft = folder.with_name(f"{name}-draft")
         shutil.rmtree(draft, ignore_errors=True)

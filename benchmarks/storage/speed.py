@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 import stoker
-from benchmarks import workloads
+from benchmarks import files, workloads
 from benchmarks.harness import (
     Bench,
     Figures,
@@ -66,7 +66,7 @@ def cached() -> Contenders:
 
 
 def _pack_path() -> str:
-    return str(workloads.ROOT / "features-pack")
+    return str(files.ROOT / "features-pack")
 
 
 def packed() -> Contenders:

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from torchvision.datasets import ImageFolder
 
-from benchmarks.workloads import MEAN, ROOT, STD, is_for_training
+from benchmarks.files import ROOT
+from benchmarks.workloads import MEAN, STD, is_for_training
 
 version("ffcv")  # An ImportError if it is not installed.
 
