@@ -70,8 +70,8 @@ def _pack_path() -> str:
 
 
 def packed() -> Contenders:
-    files, pack = partial(workloads.build, "features"), lambda: stoker.Packed(_pack_path())
-    contenders = {f"stock on files, {n} workers": (stock(files, n), 1) for n in (0, 2)}
+    loose, pack = partial(workloads.build, "features"), lambda: stoker.Packed(_pack_path())
+    contenders = {f"stock on files, {n} workers": (stock(loose, n), 1) for n in (0, 2)}
     contenders |= {name: (make, 2) for name, make in _installed_peers().items()}
     contenders |= {f"Packed, {n} workers": (ours(pack, n), 2) for n in (0, 2)}
     contenders |= {f"stock loader on Packed, {n} workers": (stock(pack, n), 2) for n in (0, 2)}
