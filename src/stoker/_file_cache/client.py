@@ -5,16 +5,20 @@ import functools
 import io
 import os
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from xxhash import xxh3_128_digest
 
 from stoker._file_cache import file_cache
 from stoker._file_cache.cached_file import CachedFile
 from stoker._file_cache.file_cache import MOST_FILE_BYTES, FileCache
 from stoker._file_cache.hash_table import MOST_BYTES
+from stoker._file_cache.results import Kept, packed
+from stoker._file_cache.sources import Source, stamp
 
 _ALL_SEEN_AFTER = 64  # Samples in a row that brought no new file.
 _ENDLESS = 1 << 50  # The length that is assumed of a dataset without one.
@@ -74,14 +78,14 @@ class CacheClient:
     def open_raw(self, path: Any) -> CachedFile | io.FileIO | None:
         """Open a file for a library that would do so in native code. None leaves errors to it."""
         try:
-            if (file := self.find(name := os.fspath(path))) is not None:
+            if (file := self.find_file(name := os.fspath(path))) is not None:
                 return file
             self.missed(name, (real := io.FileIO(name)).fileno())
             return real
         except (OSError, TypeError, ValueError):
             return None
 
-    def find(self, name: str | bytes) -> CachedFile | None:
+    def find_file(self, name: str | bytes) -> CachedFile | None:
         try:
             path = file_cache.absolute(name if type(name) is str else os.fsdecode(name))
         except OSError:  # The working directory is gone.
@@ -100,6 +104,66 @@ class CacheClient:
                 if self._cache.keep(path, descriptor, status):
                     self._new_bytes += status.st_size
                     self._last_new = self._samples
+
+    def source(self, data: Any) -> Source | None:
+        """The present version of a path, a file object or some bytes; None if it has none."""
+        raw = data.raw if type(data) is io.BufferedReader else data
+        try:
+            if type(raw) is CachedFile:
+                return None if raw.closed else Source(file_cache.digest_of(raw.entry))
+            if type(raw) is io.BytesIO:
+                return Source(xxh3_128_digest(raw.getvalue()))
+            if type(raw) in (bytes, bytearray, memoryview, np.ndarray):
+                return Source(xxh3_128_digest(raw))
+            if type(raw) is io.FileIO or isinstance(raw, str | os.PathLike):
+                where = raw.fileno() if type(raw) is io.FileIO else os.path.abspath(raw)
+                return Source(stamp(where), where)
+        except (OSError, ValueError):
+            pass
+        return None
+
+    def find(self, source: Source | None, key: Any) -> Kept | None:
+        """What has been kept of a source under a key of plain values."""
+        if source is None or not source.is_current():
+            return None
+        if (entry := self._store.find(source.key(key))) is None:
+            return None
+        size = int.from_bytes(entry.label, "little")
+
+        def read_into(view: Any, start: int) -> bool:
+            data = self._store.read(entry, size + start, size + start + len(view))
+            if data is not None:
+                view[:] = data
+            return data is not None
+
+        if (description := self._store.read(entry, 0, size)) is None:
+            return None
+        self._pixel_hits += 1
+        return Kept(description, read_into)
+
+    def admits(self, source: Source | None, nbytes: int, seconds: float | None = None) -> bool:
+        """Whether a result would be kept that has this size, and takes this long to make."""
+        return source is not None and self.admits_pixels(max(nbytes, 1))
+
+    def keep(
+        self, source: Source | None, key: Any, value: Any, seconds: float, meta: Any = None
+    ) -> bool:
+        """Keep an array, a tensor or bytes that took `seconds` to make. False if it is not kept."""
+        if source is None or (parts := packed(value, meta)) is None:
+            return False
+        if not self.admits(source, len(parts[1]), seconds) or not source.is_current():
+            return False
+        label, data = len(parts[0]).to_bytes(4, "little"), b"".join(parts)
+        return self._store.add(source.key(key), label, data, self._cache.limit)
+
+    def result(self, source: Source | None, key: Any, make: Callable[[], Any]) -> Any:
+        """What `make()` gives: from the cache, or else made, timed and kept."""
+        if (kept := self.find(source, key)) is not None and (value := kept.value()) is not None:
+            return value
+        start = time.perf_counter()
+        value = make()
+        self.keep(source, key, value, time.perf_counter() - start)
+        return value
 
     def pixel_key(self, source: Any, decoder: Any) -> bytes | None:
         """The key of what `decoder`, a tuple of plain values, makes of a file object or an array.

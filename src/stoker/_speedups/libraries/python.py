@@ -44,7 +44,7 @@ def _open(
         is_plain = mode in _TEXT and buffering != 0
     is_plain = is_plain and type(buffering) is int and closefd and opener is None
     name = os.fspath(file) if is_plain and isinstance(file, (str, bytes, os.PathLike)) else None
-    if name is None or (raw := cache.find(name)) is None:
+    if name is None or (raw := cache.find_file(name)) is None:
         real = original(file, mode, buffering, encoding, errors, newline, closefd, opener)
         if name is not None and isinstance(real, io.IOBase):  # Else `open` is a mock.
             cache.missed(name, real.fileno())

@@ -13,7 +13,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from stoker._inspect.libraries import is_own
-from stoker._speedups.runtime import registry, threads, watches
+from stoker._speedups.runtime import registry, scope, threads, watches
 from stoker._speedups.runtime.scope import current
 from stoker._util.patching import Patch, code_for, copy_of, unwrapped, wrapper_of
 
@@ -66,34 +66,46 @@ def hook(module: types.ModuleType, name: str, fast: Callable[..., Any]) -> Any:
     `fast` names the parameters that it handles. A call that sets another goes to the library.
     The result is a copy of the function that is never hooked, or None if it cannot be hooked.
     """
+    if (function := _own_function(module, name)) is None:
+        return None
+    handled, parameters = (inspect.signature(one).parameters for one in (fast, function))
+    if handled.keys() - parameters.keys():
+        return None
+    conditions = ["_current.sample.is_fast", "not _is_traced()"]
+    for key, each in parameters.items():
+        if key not in handled:
+            conditions.append(f"not {key}" if _stars(each) else f"{key} is _default({key!r})")
+    conditions.append(f"(_result := _fast({', '.join(handled)})) is not NotImplemented")
+    result = f"_result if {' and '.join(conditions)} else _original({{}})"
+    default = {key: each.default for key, each in parameters.items()}.get
+    values = {"_current": current, "_is_traced": is_dynamo_compiling}
+    return _swap_code(FAST_PATHS, function, result, **values, _fast=fast, _default=default)
+
+
+def _own_function(module: types.ModuleType, name: str) -> Any:
+    """The function at a dotted name, if its code is the library's and can be exchanged."""
     function: Any = module
     for part in name.split("."):
         function = getattr(function, part, None)
     if type(function) is not types.FunctionType or function.__globals__ is not vars(module):
         return None  # Someone has replaced it with theirs.
-    handled, parameters = (inspect.signature(one).parameters for one in (fast, function))
     is_fit = function.__qualname__ == name and is_own(function) and not function.__closure__
-    if not is_fit or handled.keys() - parameters.keys():
-        return None
-    passed, conditions = [], ["_current.sample.is_fast", "not _is_traced()"]
-    for key, each in parameters.items():
-        stars = "*" * (each.kind is each.VAR_POSITIONAL) + "**" * (each.kind is each.VAR_KEYWORD)
-        passed.append(f"{key}={key}" if each.kind is each.KEYWORD_ONLY else stars + key)
-        if key not in handled:
-            conditions.append(f"not {key}" if stars else f"{key} is _default({key!r})")
-    conditions.append(f"(_result := _fast({', '.join(handled)})) is not NotImplemented")
-    result = f"_result if {' and '.join(conditions)} else _original({', '.join(passed)})"
-    bare = inspect.Signature([inspect.Parameter(key, one.kind) for key, one in parameters.items()])
-    default = {key: each.default for key, each in parameters.items()}.get
-    values = {
-        "_current": current,
-        "_fast": fast,
-        "_default": default,
-        "_is_traced": is_dynamo_compiling,
-    }
-    hooked = code_for(function, str(bare), result, **values, _original=(copy := copy_of(function)))
+    return function if is_fit else None
+
+
+def _stars(each: inspect.Parameter) -> str:
+    return "*" * (each.kind is each.VAR_POSITIONAL) + "**" * (each.kind is each.VAR_KEYWORD)
+
+
+def _swap_code(patches: PatchSet, function: Any, result: str, **values: Any) -> Any:
+    """Have a function return `result`, in which `{}` stands for its arguments. Gives a copy."""
+    parameters = inspect.signature(function).parameters.items()
+    passed = [f"{k}={k}" if p.kind is p.KEYWORD_ONLY else _stars(p) + k for k, p in parameters]
+    bare = inspect.Signature([inspect.Parameter(key, one.kind) for key, one in parameters])
+    result, copy = result.replace("{}", ", ".join(passed)), copy_of(function)
+    hooked = code_for(function, str(bare), result, **values, _original=copy)
     plain = watches.plain_codes[function] = function.__code__
-    FAST_PATHS.add(Patch(function, "__code__", lambda code: hooked if code is plain else code))
+    patches.add(Patch(function, "__code__", lambda code: hooked if code is plain else code))
     return copy
 
 
@@ -123,6 +135,17 @@ def reader(owner: Any, name: str, around: Callable[..., Any], wraps_any: bool = 
         return around(cache, original, *arguments, **options)
 
     READERS.add(_wrapping(owner, name, read, wraps_any))
+
+
+def code_reader(module: types.ModuleType, name: str, around: Callable[..., Any]) -> bool:
+    """As `reader`, for a Python function that programs import by name. False if that cannot be.
+
+    `around` gets every parameter, by position unless it is keyword-only.
+    """
+    if (function := _own_function(module, name)) is not None:
+        result = "_original({}) if (_c := _cache()) is None else _around(_c, _original, {})"
+        _swap_code(READERS, function, result, _cache=scope.cache, _around=around)
+    return function is not None
 
 
 def _wrapping(owner: Any, name: str, around: Callable[..., Any], wraps_any: bool = False) -> Patch:

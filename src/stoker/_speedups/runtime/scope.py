@@ -58,6 +58,11 @@ if hasattr(os, "register_at_fork"):  # A process that a sample starts is no part
     os.register_at_fork(after_in_child=lambda: setattr(current, "sample", NO_SAMPLE))
 
 
+def cache() -> CacheClient | None:
+    """The cache that this thread may use now."""
+    return None if current.skips_cache else current.sample.cache
+
+
 def take(*paths: str, gains: bool = True) -> None:
     """Count a use of these paths. `gains` says that it is surely quicker than the library."""
     if (sample := current.sample) is not NO_SAMPLE:
