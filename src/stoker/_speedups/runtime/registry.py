@@ -17,6 +17,8 @@ LIBRARIES = {
     "transformers.image_processing_backends": "transformers",
     "cv2": "opencv",
     "soundfile": "soundfile",
+    "torchaudio": "torchaudio",
+    "transformers.models.whisper.feature_extraction_whisper": "whisper",
 }
 _waiting = dict(LIBRARIES)
 
