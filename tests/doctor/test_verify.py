@@ -1,21 +1,27 @@
 """`stoker.verify` and `stoker verify`."""
 
+import io
+import itertools
+import os
 import random
+import socket
 import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
 from loader_kit import Calls, flat
+from PIL import Image
 from speedups_data import recipe
 from speedups_kit import write_folder
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 import stoker
-from stoker._doctor.trials import verify
-from stoker._speedups.runtime import scope
+from stoker._doctor.trials import cpu_time, verify
+from stoker._speedups.runtime import paths, scope
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +37,7 @@ def test_an_image_folder_is_identical(tmp_path, capsys, workers):
     assert result
     assert min(result.torch_samples_per_second, result.stoker_samples_per_second) > 0
     assert "identical" in (said := capsys.readouterr().out)
-    assert "jpeg" in said
+    assert "jpeg" in said and "CPU time for each sample: torch" in said
 
 
 class OwnState(torch.utils.data.Dataset):
@@ -77,6 +83,88 @@ def test_each_side_begins_with_the_dataset_as_it_was():
     dataset = Mosaic()
     assert stoker.verify(DataLoader(dataset, 4, True))
     assert (dataset.recent, dataset.counts, SEEN) == ([], {}, [])
+
+
+class HiddenState:
+    """It keeps its state where no look at its attributes could put it back."""
+
+    def __init__(self, path):
+        self.counter, self.buffer = itertools.count(), np.zeros(4)
+        self.file = io.FileIO(path)
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        self.buffer[index % 4] += random.random()
+        return next(self.counter), self.buffer.sum(), self.file.read(1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_each_side_has_a_fresh_copy_of_any_state():
+    dataset = HiddenState(__file__)
+    with dataset.file:
+        assert stoker.verify(DataLoader(dataset, 4, True))
+        assert (next(dataset.counter), dataset.buffer.any(), dataset.file.tell()) == (0, False, 0)
+
+
+def test_a_dataset_that_needs_this_processs_connection_is_read_here():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        assert stoker.verify(DataLoader(Calls(lambda i: ours.send(b"x") and theirs.recv(1)), 4))
+
+
+class Resampled(torch.utils.data.IterableDataset):
+    def __init__(self, step):
+        self.step = step
+
+    def __iter__(self):
+        for _ in range(24):
+            yield self.step(np.frombuffer(os.urandom(128 * 128 * 3), np.uint8).reshape(128, 128, 3))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_differs_between_runs_has_its_fast_paths_compared(workers):
+    transform = recipe()
+    stream = Resampled(lambda pixels: transform(Image.fromarray(pixels)))
+    result = stoker.verify(DataLoader(stream, 4, num_workers=workers))
+    assert (result.outcome, bool(result)) == ("paths-identical", True)
+    assert "resize" in result.speedups
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_fast_path_that_is_wrong_between_its_sampled_checks_is_found(workers, monkeypatch):
+    monkeypatch.setattr(paths, "switched_off", {})
+    path, uses = paths.FastPath("halving", "NumPy"), itertools.count()
+
+    def halve(pixels):
+        if not (scope.current.sample.is_fast and path.is_on()):
+            return pixels // 2
+        return path.checked(pixels // 2 + (next(uses) == 5), lambda: pixels // 2)
+
+    result = stoker.verify(DataLoader(Resampled(halve), 4, num_workers=workers))
+    assert (result.outcome, result.difference) == ("paths-different", "halving")
+    assert not result and paths.CHECKED_EVERY > 1
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "said"),
+    [
+        (
+            [6, 6.3, 5.8],
+            [2, 2.1, 1.9],
+            "torch 6 ms (5.8 to 6.3), stoker 2 ms (1.9 to 2.1): 3.0x less",
+        ),
+        ([2, 2.1, 1.9], [3, 3.1, 2.9], "1.5x more"),
+        ([2, 2.1, 1.9], [2, 2.2, 1.9], "about the same"),
+        ([6, 6], [2, 2], "too noisy"),
+        ([6, 2, 9], [2, 1, 4], "too noisy"),
+        ([6, 6, 6], [0, 1, 2], "too noisy"),
+    ],
+)
+def test_a_ratio_is_given_only_where_the_spread_allows_it(theirs, ours, said):
+    sides = ([cpu_time.Stretch(1, ms, 1000) for ms in side] for side in (theirs, ours))
+    assert said in cpu_time.comparison(*sides)
 
 
 class Unsplit(torch.utils.data.IterableDataset):

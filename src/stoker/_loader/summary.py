@@ -22,6 +22,12 @@ _WORTH_A_FLAG = 0.1  # The share of the time spent waiting.
 _FROM_FILES = ("jpeg", "np.load", "torch.load")
 
 
+def rate(per_second: float, unit: str) -> str:
+    """Such as "1,250 samples/s", or "0.4 samples/s" where a whole number would say too little."""
+    figure = f"{per_second:,.0f}" if per_second >= 10 else f"{per_second:.2g}"
+    return f"{figure} {unit}{'es' if unit == 'batch' else 's'}/s"
+
+
 class LoaderSummary:
     """The totals of one loader, or of those that one line makes anew for each epoch."""
 

@@ -1,24 +1,17 @@
 """The task of `stoker doctor --tune`: timing a script's loaders under one setting after another."""
 
-import itertools
-import time
 from collections.abc import Iterator
 from typing import Any
 
-from stoker._doctor.agent.steps import batch_length
-from stoker._doctor.trials import twins
-from stoker._engine.loader_state import loader_state_of
-from stoker._engine.settings import count_workers
+from stoker._doctor.trials.pace import Settings, batches_in, pace_under
 from stoker._integrations.split_streams import most_workers
-from stoker._integrations.workers_flag import workers_for
 from stoker._launch.options import run_options
-from stoker._system.host import available_memory, cores_of_rank
+from stoker._system.host import cores_of_rank
 
 _SECONDS = 30.0  # Of timed reading, shared by about ten trials.
 _MOST_LOADERS = 3
 _MOST_WORKERS = 32
-_GAIN = 1.1  # Less than this could be noise, and earns no flag.
-Settings = dict[str, Any]
+_GAIN = 1.2  # Less than this could be noise, and earns no flag.
 
 
 def try_out(named: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -73,44 +66,12 @@ class Tuner:
     def measure(self, settings: Settings | None) -> float:
         """Samples a second over all loaders, or 0 on an error. None is the script as it is."""
         try:
-            rates = [self._rate(loader, settings) for loader in self._loaders]
-            sizes = [_size(loader) for loader in self._loaders]
-            rate = sum(sizes) / sum(size / rate for size, rate in zip(sizes, rates, strict=True))
+            paces = [
+                (batches_in(one), pace_under(one, settings, self._seconds)) for one in self._loaders
+            ]
+            samples = sum(batches * pace.batch_size for batches, pace in paces)
+            rate = samples / sum(batches * pace.batch_seconds for batches, pace in paces)
         except Exception:
             rate = 0.0
         self.trials.append((settings, rate))
         return rate
-
-    def _rate(self, loader: Any, settings: Settings | None) -> float:
-        if settings is None:
-            twin = twins.on_stoker(loader) if hasattr(loader, "stats") else twins.on_torch(loader)
-        else:
-            wanted = count_workers(settings.get("workers", loader.num_workers))
-            count = workers_for(most_workers(loader.dataset), loader.num_workers, wanted)
-            held = {} if count == wanted else {"workers": count}
-            twin = twins.on_stoker(loader, **settings | held)
-        caches = settings is not None and "cache" in settings
-        with twins.trial(loader, twin, keeps_cache=caches):
-            rate = twins.samples_per_second(twin, loader.batch_size, self._seconds)
-        return self._cached_rate(loader, twin, rate) if caches else rate
-
-    def _cached_rate(self, loader: Any, twin: Any, first_rate: float) -> float:
-        """Read the same batches again. Samples for which there is no room go at the first rate."""
-        first, samples = loader_state_of(twin).stats._copy(), 0
-        with twins.trial(loader, twin):
-            started = time.perf_counter()
-            for batch in itertools.islice(twin, first.batches if first.cache.bytes else 0):
-                samples += batch_length(batch, loader.batch_size)
-            seconds = time.perf_counter() - started
-        if not samples:
-            return 0.0
-        needed = first.cache.bytes * max(1, _size(loader) / first.samples)
-        held = min(1.0, available_memory() / 2 / needed)
-        return 1 / (held * seconds / samples + (1 - held) / first_rate)
-
-
-def _size(loader: Any) -> int:
-    try:
-        return max(1, len(loader.dataset))
-    except (TypeError, NotImplementedError):
-        return 10_000

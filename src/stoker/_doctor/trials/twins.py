@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import time
 import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader as StockLoader
 
-from stoker._doctor.agent.steps import batch_length
 from stoker._engine.loader_state import loader_state_of
 from stoker._engine.settings import index_sampler_of, options_of, read_settings
 from stoker._inspect.objects import attributes, is_library
@@ -24,7 +22,7 @@ from stoker._sampling.sampler_iterator import SamplerIterator
 from stoker._util import torch_private
 from stoker._util.errors import StokerWarning
 
-_PATIENCE = 25  # Seconds for one batch, where torch's loader might hang.
+PATIENCE = 25  # Seconds for one batch, where torch's loader might hang.
 _CONTAINERS = list, deque, set, dict, defaultdict, OrderedDict
 
 
@@ -33,9 +31,7 @@ def _twin(loader: Any, kind: Any, workers: int | str | None) -> Any:
     own = {k: v for k, v in vars(loader).items() if k != "_loader_state"}
     count = loader.num_workers if workers is None else workers
     vars(twin).update(own, num_workers=count, pin_memory=False, in_order=True, _iterator=None)
-    vars(twin).update(
-        timeout=_PATIENCE if count else 0, prefetch_factor=loader.prefetch_factor or 2
-    )
+    vars(twin).update(timeout=PATIENCE if count else 0, prefetch_factor=loader.prefetch_factor or 2)
     loader_state_of(twin).setup.is_untouched = True
     return twin
 
@@ -72,7 +68,7 @@ class TorchTwin:
     """torch's own engine over a loader's settings, even after `stoker.install()`."""
 
     def __init__(self, loader: Any) -> None:
-        self._loader = loader
+        self._loader, self.num_workers = loader, loader.num_workers
         self._iterator: Any = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -124,26 +120,3 @@ def _put_back(container: Any, saved: Any) -> None:
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(saved)
-
-
-def samples_per_second(twin: Any, batch_size: int | None, seconds: float) -> float:
-    """Read for about that long, over further epochs if need be.
-
-    Whole epochs count with their start. Of a part of one, the first quarter is left out as warm-up.
-    """
-    arrivals: list[tuple[float, int]] = []
-    started, epochs = time.perf_counter(), 0
-    while True:
-        before = len(arrivals)
-        for batch in twin:
-            arrivals.append((time.perf_counter(), batch_length(batch, batch_size)))
-            if arrivals[-1][0] - arrivals[0][0] > seconds and len(arrivals) > 2:
-                break
-        else:
-            epochs += 1
-            if len(arrivals) > before and time.perf_counter() - started < seconds:
-                continue
-        break
-    if not epochs and (warm := len(arrivals) // 4):
-        started, arrivals = arrivals[warm - 1][0], arrivals[warm:]
-    return sum(count for _, count in arrivals) / (time.perf_counter() - started)

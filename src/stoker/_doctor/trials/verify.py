@@ -1,43 +1,53 @@
 """`stoker.verify(loader)`: the first batches of torch's engine and of stoker's, compared."""
 
+import functools
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from stoker._doctor.report.source import plain
-from stoker._doctor.trials import twins
+from stoker._doctor.trials import cpu_time, forks, twins
 from stoker._doctor.trials.comparison import FieldDigest, digest_batch, first_difference
 from stoker._engine.settings import options_of
+from stoker._loader.summary import rate
+from stoker._speedups.runtime import paths
 from stoker._util.errors import StokerError
+from stoker._util.patching import attribute_set
 
 SECONDS = 10.0
 _MOST_BATCHES = 64
+_TURNS = 3
+_LONGEST_RUN = 120.0
+_SWITCHED_OFF = " is switched off"
 Digests = list[dict[str, FieldDigest]]
 
 
 @dataclass
 class Verification:
-    """The outcome for one loader. It is true if the batches were identical."""
+    """The outcome for one loader. It is true if something was compared, and nothing differed."""
 
     name: str
-    # "identical"; "different"; "unrepeatable" if torch's own runs differ; or "failed".
+    # "identical", "different" or "failed". If torch's own runs differ, the fast paths are compared
+    # instead: "paths-identical", "paths-different", or "unrepeatable" if none is taken.
     outcome: str = "identical"
     batches: int = 0
     difference: str | None = None  # The first batch, sample and field that differ; or the error.
     torch_samples_per_second: float | None = None
     stoker_samples_per_second: float | None = None
+    cpu_time: str | None = None  # Both sides' for a sample, with their spread.
+    unit: str = "sample"  # Or "batch", if the loader does not batch.
     speedups: dict[str, int] = field(default_factory=dict)
     slow_paths: dict[str, int] = field(default_factory=dict)
     refusal: str | None = None  # What stoker raises with its repairs on, where torch goes on.
 
     @property
     def identical(self) -> bool:
-        return self.outcome == "identical"
+        return self.outcome in ("identical", "paths-identical")
 
     def __bool__(self) -> bool:
         return self.identical
@@ -50,14 +60,20 @@ class Verification:
             "--no-speedups, and please report it.",
             "unrepeatable": "the dataset differs from itself: two runs of torch's own loader with "
             f"the same seeds differ at {self.difference}. It draws from a generator that is not "
-            "seeded, or from the time or a changing file, so nothing can be compared.",
+            "seeded, or from the time or a changing file, and it takes no fast path, so "
+            "nothing can be compared.",
+            "paths-identical": f"every fast path gave its library's result in {self.batches} "
+            "batches. The batches themselves cannot be compared, since they differ between two "
+            "runs of torch's own loader.",
+            "paths-different": f"the fast path {self.difference} differs from its library. Pass "
+            "--no-speedups, and please report it.",
             "failed": f"could not be compared, since torch's own loader {self.difference}",
         }
         lines = [f"{self.name}: {verdicts[self.outcome]}"]
         theirs, ours = self.torch_samples_per_second, self.stoker_samples_per_second
         if theirs and ours:
-            rates = f"torch {theirs:,.0f} samples/s, stoker {ours:,.0f} samples/s"
-            lines.append(f"{rates} ({ours / theirs:.2f}x)")
+            lines.append(f"torch {rate(theirs, self.unit)}, stoker {rate(ours, self.unit)}")
+            lines.append(f"CPU time for each {self.unit}: {self.cpu_time}")
             lines.append(f"sped up: {', '.join(self.speedups) or 'no step of __getitem__'}")
         if self.refusal:
             lines.append(f"with its defaults, stoker raises: {self.refusal}")
@@ -87,43 +103,111 @@ def try_out(loaders: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def compare(loader: Any, name: str, seconds: float) -> Verification:
-    def by_torch(count: int, limit: float = math.inf) -> tuple[Digests, str | None]:
-        with twins.trial(loader, twins.on_torch(loader)) as twin:
-            return _read(twin, count, limit)
-
-    theirs, error = by_torch(_MOST_BATCHES, seconds / 4)
+    trials = _Trials(loader)
+    theirs, error = trials.first_by_torch(seconds / 4)
     result = Verification(name, batches=len(theirs) - bool(error))
     if not result.batches:
         result.outcome, result.difference = "failed", f"raised {error}" if error else "is empty."
         return result
+    difference, result.speedups, result.slow_paths = trials.run(_by_stoker, theirs, None)
+    if difference:
+        own = first_difference(theirs, trials.run(_by_torch, len(theirs), math.inf)[0])
+        result.outcome = "unrepeatable" if own else "different"
+        result.difference = own or difference
+    if result.outcome == "unrepeatable" and result.speedups:
+        checks_all = _CheckAll(loader.worker_init_fn)
+        _, result.speedups, result.slow_paths = trials.run(_by_stoker, theirs, checks_all)
+        result.outcome = "paths-identical"
+        if wrong := [one for one in result.slow_paths if one.endswith(_SWITCHED_OFF)]:
+            result.outcome = "paths-different"
+            result.difference = ", ".join(one.removesuffix(_SWITCHED_OFF) for one in wrong)
+    if not error:
+        _time(trials, result, seconds / 2)
+    return result
+
+
+class _Trials:
+    """Runs over one loader, each on a fresh copy of its dataset.
+
+    Workers have their own copies. A loader without any is read in a fork. If its dataset does not
+    work in one, as on a GPU, `twins.trial` has to undo what each run changes.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self.loader, self._forks = loader, forks.CAN_FORK and not loader.num_workers
+
+    def first_by_torch(self, seconds: float) -> tuple[Digests, str | None]:
+        read = functools.partial(_by_torch, self.loader, _MOST_BATCHES, seconds)
+        found = forks.result_of(read, seconds + twins.PATIENCE) if self._forks else None
+        self._forks = bool(found and found[0] and not found[1])
+        return found if self._forks and found else read()
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        call = functools.partial(function, self.loader, *arguments)
+        if (found := forks.result_of(call, _LONGEST_RUN) if self._forks else call()) is None:
+            raise StokerError("a copy of the loader failed or hung while it was read")
+        return found
+
+
+class _CheckAll:
+    """A `worker_init_fn` after which each use of a fast path is compared with its library."""
+
+    def __init__(self, function: Callable[[int], None] | None) -> None:
+        self._function = function
+
+    def __call__(self, worker: int) -> None:
+        paths.CHECKED_EVERY = 1
+        if self._function is not None:
+            self._function(worker)
+
+
+def _by_torch(loader: Any, count: int, seconds: float) -> tuple[Digests, str | None]:
+    with twins.trial(loader, twins.on_torch(loader)) as twin:
+        return _read(twin, count, seconds)
+
+
+def _by_stoker(loader: Any, theirs: Digests, checks_all: _CheckAll | None) -> tuple[Any, ...]:
+    """The first difference from torch's batches, and the paths that were taken and left."""
     twin = twins.on_stoker(loader, seeding="worker", repair=False, threads=1, on_error="raise")
-    options = options_of(loader)
-    difference = None
-    for _ in range(2 if options.cache or options.cache_path else 1):  # Then from the cache.
-        with twins.trial(loader, twin, keeps_cache=True):
-            difference = difference or first_difference(
-                theirs, _read(twin, len(theirs), math.inf)[0]
-            )
+    vars(twin).update(worker_init_fn=checks_all or loader.worker_init_fn)
+    options, difference = options_of(loader), None
+    with attribute_set(paths, "CHECKED_EVERY", 1 if checks_all else paths.CHECKED_EVERY):
+        for _ in range(2 if options.cache or options.cache_path else 1):  # Then from the cache.
+            with twins.trial(loader, twin, keeps_cache=True):
+                ours = _read(twin, len(theirs), math.inf)[0]
+            difference = difference or first_difference(theirs, ours)
     stats = twin.stats()
     twin.close()
-    result.speedups, result.slow_paths = stats.speedups, stats.slow_paths
-    if difference:
-        own = first_difference(theirs, by_torch(len(theirs))[0])
-        result.outcome, result.difference = (
-            "unrepeatable" if own else "different",
-            own or difference,
-        )
-    if not error:
-        with twins.trial(loader, twins.on_torch(loader)) as one:
-            rate = twins.samples_per_second(one, loader.batch_size, seconds / 4)
-        result.torch_samples_per_second = rate
-        try:
-            with twins.trial(loader, twins.on_stoker(loader)) as one:
-                rate = twins.samples_per_second(one, loader.batch_size, seconds / 4)
-            result.stoker_samples_per_second = rate
-        except StokerError as refusal:
-            result.refusal = str(refusal)
-    return result
+    return difference, stats.speedups, stats.slow_paths
+
+
+def _time(trials: _Trials, result: Verification, seconds: float) -> None:
+    """The two take turns, so that a busy moment shows in the spread."""
+    theirs: list[cpu_time.Stretch] = []
+    ours: list[cpu_time.Stretch] = []
+    deadline = time.monotonic() + seconds * 0.75
+    for _ in range(_TURNS):
+        theirs += trials.run(_stretches, twins.on_torch, seconds / 2 / _TURNS)
+        if isinstance(found := trials.run(_stretches, twins.on_stoker, seconds / 2 / _TURNS), str):
+            result.refusal = found
+            return
+        ours += found
+        if time.monotonic() > deadline:
+            break
+    if theirs and ours:
+        result.torch_samples_per_second = cpu_time.samples_per_second(theirs)
+        result.stoker_samples_per_second = cpu_time.samples_per_second(ours)
+        result.cpu_time = cpu_time.comparison(theirs, ours)
+        result.unit = "batch" if trials.loader.batch_sampler is None else "sample"
+
+
+def _stretches(loader: Any, make_twin: Callable[[Any], Any], seconds: float) -> Any:
+    """Or the text of stoker's refusal."""
+    try:
+        with twins.trial(loader, make_twin(loader)) as twin:
+            return cpu_time.stretches_of(loader, twin, seconds)
+    except StokerError as refusal:
+        return str(refusal)
 
 
 def _read(twin: Any, count: int, seconds: float) -> tuple[Digests, str | None]:
