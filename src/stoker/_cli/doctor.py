@@ -17,11 +17,12 @@ from pathlib import Path
 from stoker._cli.arguments import checked
 from stoker._cli.tuning import tune
 from stoker._doctor import trace
-from stoker._doctor.agent.startup import HOOK
 from stoker._doctor.findings.finding import counted, rounded
 from stoker._doctor.findings.verdict import ENOUGH_SECONDS, has_enough_evidence
 from stoker._doctor.report import Report, page, text
 from stoker._doctor.run import Run
+from stoker._doctor.startup import DOCTOR_VARIABLE, HOOK
+from stoker._doctor.trials import ask
 from stoker._doctor.watch import TICK, Watch
 from stoker._launch import target
 from stoker._launch.hooks import hooked_environment
@@ -29,7 +30,8 @@ from stoker._launch.process import CommandProcess, end_processes, is_alive
 from stoker._util.errors import StokerError
 
 _HUNG_STATUS = 124  # As `timeout` has it.
-_UNCOUNTED_START = 30.0  # Imports and set-up, for as long as they compute.
+_LONGEST_SET_UP = 600.0  # Until the first loader starts: a model may have to be downloaded.
+_TRIAL_SECONDS = 1.2
 _OVERTIME = 4.0
 _SECONDS_BEFORE_TUNING = 12.0
 _LONGEST_FIRST_BATCH = 60.0
@@ -47,11 +49,17 @@ def main(arguments: Sequence[str]) -> int:
         run.target = ["--", *shown]
     with tempfile.TemporaryDirectory(prefix="stoker-doctor-", ignore_cleanup_errors=True) as folder:
         trace.prepare(folder)
-        with CommandProcess(
-            command, hooked_environment(HOOK, {trace.FOLDER_VARIABLE: folder})
-        ) as child:
+        variables = {trace.FOLDER_VARIABLE: folder, DOCTOR_VARIABLE: str(os.getpid())}
+        with CommandProcess(command, hooked_environment(HOOK, variables)) as child:
             status = _supervise(child, Watch(run, folder, child.pid), options.seconds, options.tune)
-            if not options.tune or not run.loaders or run.ending == "interrupted":
+            tunes = options.tune and run.loaders and run.ending != "interrupted"
+            signals = len(child.signals)
+            if not tunes:
+                ask.time_the_advice(
+                    run, folder, _TRIAL_SECONDS, lambda: len(child.signals) > signals
+                )
+            ask.dismiss(run)
+            if not tunes:
                 _write(Report(run), run, options)
                 return status
     tuning = tune(command, run, (Report(run).prescription or {}).get("flags", {}))
@@ -123,7 +131,8 @@ def _is_time_up(watch: Watch, launched: float, seconds: float, is_flexible: bool
     """A limit that the user did not set gives way to a slow start."""
     run, now = watch.run, time.monotonic()
     if not run.loaders:
-        return now - launched > seconds + (0 if watch.idle_seconds else _UNCOUNTED_START)
+        may_load = run.runs_python or not watch.idle_seconds
+        return now - launched > seconds + _LONGEST_SET_UP * may_load
     over = now - run.timeline.origin - seconds
     if is_flexible and not run.batches and not watch.is_stuck:
         return over >= _LONGEST_FIRST_BATCH

@@ -16,6 +16,7 @@ from stoker._doctor import trace
 from stoker._doctor.agent import loaders, patches
 from stoker._doctor.report import Report
 from stoker._doctor.run import Run
+from stoker._doctor.trials import ask, reserve
 from stoker._doctor.watch import TICK, Watch
 from stoker._engine.loader_state import loader_state_of
 from stoker._launch.process import end_processes, is_alive
@@ -38,7 +39,8 @@ class _Stop(BaseException):
 def doctor(loader: DataLoader[Any] | Zip) -> Report:
     """Read `loader` for about six seconds, and report on its speed, leaks, stalls and repeats.
 
-    The loader's position and workers, and the global random generators, are left as they were.
+    If it is slow, a few seconds more go to timing the options that may help. The loader's
+    position and workers, and the global random generators, are left as they were.
     """
     if not isinstance(loader, DataLoader | Zip):
         raise TypeError(
@@ -50,7 +52,12 @@ def doctor(loader: DataLoader[Any] | Zip) -> Report:
         trace.prepare(folder)
         watcher = _WatchThread(run, folder)
         parts = loader._loaders if isinstance(loader, Zip) else [loader]
-        with _same_draws_afterwards(parts), watcher.watching(), patches.activated(folder, *parts):
+        with (
+            _same_draws_afterwards(parts),
+            watcher.watching(),
+            patches.activated(folder, *parts),
+            reserve.following(folder),
+        ):
             try:
                 _read(loader, watcher)
             except _Stop:
@@ -61,8 +68,13 @@ def doctor(loader: DataLoader[Any] | Zip) -> Report:
                 if run.ending == "finished":
                     run.ending = "failed"
                     run.crash = {"text": trace.error_text(error)}
-    for one in run.loaders.values():
-        one.notes.pop("same_order", None)  # It is the doctor that did not call set_epoch.
+        for one in run.loaders.values():
+            one.notes.pop("same_order", None)  # It is the doctor that did not call set_epoch.
+        try:
+            if run.ending == "finished":
+                ask.time_the_advice(run, folder, SECONDS / 6, bool)
+        finally:
+            ask.dismiss(run)
     return Report(run)
 
 

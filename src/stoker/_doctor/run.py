@@ -48,6 +48,7 @@ class Loader:
     phases: Tally = field(default_factory=Tally)
     crowding: Tally = field(default_factory=Tally)
     notes: dict[str, Message] = field(default_factory=dict)  # The first message of each kind.
+    trials: dict[str, float] = field(default_factory=dict)  # A batch's seconds, by setting.
     taken: dict[int, Message] = field(default_factory=dict)
     # By rank and worker. A young process may still be warming up, so the oldest is heard.
     growth: dict[tuple[int, int | None], Message] = field(default_factory=dict)
@@ -113,7 +114,7 @@ class Run:
         self.timeline = Timeline()
         self.stalls: list[Stall] = []
         self.crash: Message | None = None
-        self.built_loader = False
+        self.runs_python = self.built_loader = False
         self.troubles: dict[str, None] = {}
         self.ending = "finished"  # Or "failed", "interrupted", "time", "hung" or "memory".
         self.status: int | None = None
@@ -131,6 +132,8 @@ class Run:
             number = message["loader"]
             self.loaders.setdefault(number, Loader(number, message)).info = message
             self.timeline.origin = self.timeline.origin or message["time"]
+        elif kind == "python":
+            self.runs_python = True
         elif kind == "built":
             self.built_loader = True
         elif kind == "crash" and not message["starting"]:
@@ -175,6 +178,8 @@ def _fold_loaders(loader: Loader, message: Message) -> None:
             _fold_digests(loader, message)
         case "worker":
             loader.phases.add({"workers": 1, **message["phases"]})
+        case "trial":
+            loader.trials[message["name"]] = message["batch_seconds"]
         case "share":
             loader.taken[message["rank"]] = message
         case "first_batches":

@@ -97,6 +97,11 @@ def stack_file(folder: str, pid: int) -> str:
     return os.path.join(folder, f"{pid}.stack")
 
 
+def question_file(folder: str, loader: int) -> str:
+    """Where the doctor tells a loader's copy which settings to time."""
+    return os.path.join(folder, f"{loader}.question")
+
+
 def forget(folder: str, pid: int) -> None:
     for suffix in ("board", "stack"):
         with contextlib.suppress(OSError):

@@ -12,9 +12,11 @@ from stoker._doctor.agent.release import ReleaseTimer
 from stoker._doctor.agent.state import State, careful
 from stoker._doctor.trace import Tally
 from stoker._guards.leaks import KeptBatches
+from stoker._guards.nested_lists import nested_lists_text
 from stoker._guards.repeats import SetEpochWatch
 from stoker._inspect.objects import is_a
 from stoker._inspect.wrappers import shown_dataset
+from stoker._launch.options import Options
 from stoker._system.host import usable_cores
 
 _MOST_TWINS = 128
@@ -77,7 +79,8 @@ def identify(loader: Any, known: dict[int, WatchedLoader]) -> WatchedLoader:
 @careful
 def describe(state: State, watched: WatchedLoader, loader: Any) -> None:
     """Send what is known of a loader before its first batch."""
-    from stoker._integrations.split_streams import most_workers  # It may be what imports torch.
+    from stoker._engine.settings import options_of  # These may be what imports torch.
+    from stoker._integrations.split_streams import most_workers
 
     dataset = shown_dataset(loader)
     leaf, sampler = places.leaf_dataset(dataset), getattr(loader, "sampler", None)
@@ -89,6 +92,7 @@ def describe(state: State, watched: WatchedLoader, loader: Any) -> None:
     with contextlib.suppress(Exception):
         length = None if stream else len(dataset)  # A stream may count by reading itself.
     name = type(dataset).__name__
+    options = options_of(loader) if hasattr(loader, "_stoker_is_adopted") else Options()
     state.send(
         "loader",
         loader=watched.number,
@@ -99,6 +103,8 @@ def describe(state: State, watched: WatchedLoader, loader: Any) -> None:
         stream=stream,
         keeps_workers=stream and not most_workers(dataset),  # Under `stoker run --workers`.
         is_stateless=bool(getattr(loader, "stateless", False)),
+        has_cache=bool(options.cache or options.cache_path),
+        nested_lists=nested_lists_text(dataset),
         workers=watched.workers,
         batch_size=batch_size or getattr(batch_sampler, "batch_size", None),
         start_method=method or multiprocessing.get_all_start_methods()[0],

@@ -26,6 +26,9 @@ from stoker._util.errors import LoaderTimeoutError, StokerError
 
 _BATCHES_COMPARED = 3
 
+# Each is called with the loop, a loader's number and the loader, ahead of its first pass.
+on_first_pass: "list[Callable[[Loop, int, Any], None]]" = []
+
 
 class WatchedPass:
     """The state of one iterator, in one epoch of a watched loader."""
@@ -244,6 +247,8 @@ class Loop:
         watched.totals["epochs"] += 1
         self.rank, self.world = rank_and_world()
         loaders.describe(self.state, watched, loader)
+        for call in on_first_pass if watched.epochs == 1 else ():
+            call(self, watched.number, loader)
         watched.began = monotonic()
         return watched
 

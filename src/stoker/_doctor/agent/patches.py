@@ -60,7 +60,7 @@ def _activate(folder: str) -> None:
         atexit.register(_finish)
         state.patches.callback(atexit.unregister, _finish)
     if state.current is None or state.current.folder != folder:
-        _switch_to(State(folder))
+        switch_to(State(folder))
 
 
 @contextlib.contextmanager
@@ -74,12 +74,12 @@ def activated(folder: str, *loaders_made_earlier: Any) -> Iterator[None]:
         yield
     finally:
         _finish()
-        _switch_to(outer)
+        switch_to(outer)
         if outer is None:
             state.patches.close()
 
 
-def _switch_to(agent: State | None) -> None:
+def switch_to(agent: State | None) -> None:
     state.current = agent
     others = [one for one in events.observers if not isinstance(one, engine.EngineObserver)]
     if agent:
@@ -93,7 +93,7 @@ def _after_fork() -> None:
     if inherited := state.current:
         agent = State(inherited.folder)
         agent.forked_at = time.monotonic()
-        _switch_to(agent)
+        switch_to(agent)
         inherited.close()
 
 

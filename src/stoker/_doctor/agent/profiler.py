@@ -7,6 +7,7 @@ is a thread of the process itself. It holds no lock, and so is safe at a fork.
 import _thread
 import os
 import random
+import re
 import sys
 import time
 from types import CodeType, FrameType
@@ -26,6 +27,7 @@ _STALL_SECONDS = 0.7
 _BETWEEN_DUMPS = 5.0
 _IDLE_SECONDS = 2.0
 _THREAD_CPU_CLOCK = 6  # Linux makes the id of such a clock from this and the thread's id.
+_FOR_A_COMMAND = re.compile(rb"pipe|do_wait|poll")
 _PLUMBING = (
     "stoker._doctor",
     "stoker._engine",
@@ -108,13 +110,12 @@ class Profiler:
         for thread in set(self.loading) - frames.keys():
             self.loading.pop(thread, None)
         del frames
-        for meter, native, (file, line, calls), (step, pixels) in seen:
-            placing = not file and calls.startswith("stoker._transport")
+        loading = {native for _, native, _ in list(self.loading.values())}
+        for meter, native, (file, line, calls, ours), (step, pixels) in seen:
+            placing = not file and ours.startswith("stoker._transport")
             phase = "collating" if collating else "placing" if placing else "loading"
-            if file or not calls.startswith(
-                ("stoker._guards", "stoker._inspect", "stoker._system")
-            ):
-                state = "running" if self._ran_throughout(native) else _state(native)
+            if file or not ours.startswith(("stoker._guards", "stoker._inspect", "stoker._system")):
+                state = "running" if self._ran_throughout(native) else _state(native, loading)
                 meter.lines[StackSample(file, line, calls, state, phase, step)] += self._interval
                 if pixels:
                     meter.decoded(pixels)
@@ -138,27 +139,48 @@ class Profiler:
             sys.setswitchinterval(usual + 1e-9)  # It is cut to whole microseconds.
 
 
-def _line(frame: FrameType | None, base: CodeType | None) -> tuple[str, int, str]:
-    """Return the user's innermost line, and the library function that it called."""
-    called = ""
+def _line(frame: FrameType | None, base: CodeType | None) -> tuple[str, int, str, str]:
+    """Return the user's innermost line, and the library function that it called.
+
+    Last comes the outermost module that is no plumbing, which unlike those may be stoker's.
+    """
+    called = outermost = ""
     while frame and frame.f_code is not base:
         code = frame.f_code
         if places.is_own(code.co_filename):
-            return code.co_filename, frame.f_lineno or code.co_firstlineno, called
+            return code.co_filename, frame.f_lineno or code.co_firstlineno, called, outermost
         module = frame.f_globals.get("__name__", "")
         if not module.startswith(_PLUMBING):
-            called = f"{module}.{code.co_name}"
+            outermost = module
+            called = called if module.startswith("stoker.") else f"{module}.{code.co_name}"
         frame = frame.f_back
-    return "", 0, called
+    return "", 0, called, outermost
 
 
-def _state(thread: int) -> str:
-    """Return what a thread is doing. One that only waited for the GIL shows as running."""
-    status = run_state(f"self/task/{thread}")
+def _state(thread: int, loading: set[int]) -> str:
+    """Return what a thread is doing. It runs if it waits for the GIL, or for busy helpers."""
+    status = run_state(folder := f"self/task/{thread}")
     if status in (b"R", b""):
         return "running" if status else "unknown"
-    reason = read_proc(f"self/task/{thread}/wchan")
+    reason = read_proc(f"{folder}/wchan")
     if b"do_select" in reason:  # Python 3.10 sleeps by selecting from no descriptors.
-        descriptors = read_proc(f"self/task/{thread}/syscall").split()[1:2]
+        descriptors = read_proc(f"{folder}/syscall").split()[1:2]
         return "sleeping" if descriptors == [b"0x0"] else "waiting"
-    return "sleeping" if b"nanosleep" in reason or b"schedule_timeout" in reason else "waiting"
+    if b"nanosleep" in reason or b"schedule_timeout" in reason:
+        return "sleeping"
+    helpers: list[str] = []
+    if b"futex" in reason:  # A decoder's threads, or a pool's.
+        others = {*map(str, loading), str(_thread.get_native_id())}
+        helpers = [f"self/task/{one}" for one in _threads_of("self") if one not in others]
+    elif _FOR_A_COMMAND.search(reason):
+        commands = read_proc(f"{folder}/children").decode().split()
+        helpers = [f"{pid}/task/{one}" for pid in commands for one in _threads_of(pid)]
+    # The thread itself comes last, since a helper that has just finished has woken it.
+    return "running" if any(run_state(one) == b"R" for one in (*helpers, folder)) else "waiting"
+
+
+def _threads_of(process: str) -> list[str]:
+    try:
+        return os.listdir(f"/proc/{process}/task")
+    except OSError:
+        return []

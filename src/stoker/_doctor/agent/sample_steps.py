@@ -28,9 +28,10 @@ _CONTAINERS = re.compile(r"Compose|Sequential|Random(Apply|Choice|Order)|OneOf|S
 
 def step_of(top: FrameType | None, base: CodeType | None) -> tuple[str, int]:
     """Return the step, and while an image is decoded, its pixels."""
-    step, transform, function, pixels, frame = "", "", "", 0, top
+    step, transform, function, innermost, pixels, frame = "", "", "", "", 0, top
     while frame is not None and frame.f_code is not base:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        innermost = innermost or ("" if module.startswith("stoker.") else code.co_name)
         if _DECODERS.match(module):
             step, size = DECODING, getattr(frame.f_locals.get("self"), "__dict__", {})
             size = size.get("_size") or size.get("size")
@@ -53,7 +54,7 @@ def step_of(top: FrameType | None, base: CodeType | None) -> tuple[str, int]:
         elif (module, code.co_name) == ("PIL.Image", "open") and not step:
             step = READING
         frame = frame.f_back
-    return step or transform or function or (top.f_code.co_name if top else "other"), pixels
+    return step or transform or function or innermost or "other", pixels
 
 
 def key_in(top: FrameType | None, base: CodeType | None) -> list[Any]:

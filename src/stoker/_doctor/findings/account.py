@@ -20,9 +20,9 @@ def _parts(run: Run) -> list[tuple[Finding, float]]:
         costs = worst_costs(run, loader)
         if costs is None or costs.share.loop["nested"] > costs.waited / 2:
             continue
-        if costs.setup > 0:
-            parts.append((start_finding(costs, costs.setup), _start_share(costs)))
-        if (rest := costs.waited - costs.setup) > 0 and costs.share.fetch["samples"]:
+        if (starting := costs.starting()) > 0:
+            parts.append((start_finding(costs, starting), _start_share(costs, starting)))
+        if (rest := costs.waited - starting) > 0 and costs.share.fetch["samples"]:
             cause = steady_cause(run, costs, rest)
             parts.append((cause, avoidable_share(costs, rest, cause.code)))
         if is_in_background(run, costs) or is_stepless(run, costs) or costs.stalled:
@@ -30,9 +30,9 @@ def _parts(run: Run) -> list[tuple[Finding, float]]:
     return parts
 
 
-def _start_share(costs: Costs) -> float:
-    recurs = costs.epochs > 1 and costs.setup / costs.epochs > _BRIEF_START
-    return costs.setup / costs.seconds * (1 if recurs else _WEIGHT_OF_ONE_START)
+def _start_share(costs: Costs, seconds: float) -> float:
+    recurs = costs.epochs > 1 and seconds / costs.epochs > _BRIEF_START
+    return seconds / costs.seconds * (1 if recurs else _WEIGHT_OF_ONE_START)
 
 
 def causes_of_waiting(run: Run) -> list[Finding]:

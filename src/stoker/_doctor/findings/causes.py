@@ -3,6 +3,7 @@
 from stoker._doctor.agent.sample_steps import READING
 from stoker._doctor.findings.costs import Costs
 from stoker._doctor.findings.finding import Finding, counted, duration, finding, offer, short
+from stoker._doctor.findings.remedies import GENERAL, remedy
 from stoker._doctor.run import Run
 from stoker._util.sizes import format_bytes
 
@@ -133,7 +134,7 @@ def _lines(costs: Costs, phase: str = "") -> str:
     named = [
         f"{short((one['file'], one['line'])) if one['file'] else one['calls']} ({one['share']:.0%})"
         for one in costs.hottest("running", phase=phase, count=3)
-        if one["share"] >= 0.05 and (one["file"] or one["calls"])
+        if one["share"] >= 0.05
     ]
     return f" Hottest: {', '.join(named)}." if named else ""
 
@@ -145,10 +146,7 @@ def _steps(costs: Costs) -> str:
 
 def _slow_transform(costs: Costs, cost: float) -> Finding:
     cores = costs.loader.info["cores"] // len(costs.loader.ranks)
-    fix = (
-        "Make the hottest line cheaper, do its work once ahead of training (stoker.cached), or "
-        "move it to the device."
-    )
+    fix = remedy(costs) or GENERAL
     if costs.workers < cores:
         fix += f" There are cores to spare: raise num_workers from {costs.workers} towards {cores}."
     return finding(

@@ -3,12 +3,13 @@
 from collections import Counter
 from typing import Any
 
-from stoker._doctor.findings.finding import Place, load_place
+from stoker._doctor.findings.finding import WORTH_A_FINDING, Place, load_place
 from stoker._doctor.run import Loader, Run
 
 WAITING = "waiting for storage"
 _MOST_STEPS, _LEAST_STEP = 12, 0.005
 _LONGEST_WARM_UP = 20.0
+_STEPLESS = 0.85  # A loop that waits for more of its time than this does little else.
 _UNSEEN_PART_OF_A_STALL = 1.0  # Before it is noticed, and while its stacks are collected.
 
 
@@ -39,7 +40,7 @@ class Costs:
         phases = self._seen("phase", "running", "unknown")
         placing = self.compute * phases["placing"] / (phases["placing"] + phases["loading"] or 1)
         self.compute, self.collate = self.compute - placing, self.mean("collate") + placing
-        # Under a crowded GIL or hypervisor a thread can seem blocked, and is never seen to be.
+        # A thread seems blocked, and is never seen to be, if its helpers or its GIL are crowded.
         seen = self._seen("state")
         if seen.total() > 1 and not seen["unknown"]:
             waiting = (seen["waiting"] + seen["sleeping"]) / seen.total()
@@ -76,6 +77,19 @@ class Costs:
             self.waited, self.start = self.waited * idle, self.start * idle
         self.launching, setup = self._setup()
         self.setup = max(0, min(self.start, setup - warm_up))
+
+    def starting(self) -> float:
+        """Return the part of the wait that the starts of epochs are to answer for.
+
+        That takes in the whole wait for a first batch, where workers keep up once they are going.
+        More workers would not shorten it, unless they share that batch.
+        """
+        worth, steady = WORTH_A_FINDING * self.seconds, self.waited - self.start
+        has_steps = self.waited < _STEPLESS * self.seconds
+        per_epoch = self.batches / self.epochs
+        is_ahead = has_steps or not self.workers <= per_epoch <= 2 * self.workers
+        keeps_up = self.workers and is_ahead and steady < max(worth, self.start / 2)
+        return self.start if keeps_up or self.setup >= max(worth, 0.6 * self.start) else self.setup
 
     def mean(self, name: str, per: str = "split_samples") -> float:
         fetch = self.share.fetch
@@ -178,6 +192,7 @@ class Costs:
                 "share": weight / lines.total(),
             }
             for (file, line), weight in lines.most_common(count)
+            if file or calls[file, line]  # Or it is stoker's own work.
         ]
 
     def place(self, *states: str, phase: str) -> Place:

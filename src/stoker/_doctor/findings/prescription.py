@@ -6,15 +6,25 @@ import re
 import shlex
 from typing import Any
 
-from stoker._doctor.agent.sample_steps import DECODING, READING
 from stoker._doctor.findings.costs import Costs, worst_costs
 from stoker._doctor.findings.finding import Finding
+from stoker._doctor.findings.gains import CACHED, PLAIN, WORTH_A_COMMAND, expected_gains
 from stoker._doctor.findings.start import could_split
 from stoker._doctor.run import Run
+from stoker._launch.options import number_or_text
 
 Flags = dict[str, str]
 _MOST_WORKERS = 32
 _CACHE, _WORKERS = {"--cache": "auto"}, {"--workers": "auto"}
+_WORTH_A_CACHE = 1.25  # Times the speed without one.
+_SLOW_LOADING = (
+    "slow-transform",
+    "slow-storage",
+    "small-files",
+    "oversized-images",
+    "wasted-reads",
+    "lost-cache",
+)
 _MENDED_BY_THE_ENGINE = ("slow-transfer", "shared-bottleneck", "workers-confined")
 _SENT_BY_VALUE = re.compile("lambda|local object|<locals>|__(mp_)?main__|runs the script again")
 
@@ -25,28 +35,60 @@ def command_for(run: Run, flags: Flags) -> str:
 
 
 def prescribe(run: Run, findings: list[Finding]) -> dict[str, Any] | None:
+    """Whether a command makes loading faster is left to the trials, and claimed only by them."""
     if not findings:
         return None
     everyone = filter(None, (worst_costs(run, loader) for loader in run.loaders.values()))
     costs = max(everyone, key=lambda one: one.waited, default=None)
+    gains = expected_gains(run)
+    caches = bool(gains and gains[CACHED] >= max(WORTH_A_COMMAND, _WORTH_A_CACHE * gains[PLAIN]))
+    gain = gains[CACHED if caches else PLAIN] if gains else 0.0
     flags: Flags = {}
-    mended: list[str] = []
-    left: list[str] = []
+    groups: dict[str, list[str]] = {"helps": [], "needs_edit": [], "untried": []}
     for one in reversed(findings):  # The most costly has the last word.
         own = _flags_for(run, one, costs)
         if own and "--workers" in own and costs and costs.loader.info["keeps_workers"]:
             own = {flag: value for flag, value in own.items() if flag != "--workers"} or None
+        if gains and _is_about_speed(one):
+            is_timed = one.code != "slow-start" or (own == {} and _only_forks(one))
+            own = (own or {}) if gain >= WORTH_A_COMMAND else None if is_timed else own
         flags |= own or {}
-        (left if own is None else mended).insert(0, one.code)
-    loaders = run.loaders.values()
-    is_explicit = all(loader.info["is_explicit"] for loader in loaders)
+        is_untried = not gains and one.code in _SLOW_LOADING
+        group = "helps" if own is not None else "untried" if is_untried else "needs_edit"
+        groups[group] = list(dict.fromkeys([one.code, *groups[group]]))
+    if gains:
+        flags.pop("--cache", None)
+    is_explicit = all(loader.info["is_explicit"] for loader in run.loaders.values())
+
+    def advised(flags: Flags, gain: float) -> dict[str, Any]:
+        command = command_for(run, flags) if groups["helps"] and not is_explicit else None
+        shown = round(gain, 1) if gain >= WORTH_A_COMMAND else None
+        return {"command": command, "flags": flags, "gain": shown}
+
+    also = gains and caches and gains[PLAIN] >= WORTH_A_COMMAND and advised(flags, gains[PLAIN])
     return {
-        "command": command_for(run, flags) if mended and not is_explicit else None,
-        "flags": flags,
-        "helps": list(dict.fromkeys(mended)),
-        "needs_edit": list(dict.fromkeys(left)),
+        **advised(flags | _CACHE if caches else flags, gain),
+        "without_cache": also or None,
+        **groups,
         "edit": findings[0].fix,
     }
+
+
+def settings_to_try(prescription: dict[str, Any]) -> dict[str, Any]:
+    """The options, by name, of those flags that are prescribed for speed."""
+    flags = prescription["flags"]
+    workers = {"workers": number_or_text(flags["--workers"])} if "--workers" in flags else {}
+    return workers | ({"stateless": True} if "--stateless" in flags else {})
+
+
+def _is_about_speed(finding: Finding) -> bool:
+    others = "slow-start", "oversubscribed", *_MENDED_BY_THE_ENGINE
+    return finding.code in (*_SLOW_LOADING, *others)
+
+
+def _only_forks(finding: Finding) -> bool:
+    """Any other start is quick under stoker only from the second epoch, which no trial reaches."""
+    return bool(finding.evidence["start_method"] == "fork")
 
 
 def _flags_for(run: Run, finding: Finding, costs: Costs | None) -> Flags | None:
@@ -70,18 +112,15 @@ def _flags_for(run: Run, finding: Finding, costs: Costs | None) -> Flags | None:
         return None if is_users else engine
     if costs is None or "sampler_ms_per_sample" in evidence:
         return None
-    steps, cores = costs.steps(), costs.loader.info["cores"] // len(costs.loader.ranks)
-    from_files = steps.get(DECODING, 0) + steps.get(READING, 0) > 0.2
-    more_workers = _WORKERS if costs.workers < cores else {}
+    cores = costs.loader.info["cores"] // len(costs.loader.ranks)
     if code == "slow-storage" or evidence.get("cause") == "slow-storage":
         return _for_storage(finding, costs) or None
     if code in _MENDED_BY_THE_ENGINE:
         return engine
     if code == "oversubscribed":
         return engine if evidence["busy_threads"] > 1.5 * evidence["busy_processes"] else _WORKERS
-    if code in ("slow-transform", "small-files", "oversized-images"):
-        return (_CACHE if from_files else {}) | more_workers or None
-    return _CACHE if code == "lost-cache" and from_files else None
+    computes = code in ("slow-transform", "small-files", "oversized-images")
+    return _WORKERS if computes and costs.workers < cores else None
 
 
 def _for_storage(finding: Finding, costs: Costs) -> Flags:

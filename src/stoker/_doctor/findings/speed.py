@@ -57,14 +57,10 @@ def _of_loader(run: Run, costs: Costs) -> Iterator[Finding]:
     if lagging:
         yield lagging
         rest -= lagging.cost * costs.seconds
-    # Where workers keep up once they are going, the wait for the first batch is the start's too.
-    keeps_up = rest - costs.start < worth and costs.batches / costs.epochs > 2 * costs.workers > 0
-    whole = (keeps_up and not lagging) or costs.setup >= max(worth, 0.6 * costs.start)
-    starting = costs.start if whole else costs.setup
-    start = slow_start(run, costs, starting)
-    if start:
+    starting = costs.setup if lagging else costs.starting()
+    if start := slow_start(run, costs, starting):
         yield start
-    rest -= starting if start or keeps_up else costs.setup
+    rest -= starting
     if lagging or rest < worth or not costs.share.fetch["samples"]:
         return
     if is_stepless(run, costs) and not costs.workers and rest / costs.batches < _NOTICEABLE_BATCH:

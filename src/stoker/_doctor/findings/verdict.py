@@ -103,6 +103,8 @@ def _gain(speedup: float | None, is_bound: bool) -> str:
 
 
 def _no_loader(run: Run) -> str:
+    if run.ending in ("time", "interrupted") and run.runs_python:
+        return "The script was stopped before it iterated over any DataLoader."
     if run.built_loader:
         return "A DataLoader was built but never iterated, so there is no loader to report on."
     return (

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from stoker._doctor.agent.sample_steps import DECODING, READING
 from stoker._doctor.findings.costs import WAITING, Costs, worst_costs
 from stoker._doctor.findings.finding import WORTH_A_FINDING, Finding, finding
+from stoker._doctor.findings.remedies import remedy
 from stoker._doctor.run import Run
 from stoker._util.sizes import format_bytes
 
@@ -60,7 +61,8 @@ def _wasted_reads(costs: Costs, cost: float) -> Finding | None:
         if is_mapped
         else (
             "Most of what is read is dropped.",
-            'Read only the part that a sample needs, as np.load(path, mmap_mode="r") does, or '
+            remedy(costs)
+            or 'Read only the part that a sample needs, as np.load(path, mmap_mode="r") does, or '
             "store the samples as they are used: stoker.pack(dataset, path).",
         )
     )

@@ -6,7 +6,7 @@ from stoker._doctor.findings.start import IF_STATELESS
 from stoker._doctor.report.source import location
 
 _ARGUMENTS = {"--workers": "num_workers"}
-_CLEAR_GAIN = 1.1
+_CLEAR_GAIN = 1.2
 
 
 def advice(report: dict[str, Any]) -> list[tuple[str, str | None]]:
@@ -25,18 +25,28 @@ def advice(report: dict[str, Any]) -> list[tuple[str, str | None]]:
         if threads := tuning["with_threads"]:
             rate = f"{threads['samples_per_second']:,.0f} samples/s"
             lines.append((f"Only if the dataset is thread-safe, {rate}:", threads["command"]))
-    elif prescription.get("command"):
-        lines.append((f"With no edit, this helps with {helps}:", prescription["command"]))
-    elif prescription.get("flags"):
-        lines.append((f"To help with {helps}, pass {_arguments(prescription['flags'])}.", None))
+    elif prescription.get("command") or prescription.get("flags"):
+        lines.append(_advised(prescription, helps))
+        if (other := prescription["without_cache"]) and other["command"]:
+            lines.append((f"Without the cache, {other['gain']}x:", other["command"]))
+    if not tuning and (untried := ", ".join(prescription.get("untried", ()))):
+        lines.append((f"stoker doctor --tune measures whether a flag helps with {untried}.", None))
     if not tuning and "--stateless" in prescription.get("flags", ()):
         lines.append((f"Call the dataset stateless only if {IF_STATELESS}.", None))
     if left:
         lines.append((f"Only an edit can fix {left}.", None))
     if prescription:
-        lead = "The edit" if left else "An edit does better"
+        lead = "An edit that helps too" if helps and not left else "The edit"
         lines.append((f"{lead}: {prescription['edit']}", None))
     return lines
+
+
+def _advised(prescription: dict[str, Any], helps: str) -> tuple[str, str | None]:
+    command, flags, gain = (prescription[name] for name in ("command", "flags", "gain"))
+    how = "With no edit, this helps" if command else f"Passing {_arguments(flags)} helps"
+    later = " from the second epoch" * ("--cache" in flags)
+    expected = f". By a short trial, the loop would be {gain}x as fast{later}" if gain else ""
+    return f"{how} with {helps}{expected}{':' if command else '.'}", command
 
 
 def _arguments(flags: dict[str, str]) -> str:

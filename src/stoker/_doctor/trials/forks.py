@@ -61,12 +61,6 @@ def _let_go(descriptor: int) -> None:
     os.close(other)
 
 
-def end(group: int) -> None:
-    """Kill a fork, with any workers that it has started."""
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(group, signal.SIGKILL)
-
-
 def result_of(function: Callable[[], Any], patience: float) -> Any:
     """What `function` returns in a fork. It is None if that raises, dies or takes too long."""
     inbox, outbox = multiprocessing.Pipe(duplex=False)
@@ -79,5 +73,6 @@ def result_of(function: Callable[[], Any], patience: float) -> Any:
             return None
         finally:
             os.kill(pid, signal.SIGKILL)  # It may not have its group yet.
-            end(pid)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
