@@ -20,6 +20,7 @@ MOST_SIGMA, _MOST_BLUR_REACH = 30, 32  # See core/blur.c.
 _HEAD_BYTES, _read_address = object.__basicsize__, c_void_p.from_address
 _VERSION_AT = _HEAD_BYTES + ctypes.sizeof(c_ssize_t)  # In a dict, after its length.
 ABSENT = object()  # In the place of a value, for a key that a dict lacks.
+_STRIP = 64  # See core/floats.c.
 _WIDEST_BLOCK = 32  # Pixels, of the blocks in which JPEG data is stored.
 
 
@@ -39,6 +40,7 @@ class Axis(ctypes.Structure):
     _fields_ = (
         *((name, c_double) for name in ("origin", "scale")),
         *((name, c_ssize_t) for name in ("input_size", "input_first", "output_first")),
+        ("short_outputs", c_ssize_t),
     )
 
 
@@ -48,6 +50,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "jpeg_inspect": (c_char_p, c_size_t, c_int, c_int, c_int),
     "jpeg_decode": (c_char_p, c_size_t, c_int, c_int, c_int, POINTER(_Pixels)),
     "resize": (POINTER(_Pixels), POINTER(_Pixels), c_int, c_int, POINTER(Axis)),
+    "reduce": (POINTER(_Pixels), c_void_p, c_void_p, c_int, c_int),
+    "png_unfilter": (POINTER(_Pixels), POINTER(_Pixels), c_char_p),
+    "normalize": (c_void_p, c_void_p, c_ssize_t, c_float, c_float),
+    "convolve": (c_void_p, c_void_p, c_ssize_t, c_ssize_t, c_void_p, c_ssize_t, c_ssize_t),
     "look_up": (POINTER(_Pixels), c_void_p, c_int, c_int, c_void_p),
     "clear_if_equal": (c_void_p, ctypes.c_int64),
     "pack": (POINTER(_Pixels), c_void_p),
@@ -157,13 +163,51 @@ def decode_jpeg(data: bytes, box: tuple[int, int, int, int], channels: int) -> n
     return None if first < 0 else pixels[:, left - first : right - first]
 
 
+def unfilter_png(rows: np.ndarray, target: np.ndarray, order: bytes) -> None:
+    """Fill `target` from the bottom right corner of `rows`, with the bytes that `order` names.
+
+    `rows` is a view of the inflated data, in which each row follows the number of its filter.
+    """
+    if core().stoker_png_unfilter(_view(rows), _view(target), order):
+        raise MemoryError
+
+
+def _without_gaps(source: np.ndarray) -> np.ndarray:
+    channels = source.shape[2]
+    has_gaps = source.strides[1] != channels or (channels > 1 and source.strides[2] != 1)
+    return pack(source, channels) if has_gaps else source
+
+
+def reduce(source: np.ndarray, across: int, down: int) -> np.ndarray:
+    """The mean of each block of so many pixels."""
+    height, width, channels = (source := _without_gaps(source)).shape
+    target = np.empty((-(-height // down), -(-width // across), channels), np.uint8)
+    sums = np.empty(width * channels, np.uint32)
+    core().stoker_reduce(_view(source), _address(target), _address(sums), across, down)
+    return target
+
+
+def convolve(plane: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+    """The weighted sums of a plane, wherever all of a dense float32 kernel lies within it."""
+    height, width = (one - other + 1 for one, other in zip(plane.shape, kernel.shape, strict=True))
+    target = np.empty((height, width + -width % _STRIP), np.float32)
+    source = np.zeros((plane.shape[0], plane.shape[1] + -width % _STRIP), np.float32)
+    source[:, : plane.shape[1]] = plane
+    addresses = _address(source), _address(target)
+    core().stoker_convolve(*addresses, *target.shape, _address(kernel), *kernel.shape)
+    return target[:, :width]
+
+
+def normalize(source: int, target: int, count: int, mean: float, deviation: float) -> None:
+    """Write `(value - mean) / deviation` for so many float32 values, from address to address."""
+    core().stoker_normalize(source, target, count, mean, deviation)
+
+
 def resize(
     source: np.ndarray, count: int, resample: int, vertical: bool, axis: Axis
 ) -> np.ndarray | None:
     """`count` rows or columns of a resize along one axis, or None if it cannot be done."""
-    height, width, channels = source.shape
-    if source.strides[1] != channels or (channels > 1 and source.strides[2] != 1):
-        source = pack(source, channels)
+    height, width, channels = (source := _without_gaps(source)).shape
     shape = (count, width, channels) if vertical else (height, count, channels)
     target = np.empty(shape, np.uint8)
     failed = core().stoker_resize(_view(source), _view(target), resample, vertical, axis)
@@ -209,9 +253,9 @@ def shift_hue(rgb: np.ndarray, shift: int) -> np.ndarray:
 
 
 def replace_values(source: np.ndarray, tables: bytes) -> np.ndarray:
-    """Each value's entry among its channel's 256 bytes of `tables`."""
-    target = np.empty(source.shape, np.uint8)
-    core().stoker_look_up(_view(source), tables, 1, False, _address(target))
+    """Each value's entry among its channel's 256 bytes of `tables`. One channel serves for all."""
+    target = np.empty((*source.shape[:2], len(tables) // 256), np.uint8)
+    core().stoker_look_up(_view(source, target.shape[2]), tables, 1, False, _address(target))
     return target
 
 

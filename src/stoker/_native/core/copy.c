@@ -43,6 +43,12 @@ INLINE void pack(const Pixels *source, uint8_t *restrict target) {
         if (view.channels == 3 && view.channel_step == 0 && view.pixel_step == 1)
             for (ptrdiff_t x = 0; x < view.width; x++)
                 target[3 * x] = target[3 * x + 1] = target[3 * x + 2] = row[x];
+        else if (view.channels == 3 && view.pixel_step == 1)
+            for (ptrdiff_t x = 0; x < view.width; x++)
+                for (ptrdiff_t channel = 0; channel < 3; channel++)
+                    target[3 * x + channel] = row[x + channel * view.channel_step];
+        else if (view.channels == 1 && view.pixel_step == -1)
+            for (ptrdiff_t x = 0; x < view.width; x++) target[x] = row[-x];
         else if (view.channels == 3 && view.channel_step == 1)
 #pragma GCC unroll 4
             for (ptrdiff_t x = 0; x < view.width; x++)

@@ -13,7 +13,7 @@
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #define HAS_AVX2_KERNELS 1
-#define AVX2 __attribute__((target("avx2,bmi2")))
+#define AVX2 __attribute__((target("avx2,bmi2,fma")))
 #include <immintrin.h>
 #else
 #define HAS_AVX2_KERNELS 0
@@ -63,9 +63,23 @@ typedef struct {
     ptrdiff_t input_size;    /* Of the whole input, */
     ptrdiff_t input_first;   /* which the source view holds from here on. */
     ptrdiff_t output_first;  /* Likewise for the target view. */
+    ptrdiff_t short_outputs; /* For torch's 16-bit weights, the size of the whole output. Else 0. */
 } Axis;
 EXPORT int stoker_resize(const Pixels *source, const Pixels *target, int filter, int vertical,
                          const Axis *axis);
+
+/* png.c */
+EXPORT int stoker_png_unfilter(const Pixels *source, const Pixels *target, const uint8_t *order);
+
+/* reduce.c */
+EXPORT void stoker_reduce(const Pixels *source, uint8_t *target, uint32_t *sums, int across,
+                          int down);
+
+/* floats.c */
+EXPORT void stoker_normalize(const float *source, float *target, ptrdiff_t count, float mean,
+                             float deviation);
+EXPORT void stoker_convolve(const float *source, float *target, ptrdiff_t height, ptrdiff_t width,
+                            const float *kernel, ptrdiff_t down, ptrdiff_t across);
 
 /* watch.c. Python keeps the GIL for this call. It passes its own functions, so that the core needs
    none of its headers. */

@@ -6,7 +6,7 @@
 
 static int has_avx2(void) {
     unsigned a, b, c, d;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE)) return 0;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE) || !(c & bit_FMA)) return 0;
     /* The operating system must also save the wide registers. */
     __asm__("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
     if ((a & 6) != 6 || !__get_cpuid_count(7, 0, &a, &b, &c, &d)) return 0;

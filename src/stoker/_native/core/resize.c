@@ -1,7 +1,8 @@
-/* One pass of a resize, with the arithmetic of Pillow's for 8-bit images.
+/* One pass of a resize, with the arithmetic of Pillow's or of torch's for 8-bit images.
 
-   An output is a weighted sum of neighbouring inputs, with weights of 22 fractional bits. Summing
-   whole rows vectorises well, so the horizontal pass transposes blocks of rows and does the same. */
+   An output is a weighted sum of neighbouring inputs, with weights of 22 fractional bits. torch
+   keeps only as many as fit in 16 bits. Summing whole rows vectorises well, so the horizontal pass
+   transposes blocks of rows and does the same. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -18,7 +19,8 @@ static const double PI = 3.14159265358979323846;
 typedef struct {
     ptrdiff_t first, count;
     int32_t *weights; /* Followed by a zero, so that they can be taken in pairs. */
-    int16_t *high, *low;
+    int16_t *high, *low; /* A weight's two parts. Or NULL and a short weight, */
+    int bits;            /* with so many fractional bits. */
 } Taps;
 
 static double sinc(double x) { return x == 0.0 ? 1.0 : sin(x * PI) / (x * PI); }
@@ -40,41 +42,79 @@ static inline double filter_at(int filter, double x) {
     }
 }
 
-/* The taps of `outputs` outputs in one allocation, or NULL if any is outside the `held` inputs. */
-static Taps *make_taps(int filter, const Axis *axis, ptrdiff_t outputs, ptrdiff_t held) {
+static double radius_of(int filter, const Axis *axis) {
     static const double radii[] = {[FILTER_LANCZOS] = 3.0, [FILTER_BILINEAR] = 1.0,
                                    [FILTER_BICUBIC] = 2.0, [FILTER_BOX] = 0.5};
+    return radii[filter] * (axis->scale < 1.0 ? 1.0 : axis->scale);
+}
+
+/* Write the shares of an output's inputs, before any rounding. The result is their count. */
+static ptrdiff_t find_shares(int filter, const Axis *axis, ptrdiff_t output, double *shares,
+                             ptrdiff_t *first) {
+    const double radius = radius_of(filter, axis), step = axis->scale < 1.0 ? 1.0 : 1.0 / axis->scale;
+    double centre = axis->origin + ((double)output + 0.5) * axis->scale, total = 0.0;
+    ptrdiff_t start = (ptrdiff_t)(centre - radius + 0.5), end = (ptrdiff_t)(centre + radius + 0.5);
+    if (start < 0) start = 0;
+    if (end > axis->input_size) end = axis->input_size;
+    for (ptrdiff_t tap = 0; tap < end - start; tap++)
+        total += shares[tap] = filter_at(filter, ((double)(start + tap) - centre + 0.5) * step);
+    for (ptrdiff_t tap = 0; total != 0.0 && tap < end - start; tap++) shares[tap] /= total;
+    *first = start;
+    return end - start;
+}
+
+/* Whether torch, whose compiler may order or fuse the steps otherwise, might round it the other
+   way. With such a scale no step before the division rounds at all. */
+static int is_close_call(double weight, double scale) {
+    if (fabs(fabs(weight - (double)(int32_t)weight) - 0.5) > 1e-7) return 0;
+    double steps = 4096.0 * scale;
+    return !(scale <= 1.0 ? steps == floor(steps) : scale == 2.0 || scale == 4.0 || scale == 8.0);
+}
+
+/* The most fractional bits with which every weight of the whole output fits in 16 bits, or 0. */
+static int short_bits(int filter, const Axis *axis, double *shares) {
+    double most = 0.0;
+    ptrdiff_t first;
+    for (ptrdiff_t output = 0; output < axis->short_outputs; output++)
+        for (ptrdiff_t tap = find_shares(filter, axis, output, shares, &first); tap-- > 0;)
+            most = shares[tap] > most ? shares[tap] : most;
+    int bits = 0;
+    for (double next = 2.0 * most; bits < FRACTION_BITS; bits++, next *= 2.0) {
+        if (fabs(next - (INT16_MAX + 0.5)) < 1e-7) return 0;
+        if (next + 0.5 > INT16_MAX + 1.0) break;
+    }
+    return bits;
+}
+
+/* The taps of `outputs` outputs in one allocation, or NULL if any is outside the `held` inputs. */
+static Taps *make_taps(int filter, const Axis *axis, ptrdiff_t outputs, ptrdiff_t held) {
     /* Within these bounds no position or size below overflows. A NaN fails them too. */
     if (!(axis->scale > 0.0 && axis->scale <= MOST_SIDE && fabs(axis->origin) <= MOST_SIDE) ||
         filter < FILTER_LANCZOS || filter > FILTER_BOX || axis->output_first < 0 ||
-        axis->output_first > MOST_SIDE || outputs > MOST_SIDE)
+        axis->output_first > MOST_SIDE || outputs > MOST_SIDE || axis->short_outputs > MOST_SIDE)
         return NULL;
-    double spread = axis->scale < 1.0 ? 1.0 : axis->scale, step = 1.0 / spread;
-    double radius = radii[filter] * spread;
-    size_t room = 2 * (size_t)ceil(radius) + 4, cells = room * (size_t)outputs;
+    size_t room = 2 * (size_t)ceil(radius_of(filter, axis)) + 4, cells = room * (size_t)outputs;
     Taps *all = calloc(1, (size_t)outputs * sizeof(Taps) + room * sizeof(double) + cells * 8);
     if (!all) return NULL;
-    double *exact = (double *)(all + outputs);
-    int32_t *weights = (int32_t *)(exact + room);
+    double *shares = (double *)(all + outputs);
+    int32_t *weights = (int32_t *)(shares + room);
     int16_t *high = (int16_t *)(weights + cells), *low = high + cells;
+    const int is_short = axis->short_outputs > 0;
+    const int bits = is_short ? short_bits(filter, axis, shares) : FRACTION_BITS;
+    if (!bits) goto refuse;
 
     for (ptrdiff_t output = 0; output < outputs; output++) {
-        double centre = axis->origin + ((double)(axis->output_first + output) + 0.5) * axis->scale;
-        ptrdiff_t first = (ptrdiff_t)(centre - radius + 0.5), end = (ptrdiff_t)(centre + radius + 0.5);
-        if (first < 0) first = 0;
-        if (end > axis->input_size) end = axis->input_size;
-        Taps taps = {first - axis->input_first, end - first, weights, high, low};
+        ptrdiff_t first, count = find_shares(filter, axis, axis->output_first + output, shares, &first);
+        Taps taps = {first - axis->input_first, count, weights, is_short ? NULL : high, low, bits};
         if (taps.first < 0 || taps.count < 1 || taps.first + taps.count > held) goto refuse;
-
-        double total = 0.0;
-        for (ptrdiff_t tap = 0; tap < taps.count; tap++)
-            total += exact[tap] = filter_at(filter, ((double)(first + tap) - centre + 0.5) * step);
         for (ptrdiff_t tap = 0; tap < taps.count; tap++) {
-            double share = total != 0.0 ? exact[tap] / total : exact[tap];
-            if (fabs(share) > 2.0) goto refuse; /* Pillow's own sums would overflow. */
-            weights[tap] = (int32_t)(share * (1 << FRACTION_BITS) + (share < 0.0 ? -0.5 : 0.5));
-            high[tap] = (int16_t)(weights[tap] >> LOW_BITS);
-            low[tap] = (int16_t)(weights[tap] & ((1 << LOW_BITS) - 1));
+            if (fabs(shares[tap]) > 2.0) goto refuse; /* Pillow's own sums would overflow. */
+            double exact = shares[tap] * (1 << bits);
+            int32_t weight = (int32_t)(exact + (exact < 0.0 ? -0.5 : 0.5));
+            if (is_short && (abs(weight) > INT16_MAX || is_close_call(exact, axis->scale))) goto refuse;
+            weights[tap] = weight * (1 << (FRACTION_BITS - bits));
+            high[tap] = (int16_t)(weight >> LOW_BITS);
+            low[tap] = (int16_t)(is_short ? weight : weight & ((1 << LOW_BITS) - 1));
         }
         all[output] = taps;
         weights += room, high += room, low += room;
@@ -113,15 +153,16 @@ AVX2 static inline __m256i pair_of(const int16_t *weights) {
 }
 
 /* As `sum_rows_plain`, for a size of 32 or more. */
-AVX2 static void sum_rows_avx2(uint8_t *target, const uint8_t *rows, ptrdiff_t step,
-                               ptrdiff_t size, const Taps *taps) {
-    const __m256i zero = _mm256_setzero_si256();
+AVX2 INLINE void sum_vectors(uint8_t *target, const uint8_t *rows, ptrdiff_t step, ptrdiff_t size,
+                             const Taps *taps, int is_split) {
+    const int bits = is_split ? FRACTION_BITS : taps->bits;
+    const __m256i zero = _mm256_setzero_si256(), half = _mm256_set1_epi32(1 << (bits - 1));
     const int16_t *high_weights = taps->high, *low_weights = taps->low;
     const ptrdiff_t count = taps->count;
     for (ptrdiff_t next = 0; next < size; next += 32) {
         ptrdiff_t start = next + 32 > size ? size - 32 : next; /* The last vector overlaps. */
         __m256i high[4], low[4];
-        for (int i = 0; i < 4; i++) high[i] = zero, low[i] = _mm256_set1_epi32(HALF);
+        for (int i = 0; i < 4; i++) high[i] = zero, low[i] = half;
         for (ptrdiff_t tap = 0; tap < count; tap += 2) {
             const uint8_t *row = rows + tap * step + start;
             __m256i one = _mm256_loadu_si256((const __m256i *)row);
@@ -129,20 +170,27 @@ AVX2 static void sum_rows_avx2(uint8_t *target, const uint8_t *rows, ptrdiff_t s
             __m256i front = _mm256_unpacklo_epi8(one, two), back = _mm256_unpackhi_epi8(one, two);
             __m256i pairs[4] = {_mm256_unpacklo_epi8(front, zero), _mm256_unpackhi_epi8(front, zero),
                                 _mm256_unpacklo_epi8(back, zero), _mm256_unpackhi_epi8(back, zero)};
-            __m256i high_pair = pair_of(high_weights + tap), low_pair = pair_of(low_weights + tap);
+            __m256i high_pair = is_split ? pair_of(high_weights + tap) : zero;
+            __m256i low_pair = pair_of(low_weights + tap);
             for (int i = 0; i < 4; i++) {
-                high[i] = _mm256_add_epi32(high[i], _mm256_madd_epi16(pairs[i], high_pair));
+                if (is_split) high[i] = _mm256_add_epi32(high[i], _mm256_madd_epi16(pairs[i], high_pair));
                 low[i] = _mm256_add_epi32(low[i], _mm256_madd_epi16(pairs[i], low_pair));
             }
         }
         for (int i = 0; i < 4; i++) {
             low[i] = _mm256_add_epi32(low[i], _mm256_slli_epi32(high[i], LOW_BITS));
-            low[i] = _mm256_srai_epi32(low[i], FRACTION_BITS);
+            low[i] = _mm256_srai_epi32(low[i], bits);
         }
         __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(low[0], low[1]),
                                             _mm256_packs_epi32(low[2], low[3]));
         _mm256_storeu_si256((__m256i *)(target + start), bytes);
     }
+}
+
+AVX2 static void sum_rows_avx2(uint8_t *target, const uint8_t *rows, ptrdiff_t step,
+                               ptrdiff_t size, const Taps *taps) {
+    if (taps->high) sum_vectors(target, rows, step, size, taps, 1);
+    else sum_vectors(target, rows, step, size, taps, 0);
 }
 
 /* Transpose 8 by 8 three-byte pixels. No byte outside them is read or written. */

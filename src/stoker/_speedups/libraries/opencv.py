@@ -11,6 +11,7 @@ import numpy as np
 
 from stoker._file_cache.cached_file import descriptor_of
 from stoker._file_cache.client import CacheClient
+from stoker._speedups.libraries import opencv_png  # noqa: F401
 from stoker._speedups.runtime import hooks, scope
 
 _LABEL = struct.Struct("<8sqqq")  # The array's dtype and shape. A flat image has 0 channels.

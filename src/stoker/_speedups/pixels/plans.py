@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker._native import native
 from stoker._speedups.runtime.paths import FastPath
 
 Size = tuple[int, int]  # Width and height.
@@ -29,6 +30,7 @@ class Plan:
     parent: "Plan | None" = None
     call: Any = None  # The library's own way to the result, from its result for any parent.
     steps = 0
+    blank: Any = None  # The library's note of what the bytes mean, if they are not grey or RGB.
 
     def pixels(self, box: Box) -> np.ndarray:
         """The part in `box`, not to be written to. One channel may stand for several equal ones."""
@@ -36,7 +38,7 @@ class Plan:
 
 
 class Stored(Plan):
-    """Pixels that are at hand, in an array in C order that nobody writes to."""
+    """Pixels that are at hand, in an array that nobody writes to."""
 
     def __init__(self, array: np.ndarray, paths: tuple[FastPath, ...] = ()) -> None:
         height, width, self.channels = array.shape
@@ -47,16 +49,25 @@ class Stored(Plan):
 
 
 class Step(Plan):
-    """A plan that is made from another. This base class only repeats a single channel."""
+    """A plan that is made from another."""
 
     parent: Plan
 
     def __init__(self, parent: Plan, call: Call, channels: int, size: Size) -> None:
         self.parent, self.call, self.channels, self.size = parent, call, channels, size
-        self.paths, self.steps = parent.paths, parent.steps + 1
+        self.paths, self.steps, self.blank = parent.paths, parent.steps + 1, parent.blank
+
+
+class Converted(Step):
+    """The parent's first channels; or for a parent with one, each value's entry in `tables`."""
+
+    def __init__(self, parent: Plan, call: Call, channels: int, tables: bytes = b"") -> None:
+        super().__init__(parent, call, channels, parent.size)
+        self._tables, self.blank = tables, None
 
     def pixels(self, box: Box) -> np.ndarray:
-        return self.parent.pixels(box)
+        pixels = self.parent.pixels(box)[:, :, : self.channels]
+        return native.replace_values(pixels, self._tables) if self._tables else pixels
 
 
 class Cropped(Step):
@@ -80,19 +91,35 @@ class Cropped(Step):
         return padded
 
 
-class Padded(Step):
+class Picked(Step):
+    """Some of the parent's columns and rows, each any number of times."""
+
+    def __init__(self, parent: Plan, call: Call, columns: np.ndarray, rows: np.ndarray) -> None:
+        super().__init__(parent, call, parent.channels, (len(columns), len(rows)))
+        self._columns, self._rows = columns, rows
+
+    def pixels(self, box: Box) -> np.ndarray:
+        rows, columns = self._rows[box[1] : box[3]], self._columns[box[0] : box[2]]
+        left, top, right, bottom = self._reach(columns, rows)
+        pixels = self.parent.pixels((left, top, right, bottom))
+        return pixels.take(rows - top if top else rows, 0).take(
+            columns - left if left else columns, 1
+        )
+
+    def _reach(self, columns: np.ndarray, rows: np.ndarray) -> Box:
+        """A box of the parent that holds these, which are in order."""
+        return int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1
+
+
+class Padded(Picked):
     """The parent with a border of its own pixels, as a mode of `np.pad` chooses them."""
 
     def __init__(self, parent: Plan, call: Call, border: Box, mode: Any) -> None:
-        left, top, right, bottom = border
-        self._columns = _padded_places(parent.size[0], left, right, mode)
-        self._rows = _padded_places(parent.size[1], top, bottom, mode)
-        super().__init__(parent, call, parent.channels, (len(self._columns), len(self._rows)))
+        columns, rows = (_padded_places(parent.size[n], *border[n::2], mode) for n in (0, 1))
+        super().__init__(parent, call, columns, rows)
 
-    def pixels(self, box: Box) -> np.ndarray:
-        whole = self.parent.pixels((0, 0, *self.parent.size))
-        rows, columns = self._rows[box[1] : box[3]], self._columns[box[0] : box[2]]
-        return whole.take(rows, 0).take(columns, 1)
+    def _reach(self, columns: np.ndarray, rows: np.ndarray) -> Box:
+        return 0, 0, *self.parent.size
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,4 +1,4 @@
-"""A resize in two passes of integer arithmetic, computed for only the pixels that are kept."""
+"""Resizes in integer arithmetic, computed for only the pixels that are kept."""
 
 import numpy as np
 
@@ -14,6 +14,8 @@ class Resized(Costly, Step):
 
     Pixels are rounded between the passes, so `down_first` must give their order in the library.
     """
+
+    has_short_weights = False  # Of 16 bits, as torch's are.
 
     def __init__(
         self, parent: Plan, call: Call, size: Size, resample: int, area: Area, down_first: bool
@@ -33,7 +35,8 @@ class Resized(Costly, Step):
         high = min(input_size, int(start + (stop - 0.5) * scale + radius + 0.5))
         if low >= high:
             raise Unsupported("resize of an unusual box")
-        return native.Axis(start, scale, input_size, low, first), low, high
+        short = size if self.has_short_weights else 0
+        return native.Axis(start, scale, input_size, low, first, short), low, high
 
     def compute(self, box: Box) -> np.ndarray:
         across, left, right = self._axis(False, box[0], box[2])
@@ -49,3 +52,18 @@ class Resized(Costly, Step):
                     raise Unsupported("resize of an unusual box")
                 pixels = resized
         return pixels
+
+
+class Reduced(Costly, Step):
+    """The means of the parent's blocks of `across` by `down` pixels."""
+
+    def __init__(self, parent: Plan, call: Call, across: int, down: int) -> None:
+        size = -(-parent.size[0] // across), -(-parent.size[1] // down)
+        super().__init__(parent, call, parent.channels, size)
+        self._factors = across, down
+
+    def compute(self, box: Box) -> np.ndarray:
+        (across, down), (width, height) = self._factors, self.parent.size
+        right, bottom = min(width, box[2] * across), min(height, box[3] * down)
+        pixels = self.parent.pixels((box[0] * across, box[1] * down, right, bottom))
+        return native.reduce(pixels, across, down)

@@ -18,17 +18,19 @@ class LookupTable(NamedTuple):
     kind: type[torch.Tensor]
 
     def apply(self, pixels: np.ndarray, rows: RowWriter | None = None) -> torch.Tensor:
+        """The tensor of a picture, or of a clip whose frames lie along a first axis."""
         values, planar, kind = self
-        height, width, _ = pixels.shape
+        *frames, height, width, _ = pixels.shape
         channels, dtype = values.shape[0], values.dtype
-        shape = channels, height, width
+        shape, size = (*frames, channels, height, width), channels * height * width
         result = rows.next_row(shape, dtype) if rows and planar and kind is torch.Tensor else None
         if result is None:
             strides = (height * width, width, 1) if planar else (1, width * channels, channels)
-            result = torch.empty_strided(shape, strides, dtype=dtype)
+            result = torch.empty_strided(shape, (size,) * len(frames) + strides, dtype=dtype)
         else:
             scope.take("straight into the batch")
-        native.look_up(
-            pixels, channels, values.data_ptr(), dtype.itemsize, planar, result.data_ptr()
-        )
+        tables, item_size, target = values.data_ptr(), dtype.itemsize, result.data_ptr()
+        for frame in pixels if frames else (pixels,):
+            native.look_up(frame, channels, tables, item_size, planar, target)
+            target += size * item_size
         return result if kind is torch.Tensor else result.as_subclass(kind)

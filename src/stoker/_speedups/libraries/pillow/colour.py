@@ -9,13 +9,14 @@ from PIL import Image, ImageEnhance
 from stoker._native import native
 from stoker._speedups.libraries.pillow import deferred, images
 from stoker._speedups.libraries.pillow.operations import Operation, stored_plan
-from stoker._speedups.libraries.pillow.rendering import CHANNELS, as_image
-from stoker._speedups.pixels.plans import Step, noise
-from stoker._speedups.runtime import hooks
+from stoker._speedups.libraries.pillow.rendering import CHANNELS, array_of, as_image, core_like
+from stoker._speedups.pixels.plans import Converted, noise
+from stoker._speedups.runtime import hooks, scope
 from stoker._speedups.runtime.paths import FastPath
 from stoker._speedups.runtime.watches import Calls, CodeWatch
 
 _MOST_ALPHA = 1e6
+_CONVERSIONS = {("1", "L"), ("P", "L"), *((mode, "RGB") for mode in ("1", "L", "P", "RGBA"))}
 
 
 def _every_pair() -> list[tuple[Any, ...]]:
@@ -74,14 +75,25 @@ _HISTOGRAM_CALLS = CodeWatch(Calls(classes=(Image.Image,), methods="histogram"))
 
 
 def _convert(self: Image.Image, mode: Any) -> Any:
-    if type(mode) is str and (self.mode, mode) == ("RGB", "L"):
-        return GREY((self,))
-    is_simple = type(mode) is str and mode in ("RGB", self.mode) and "transparency" not in self.info
-    if not is_simple or (plan := images.plan_for(self)) is None:
+    if type(mode) is not str or "transparency" in self.info:
         return NotImplemented
-    if CHANNELS[mode] != plan.channels:
-        plan = Step(plan, functools.partial(_CONVERT, mode=mode), CHANNELS[mode], plan.size)
+    if (self.mode, mode) == ("RGB", "L"):
+        return GREY((self,))
+    if mode != self.mode and (self.mode, mode) not in _CONVERSIONS:
+        return NotImplemented
+    if (plan := images.plan_for(self)) is None:
+        return NotImplemented
+    if mode != self.mode:
+        tables = _tables(plan.blank, mode) if self.mode in ("1", "P") else b""
+        plan = Converted(plan, functools.partial(_CONVERT, mode=mode), CHANNELS[mode], tables)
     return deferred.derive(self, plan)
+
+
+def _tables(blank: Any, mode: str) -> bytes:
+    """For each channel, what Pillow's conversion makes of the 256 values of such an image."""
+    ramp = core_like(blank, np.arange(256, dtype=np.uint8).reshape(1, 256, 1))
+    with scope.libraries_alone():
+        return array_of(_CONVERT(Image.Image()._new(ramp), mode))[0].T.tobytes()
 
 
 def _blend(im1: Any, im2: Any, alpha: Any) -> Any:

@@ -28,7 +28,8 @@ class _Pending:
 
     def __init__(self, plan: Plan) -> None:
         self.plan: Plan | None = plan
-        self.mode, self.size = MODES[plan.channels], plan.size
+        self.mode = MODES[plan.channels] if plan.blank is None else plan.blank.mode
+        self.size = plan.size
         self._cores: list[Any] = []
 
     def core(self) -> Any:
@@ -44,6 +45,10 @@ class _Pending:
 def plan_of(image: Image.Image) -> Plan | None:
     pixels = vars(image).get(_PIXELS)
     return pixels.plan if type(pixels) is _Pending else None
+
+
+def has_pixels(image: Image.Image) -> bool:
+    return vars(image).get(_PIXELS) is not None
 
 
 def _finish_later(image: Image.Image, pending: _Pending) -> None:

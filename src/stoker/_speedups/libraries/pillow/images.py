@@ -1,4 +1,4 @@
-"""The hooks that load, crop, flip and resize images. Each notes its operation in a plan.
+"""The hooks that load, crop and flip images. Each notes its operation in a plan.
 
 A hook acts only on arguments for which Pillow would neither raise nor warn.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
 from stoker._native import native
-from stoker._speedups.libraries.pillow import deferred, jpeg, rendering, resize
+from stoker._speedups.libraries.pillow import deferred, jpeg, png, rendering
 from stoker._speedups.libraries.pillow.rendering import (
     CHANNELS,
     array_of,
@@ -23,8 +23,7 @@ from stoker._speedups.libraries.pillow.rendering import (
     is_exact,
 )
 from stoker._speedups.libraries.pillow.state import PLAIN_IMAGES, is_plain
-from stoker._speedups.pixels.plans import Box, Cropped, Plan, Step, Stored, Transposed, noise
-from stoker._speedups.pixels.resize import RADII
+from stoker._speedups.pixels.plans import Box, Converted, Cropped, Plan, Stored, Transposed, noise
 from stoker._speedups.runtime import hooks, scope
 from stoker._speedups.runtime.paths import FastPath, switched_off
 
@@ -51,7 +50,7 @@ def _self_test() -> bool:
     pixels = noise(3, 5, 7)
     grey, colour = Stored(pixels[:, :, :1].copy()), Stored(pixels)
     plans = [
-        Step(grey, functools.partial(Image.Image.convert, mode="RGB"), 3, grey.size),
+        Converted(grey, functools.partial(Image.Image.convert, mode="RGB"), 3),
         Cropped(colour, functools.partial(Image.Image.crop, box=(-1, 2, 5, 9)), (-1, 2, 5, 9)),
         Cropped(grey, functools.partial(ImageOps.expand, border=2, fill=9), (-2, -2, 9, 7), (9,)),
         *(transposed(colour, method) for method in TRANSPOSITIONS),
@@ -75,9 +74,14 @@ def can_defer() -> bool:
 
 
 def plan_for(image: Image.Image) -> Plan | None:
-    """The plan of a deferred image. An opened JPEG file becomes one, in place of being loaded."""
+    """The plan of a deferred image. An opened JPEG or PNG file becomes one, and is not loaded."""
     if (plan := deferred.plan_of(image)) is not None:
-        return plan if plan.steps < _MOST_STEPS and is_plain(image) else None
+        has_new_palette = image.palette and image.palette.dirty  # Pillow's `load` would apply it.
+        return (
+            plan if plan.steps < _MOST_STEPS and is_plain(image) and not has_new_palette else None
+        )
+    if png.is_unloaded(image):
+        return png.read(image, PATHS) if is_plain(image) and can_defer() else None
     if not (jpeg.is_unloaded(image) and is_plain(image) and can_defer()):
         return None
     if (plan := jpeg.read(image, PATHS)) is not None:
@@ -87,11 +91,11 @@ def plan_for(image: Image.Image) -> Plan | None:
 
 def plan_or_copy(image: Image.Image, keeps_filler: bool = False) -> Plan | None:
     """A plan for any image of a suitable mode; if need be, of a copy of its pixels."""
-    if (plan := plan_for(image)) is not None:
-        return plan
     mode, size = image.mode, image.size
     if mode not in CHANNELS:
         scope.decline(f"image of mode {mode}")
+    elif (plan := plan_for(image)) is not None:
+        return plan
     elif is_usual(size) and is_plain(image) and can_defer():
         with scope.libraries_alone():
             image.load()
@@ -137,12 +141,6 @@ def transposed(plan: Plan, method: Any) -> Plan:
     return Transposed(plan, call, TRANSPOSITIONS[method])
 
 
-def resized(plan: Plan, size: tuple[int, int], resample: int) -> Plan:
-    call = functools.partial(_RESIZE, size=size, resample=resample)
-    whole = 0, 0, *plan.size
-    return plan if size == plan.size else resize.resized(plan, call, size, resample, whole)
-
-
 def expanded(plan: Plan, border: Box, colour: tuple[int, ...]) -> Plan:
     """The plan with a border at the left, top, right and bottom, of a value for each channel."""
     box = -border[0], -border[1], plan.size[0] + border[2], plan.size[1] + border[3]
@@ -159,6 +157,8 @@ def _drops_result(code: types.CodeType, offset: int) -> bool:
 def _load(self: Image.Image) -> Any:
     """Defer a `load()` whose result is dropped. Should it be used after all, it still works."""
     caller = sys._getframe(2)
+    if png.is_unloaded(self):  # Even all of its pixels come sooner by way of a plan.
+        plan_for(self)
     if caller.f_globals is vars(Image):  # Pillow's own methods go on to use the pixels.
         return NotImplemented
     if deferred.plan_of(self) is None and not jpeg.is_unloaded(self):
@@ -187,40 +187,8 @@ def _transpose(self: Image.Image, method: Any) -> Any:
     return NotImplemented if plan is None else deferred.derive(self, transposed(plan, method))
 
 
-def _resize(self: Image.Image, size: Any, resample: Any, box: Any, reducing_gap: Any) -> Any:
-    chosen = Image.Resampling.BICUBIC if resample is None else resample
-    if not isinstance(chosen, int) or chosen not in RADII:
-        return scope.decline("resize with another filter than bilinear, bicubic, Lanczos or box")
-    if reducing_gap is not None:
-        return scope.decline("resize with a reducing_gap")
-    if not are_numbers(size, 2, np.integer) or not is_usual(size := (int(size[0]), int(size[1]))):
-        return NotImplemented
-    if box is None and size == self.size:
-        return NotImplemented  # Pillow calls `copy`.
-    area = (0, 0, *self.size) if box is None else _area(box, self.size, size)
-    # Some versions of Pillow resize very tall images in two calls.
-    if area is None or self.height > 100 * self.width:
-        return scope.decline("resize of an unusual box")
-    if not (is_plain(self) and can_defer() and resize.RESIZE.is_on()):
-        return NotImplemented
-    if (plan := plan_or_copy(self)) is None:
-        return NotImplemented
-    call = functools.partial(_RESIZE, size=size, resample=resample, box=box and tuple(box))
-    return deferred.derive(self, resize.resized(plan, call, size, chosen, area))
-
-
-def _area(box: Any, source: tuple[int, int], size: tuple[int, int]) -> Any:
-    """A box as Pillow's C code sees it; None if it is invalid, or amounts to a crop."""
-    if not are_numbers(box, 4, numbers.Real) or not all(0 <= edge <= _MOST_SIDE for edge in box):
-        return None
-    left, top, right, bottom = area = tuple(np.array(box, np.float64).astype(np.float32).tolist())
-    is_valid = left < right <= source[0] and top < bottom <= source[1]
-    is_crop = abs(right - left - size[0]) < 0.5 and abs(bottom - top - size[1]) < 0.5
-    return area if is_valid and not is_crop else None
-
-
 def _tobytes(self: Image.Image) -> Any:
-    plan = plan_for(self)
+    plan = None if self.mode == "1" else plan_for(self)  # Pillow packs those into bits.
     return NotImplemented if plan is None else rendering.packed_pixels(plan).tobytes()
 
 
@@ -261,6 +229,5 @@ hooks.hook(Image, "Image.tobytes", _tobytes)
 hooks.hook(Image, "fromarray", _fromarray)
 _CROP = hooks.hook(Image, "Image.crop", _crop)
 _TRANSPOSE = hooks.hook(Image, "Image.transpose", _transpose)
-_RESIZE = hooks.hook(Image, "Image.resize", _resize)
 _EXPAND = hooks.hook(ImageOps, "expand", _expand)
-CAN_REPLAY = None not in (_CROP, _TRANSPOSE, _RESIZE, _EXPAND)  # Else one had been replaced.
+CAN_REPLAY = None not in (_CROP, _TRANSPOSE, _EXPAND)  # Else one had been replaced.

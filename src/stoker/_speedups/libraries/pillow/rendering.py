@@ -10,10 +10,10 @@ from stoker._native import native
 from stoker._speedups.libraries.pillow.state import is_unpatched
 from stoker._speedups.pixels.checks import Renderer
 from stoker._speedups.pixels.plans import Call, Cropped, Padded, Plan, Stored, contains
-from stoker._speedups.pixels.resize import Resized
+from stoker._speedups.pixels.resize import Reduced, Resized
 from stoker._speedups.runtime import scope
 
-CHANNELS = {"L": 1, "RGB": 3}  # The modes that have plans.
+CHANNELS = {"L": 1, "RGB": 3}  # The modes on which every step works. Others are only moved.
 MODES = {count: mode for mode, count in CHANNELS.items()}
 Rule = int | None | Callable[..., int | None]
 
@@ -21,7 +21,8 @@ Rule = int | None | Callable[..., int | None]
 class Computed(Stored):
     """What `make` would make of some plans' images. `rule` is its filler, or gives it from theirs.
 
-    The filler is the fourth byte that Pillow keeps with each RGB pixel, or None if that varies.
+    Its array is in C order. The filler is the fourth byte that Pillow keeps with each RGB
+    pixel, or None if that varies.
     """
 
     def __init__(
@@ -59,8 +60,10 @@ def copied(image: Image.Image, paths: Any) -> Computed:
 def _filler(plan: Plan) -> int | None:
     if isinstance(plan, Computed):
         return plan.filler()
-    if plan.parent is None or plan.parent.channels == 1 or isinstance(plan, Padded | Resized):
-        return 0 if isinstance(plan, Resized) else 255
+    if isinstance(plan, Reduced | Resized):
+        return 0
+    if plan.parent is None or plan.parent.channels != 3 or isinstance(plan, Padded):
+        return 255
     inner = _filler(plan.parent)
     if isinstance(plan, Cropped) and not contains((0, 0, *plan.parent.size), plan.box):
         return inner if inner == (255 if len(plan.fill) == 3 else 0) else None
@@ -68,9 +71,9 @@ def _filler(plan: Plan) -> int | None:
 
 
 def array_of(image: Image.Image) -> np.ndarray:
-    """A copy of the pixels of an image in one of the modes that have plans."""
-    shape = image.height, image.width, CHANNELS[image.mode]
-    return np.frombuffer(image.tobytes(), np.uint8).reshape(shape)
+    """A copy of an image's pixels, with a channel for each of their bytes."""
+    data = image.tobytes("raw", "L") if image.mode == "1" else image.tobytes()
+    return np.frombuffer(data, np.uint8).reshape(image.height, image.width, -1)
 
 
 def as_image(pixels: np.ndarray) -> Image.Image:
@@ -81,7 +84,23 @@ def replay(plan: Plan) -> Any:
     """The whole image as Pillow alone makes it."""
     if plan.parent is not None:
         return plan.call(replay(plan.parent))
-    return plan.call() if plan.call else as_image(plan.pixels((0, 0, *plan.size)))
+    if plan.blank is None:
+        return plan.call() if plan.call else as_image(plan.pixels((0, 0, *plan.size)))
+    pixels = array_of(plan.call()) if plan.call else plan.pixels((0, 0, *plan.size))
+    return Image.Image()._new(core_like(plan.blank, pixels))
+
+
+def core_like(blank: Any, pixels: np.ndarray) -> Any:
+    """Pixels as Pillow keeps them, with the mode and any palette of the single pixel `blank`."""
+    core = blank.crop((0, 0, *pixels.shape[1::-1]))
+    return _filled(core, "1;8" if blank.mode == "1" else blank.mode, np.ascontiguousarray(pixels))
+
+
+def _filled(core: Any, raw_mode: str, pixels: np.ndarray) -> Any:
+    decoder = Image.core.raw_decoder(core.mode, raw_mode)
+    decoder.setimage(core, (0, 0, *core.size))
+    decoder.decode(pixels.data.cast("B"))
+    return core
 
 
 _RENDERER = Renderer(lambda plan: array_of(replay(plan)), is_unpatched)
@@ -95,13 +114,13 @@ def packed_pixels(plan: Plan) -> np.ndarray:
 def core_of(plan: Plan) -> Any:
     """A plan's pixels as Pillow keeps them. It calls C, since Python code may be patched by now."""
     core: Any = Image.core
+    if plan.blank is not None:
+        return core_like(plan.blank, packed_pixels(plan))
     if (filler := _filler(plan) if plan.channels == 3 else 255) is None:  # Pillow does one step.
         made = plan.remake() if isinstance(plan, Computed) else _by_pillow(plan.call, [plan.parent])
         return made.im.copy()
     mode, box = MODES[plan.channels] if filler == 255 else "RGBX", (0, 0, *plan.size)
-    pixels, decoder = core.new(mode, plan.size), core.raw_decoder(mode, MODES[plan.channels])
-    decoder.setimage(pixels, box)
-    decoder.decode(packed_pixels(plan).data.cast("B"))
+    pixels = _filled(core.new(mode, plan.size), MODES[plan.channels], packed_pixels(plan))
     if filler == 255:
         return pixels
     pixels.fillband(3, filler)

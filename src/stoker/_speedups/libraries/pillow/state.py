@@ -8,7 +8,8 @@ from PIL import Image, ImageOps
 from stoker._speedups.runtime.watches import Calls, CodeWatch, Entry, has_own_methods
 
 # What a plan skips, and what its replay calls.
-_METHODS = "load copy convert crop transpose resize tobytes frombytes __array_interface__"
+_METHODS = "load copy convert crop transpose resize reduce thumbnail tobytes frombytes"
+_METHODS += " __array_interface__"
 _ENTRIES = (
     *(Entry(vars(Image), name) for name in ("Image", "fromarray", "frombytes")),
     *(Entry(Image.DECODERS, name) for name in ("raw", "jpeg", "zip")),

@@ -56,6 +56,16 @@ def _make_table(steps: Steps, channels: int) -> LookupTable | None:
     return None
 
 
+def table_of(steps: Steps, settings: Hashable, channels: int) -> LookupTable | None:
+    """The table of some steps that begin with an image, made once for their `settings`."""
+    key = settings, channels, torch.get_default_dtype()
+    if (table := _tables.get(key, NotImplemented)) is NotImplemented:
+        if len(_tables) >= _MOST_TABLES:
+            _tables.clear()
+        table = _tables[key] = _make_table(steps, channels)
+    return table
+
+
 def convert(
     image: Image.Image | Plan, steps: Steps, settings: Hashable, rows: RowWriter | None
 ) -> Any:
@@ -67,13 +77,7 @@ def convert(
         return NotImplemented
     if (plan := image if isinstance(image, Plan) else plan_or_copy(image)) is None:
         return NotImplemented
-    key = settings, plan.channels, torch.get_default_dtype()
-    table = _tables.get(key, NotImplemented)
-    if table is NotImplemented:
-        if len(_tables) >= _MOST_TABLES:
-            _tables.clear()
-        table = _tables[key] = _make_table(steps, plan.channels)
-    if table is None:
+    if (table := table_of(steps, settings, plan.channels)) is None:
         return scope.decline("conversion to a tensor that no table can do")
     pixels = render(plan)
     ours = table.apply(pixels, rows)

@@ -7,6 +7,7 @@ import torch
 from torch.nn.modules import module as _module
 
 from stoker._speedups.runtime.watches import has_own_methods
+from stoker._transport.serialization import is_dense
 
 _ANY_TENSOR = torch.empty(0, device="cpu")
 
@@ -16,6 +17,13 @@ def calls_are_redirected() -> bool:
     return bool(
         torch.overrides.has_torch_function((_ANY_TENSOR,)) or torch._C._len_torch_dispatch_stack()
     )
+
+
+def is_plain_tensor(value: Any, dtype: torch.dtype) -> bool:
+    """Whether it is a tensor of that dtype, and nothing but numbers in host memory."""
+    if type(value) is not torch.Tensor or value.dtype is not dtype or not is_dense(value):
+        return False
+    return not (value.requires_grad or value.is_neg() or torch._C._is_tracing())
 
 
 def is_customised(transform: Any) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 from torchvision.transforms.functional import InterpolationMode, pil_modes_mapping
 
-from stoker._speedups.libraries.pillow import images
+from stoker._speedups.libraries.pillow import images, resizing
 from stoker._speedups.libraries.pillow.rendering import array_of, as_image, replay
 from stoker._speedups.libraries.pillow.resize import RESIZE
 from stoker._speedups.libraries.torchvision.draws import ScalarDraws, Trial
@@ -106,7 +106,7 @@ def _resized_crop(choose: Chooser, transform: Any, plan: Plan, draws: ScalarDraw
         return None
     top, left, height, width = crop
     plan = images.cropped(plan, (left, top, left + width, top + height))
-    return images.resized(plan, (size[1], size[0]), resample)
+    return resizing.resized(plan, (size[1], size[0]), resample)
 
 
 def add_resized_crop(kind: type, choose: Chooser) -> None:
@@ -115,13 +115,13 @@ def add_resized_crop(kind: type, choose: Chooser) -> None:
 
 
 _V1, _V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2._geometry"
-_MIRROR = functools.partial(_flip, Image.Transpose.FLIP_LEFT_RIGHT)
-_UPEND = functools.partial(_flip, Image.Transpose.FLIP_TOP_BOTTOM)
+MIRROR = functools.partial(_flip, Image.Transpose.FLIP_LEFT_RIGHT)
+UPEND = functools.partial(_flip, Image.Transpose.FLIP_TOP_BOTTOM)
 SHORTCUTS: dict[str, Shortcut] = {
     f"{_V1}.RandomCrop": _crop_v1,
     f"{_V2}.RandomCrop": _crop_v2,
-    **{f"{module}.RandomHorizontalFlip": _MIRROR for module in (_V1, _V2)},
-    **{f"{module}.RandomVerticalFlip": _UPEND for module in (_V1, _V2)},
+    **{f"{module}.RandomHorizontalFlip": MIRROR for module in (_V1, _V2)},
+    **{f"{module}.RandomVerticalFlip": UPEND for module in (_V1, _V2)},
 }
 
 

@@ -5,10 +5,17 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torchvision.transforms import functional, transforms
+from torchvision.transforms import _functional_tensor, functional, transforms
 
 from stoker._speedups.libraries.pillow import tensors
-from stoker._speedups.libraries.torchvision import compose, folders, geometry, jitter  # noqa: F401
+from stoker._speedups.libraries.torchvision import (  # noqa: F401
+    compose,
+    folders,
+    geometry,
+    jitter,
+    kernels,
+    steps,
+)
 from stoker._speedups.libraries.torchvision.draws import DRAWS, ScalarDraws, global_draws
 from stoker._speedups.libraries.torchvision.resized_crops import choose
 from stoker._speedups.runtime import hooks
@@ -18,7 +25,7 @@ from stoker._speedups.runtime.watches import Calls, CodeWatch
 @functools.cache
 def watch_for(function: Any) -> CodeWatch:
     classes = Image.Image, torch.Tensor
-    return CodeWatch(Calls((function,), classes, kernels=compose.kernels), DRAWS)
+    return CodeWatch(Calls((function,), classes, kernels=steps.kernels), DRAWS)
 
 
 def _compose(self: Any, img: Any) -> Any:
@@ -40,6 +47,16 @@ def _get_params(img: Any, scale: Any, ratio: Any) -> Any:
     return _draw(img.size, global_draws(), scale, ratio) if is_fit else NotImplemented
 
 
+def _normalize(tensor: Any, mean: Any, std: Any) -> Any:
+    return kernels.normalize(_NORMALIZE, tensor, mean, std)
+
+
+def _blur(img: Any, kernel_size: Any, sigma: Any) -> Any:
+    return kernels.blur(_BLUR, _functional_tensor._get_gaussian_kernel2d, img, kernel_size, sigma)
+
+
+_NORMALIZE = hooks.hook(_functional_tensor, "normalize", _normalize)
+_BLUR = hooks.hook(_functional_tensor, "gaussian_blur", _blur)
 hooks.LAST_STEP_FINDERS.append(folders.last_transforms)
 hooks.hook(transforms, "Compose.__call__", _compose)
 if _GET_PARAMS := hooks.hook(transforms, "RandomResizedCrop.get_params", _get_params):
