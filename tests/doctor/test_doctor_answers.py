@@ -4,6 +4,8 @@ import functools
 import os
 import sys
 import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import doctor_cases as cases
@@ -208,6 +210,78 @@ def test_workers_with_fewer_cores_than_the_job():
         cases.train(DataLoader(Computes(), 8, num_workers=2, worker_init_fn=confine))
 
     assert "workers-confined" in codes(*examine(job))
+
+
+class Delegates(cases.Items):
+    """As a video decoder does, it has more threads compute than there are cores."""
+
+    def __getitem__(self, index):
+        with ThreadPoolExecutor(self.threads) as pool:
+            return len(list(pool.map(self.work, range(self.threads))))
+
+
+def deflate(_):
+    return zlib.compress(os.urandom(200_000))
+
+
+def test_a_wait_for_the_datasets_own_threads_is_no_wait_for_storage():
+    def job(work):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+        cases.train(DataLoader(Delegates(threads=4, work=work), num_workers=2), seconds=2.5)
+
+    works = deflate, lambda _: time.sleep(0.03)
+    computes, waits = examine(*(functools.partial(job, work) for work in works))
+    assert "slow-storage" not in codes(computes), repr(computes)
+    assert computes.loaders[0]["steps"][0]["name"] != "waiting for storage", repr(computes)
+    assert waits.loaders[0]["steps"][0]["name"] == "waiting for storage", repr(waits)
+
+
+def test_the_wait_for_the_first_batch_of_short_passes_asks_for_no_more_workers():
+    def job():
+        loader = DataLoader(Waits(160), 40, num_workers=2, persistent_workers=True)
+        for _ in range(3):
+            for _ in loader:
+                time.sleep(0.3)
+
+    (report,) = examine(job)
+    assert codes(report) == ["slow-start"], repr(report)
+    assert report.prescription["flags"] == {"--stateless": ""}
+    assert "stateless only if no sample depends" in repr(report)
+
+
+class Reads(cases.Items):
+    def __getitem__(self, index):
+        return self.read(index)
+
+
+def test_the_edit_fits_the_library_and_no_line_is_stokers(tmp_path):
+    datasets, h5py, soundfile = map(pytest.importorskip, ("datasets", "h5py", "soundfile"))
+    noise = np.random.default_rng(0).integers(0, 99, (64, 3, 64, 64), np.uint8)
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        file.create_dataset("rows", data=noise, chunks=noise.shape, compression="gzip")
+    soundfile.write(tmp_path / "long.flac", noise.ravel().astype(np.int16), 16_000)
+
+    def row(index):
+        with h5py.File(tmp_path / "rows.h5") as file:
+            return file["rows"][index % 64]
+
+    def tokenizer(index):
+        return len(sorted(range(30_000), key=str))  # It stands in for a native tokenizer.
+
+    pictures = datasets.Dataset.from_dict({"picture": list(noise)}).with_format("torch")
+    jobs = {
+        "Array3D": (stoker.DataLoader, pictures),
+        "smaller chunks": (DataLoader, Reads(read=row)),
+        "only that part": (
+            DataLoader,
+            Reads(read=lambda index: soundfile.read(tmp_path / "long.flac")[0][:100]),
+        ),
+        "Tokenize once": (DataLoader, Reads(read=tokenizer)),
+    }
+    reports = examine(*(lambda k=k, d=d: cases.train(k(d, 16), 0, 3) for k, d in jobs.values()))
+    for fix, report in zip(jobs, reports, strict=True):
+        assert fix in report.findings[0].fix and "device" not in repr(report), repr(report)
+        assert not [one for one in report.loaders[0]["lines"] if "stoker." in one["calls"]]
 
 
 class SticksAt(cases.Items):

@@ -17,6 +17,7 @@ import stoker
 from stoker._doctor import api, stalls
 from stoker._doctor.findings import verdict
 from stoker._doctor.findings.costs import Costs
+from stoker._doctor.trials import forks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
 
@@ -28,6 +29,7 @@ def brief_and_traceless(monkeypatch):
         return generators, DataLoader.__iter__, stoker.DataLoader.__iter__, sys.excepthook
 
     monkeypatch.setattr(api, "SECONDS", 1.5)
+    monkeypatch.setattr(forks, "CAN_FORK", False)  # No trials: they have tests of their own.
     monkeypatch.setattr(verdict, "ENOUGH_SECONDS", 1)
     monkeypatch.setattr(stalls, "HANG_SECONDS", 3)
     before, children = state(), set(psutil.Process().children())

@@ -48,7 +48,8 @@ class Loader:
     phases: Tally = field(default_factory=Tally)
     crowding: Tally = field(default_factory=Tally)
     notes: dict[str, Message] = field(default_factory=dict)  # The first message of each kind.
-    trials: dict[str, float] = field(default_factory=dict)  # A batch's seconds, by setting.
+    # By setting: a batch's seconds, and the share of its cores that other jobs left to the trial.
+    trials: dict[str, list[float]] = field(default_factory=dict)
     taken: dict[int, Message] = field(default_factory=dict)
     # By rank and worker. A young process may still be warming up, so the oldest is heard.
     growth: dict[tuple[int, int | None], Message] = field(default_factory=dict)
@@ -179,7 +180,7 @@ def _fold_loaders(loader: Loader, message: Message) -> None:
         case "worker":
             loader.phases.add({"workers": 1, **message["phases"]})
         case "trial":
-            loader.trials[message["name"]] = message["batch_seconds"]
+            loader.trials[message["name"]] = message["figures"]
         case "share":
             loader.taken[message["rank"]] = message
         case "first_batches":

@@ -52,7 +52,7 @@ class Profiler:
         self._interval = max(grown, _INTERVAL * workers / 4)
         self._jitter = random.Random(os.getpid())
         self._running = self._stopped = False
-        self._clock = 0, 0.0, 0.0  # The thread that was seen last, when, and its CPU time.
+        self._clock = 0, 0.0, 0.0, 0.0  # The last thread seen, when, its CPU time and all threads'.
         self._switch_interval: float | None = None
 
     def start(self) -> None:
@@ -115,23 +115,29 @@ class Profiler:
             placing = not file and ours.startswith("stoker._transport")
             phase = "collating" if collating else "placing" if placing else "loading"
             if file or not ours.startswith(("stoker._guards", "stoker._inspect", "stoker._system")):
-                state = "running" if self._ran_throughout(native) else _state(native, loading)
+                own, others = self._shares(native)
+                state = "running" if own > 0.9 else _state(native, loading, others > 0.05)
                 meter.lines[StackSample(file, line, calls, state, phase, step)] += self._interval
                 if pixels:
                     meter.decoded(pixels)
         self._restore_switching()
         self._interval = min(self._interval * (1 + _GROWTH), max(self._interval, _LONGEST_INTERVAL))
 
-    def _ran_throughout(self, thread: int) -> bool:
-        """Whether it has computed since the last look. Unlike `_state`, this keeps the GIL."""
+    def _shares(self, thread: int) -> tuple[float, float]:
+        """How much of the time since the last look this thread computed, and all the others.
+
+        Unlike `_state`, this keeps the GIL.
+        """
         if sys.platform != "linux":
-            return False
-        (earlier, then, cpu), now = self._clock, time.monotonic()
+            return 0.0, 0.0
+        (earlier, then, cpu, total), now = self._clock, time.monotonic()
         try:
-            self._clock = thread, now, time.clock_gettime(~thread << 3 | _THREAD_CPU_CLOCK)
+            clock = time.clock_gettime(~thread << 3 | _THREAD_CPU_CLOCK)
         except OSError:
-            return False
-        return thread == earlier and self._clock[2] - cpu > 0.9 * (now - then)
+            return 0.0, 0.0
+        self._clock = thread, now, clock, time.process_time() - time.thread_time()
+        own, others = clock - cpu, self._clock[3] - total - (clock - cpu)
+        return (own / (now - then), others / (now - then)) if thread == earlier else (0.0, 0.0)
 
     def _restore_switching(self) -> None:
         usual, self._switch_interval = self._switch_interval, None
@@ -157,7 +163,7 @@ def _line(frame: FrameType | None, base: CodeType | None) -> tuple[str, int, str
     return "", 0, called, outermost
 
 
-def _state(thread: int, loading: set[int]) -> str:
+def _state(thread: int, loading: set[int], is_helped: bool) -> str:
     """Return what a thread is doing. It runs if it waits for the GIL, or for busy helpers."""
     status = run_state(folder := f"self/task/{thread}")
     if status in (b"R", b""):
@@ -172,6 +178,10 @@ def _state(thread: int, loading: set[int]) -> str:
     if b"futex" in reason:  # A decoder's threads, or a pool's.
         others = {*map(str, loading), str(_thread.get_native_id())}
         helpers = [f"self/task/{one}" for one in _threads_of("self") if one not in others]
+        # If they too wait only for each other or for the GIL, nobody waits for storage.
+        reasons = (read_proc(f"{one}/wchan") for one in helpers)
+        if is_helped and all(b"futex" in one or one in (b"", b"0") for one in reasons):
+            return "running"
     elif _FOR_A_COMMAND.search(reason):
         commands = read_proc(f"{folder}/children").decode().split()
         helpers = [f"{pid}/task/{one}" for pid in commands for one in _threads_of(pid)]

@@ -56,12 +56,15 @@ def _is_timed(costs: Costs) -> bool:
     trials = costs.loader.trials
     if AS_IT_IS not in trials or len(trials) == 1:
         return False
-    unexplained = 1 - trials[AS_IT_IS] * costs.batches / costs.waited
+    unexplained = 1 - trials[AS_IT_IS][0] * costs.batches / costs.waited
     return min(unexplained, costs.blocked / (costs.load or 1)) < _MOST_COLD
 
 
 def _saved_share(run: Run, costs: Costs, name: str) -> float:
-    trials, rank = costs.loader.trials, run.ranks[costs.rank]
+    computes, rank = costs.blocked < _MOST_COLD * costs.load, run.ranks[costs.rank]
+    trials = {
+        k: each * (share if computes else 1) for k, (each, share) in costs.loader.trials.items()
+    }
     seconds = trials.get(name, trials.get(PLAIN, trials[AS_IT_IS]))
     loading = min(costs.seconds, _loading_seconds(costs, rank.loop["wait"] / costs.seconds))
     return min(costs.waited, loading * (1 - seconds / trials[AS_IT_IS])) / costs.seconds

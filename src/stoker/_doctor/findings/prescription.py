@@ -131,6 +131,8 @@ def _for_storage(finding: Finding, costs: Costs) -> Flags:
         flags |= _CACHE
     speedup = costs.seconds / max(costs.seconds - costs.waited, costs.seconds / _MOST_WORKERS)
     wanted = min(_MOST_WORKERS, math.ceil(1.5 * max(1, costs.workers) * speedup))
+    if completed := costs.share.loop["completed"]:  # Each worker takes whole batches.
+        wanted = min(wanted, math.ceil(costs.batches / completed))
     if wanted > costs.workers and finding.evidence.get("limit") != "bandwidth":
         flags["--workers"] = str(wanted)
     return flags

@@ -35,7 +35,7 @@ def stretches_of(loader: Any, twin: Any, seconds: float) -> list[Stretch]:
             is_whole = not count % max(1, twin.num_workers)
             if is_whole and time.perf_counter() - began > seconds / _LEAST_STRETCHES:
                 ended, own = time.perf_counter(), time.process_time()
-                others = _childrens_cpu_seconds()
+                others = childrens_cpu_seconds()
                 if began:
                     found.append(Stretch(ended - began, own + others - cpu, samples))
                 began, cpu, samples = time.perf_counter(), time.process_time() + others, 0
@@ -46,7 +46,7 @@ def stretches_of(loader: Any, twin: Any, seconds: float) -> list[Stretch]:
     return found
 
 
-def _childrens_cpu_seconds() -> float:
+def childrens_cpu_seconds() -> float:
     """Of all processes below this one, living or ended."""
     process = psutil.Process()
     times = (unless_gone(one.cpu_times) or () for one in process.children(recursive=True))

@@ -1,19 +1,21 @@
 """How quickly a loader delivers a whole epoch, from reading a part of one."""
 
 import math
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import psutil
+
 from stoker._datasets.arrays import is_dense
 from stoker._doctor.agent.steps import batch_length, tensors_in
 from stoker._doctor.trials import twins
+from stoker._doctor.trials.cpu_time import childrens_cpu_seconds
 from stoker._engine.loader_state import loader_state_of
 from stoker._engine.settings import count_workers
 from stoker._integrations.split_streams import most_workers
 from stoker._integrations.workers_flag import workers_for
-from stoker._system.host import available_memory
+from stoker._system.host import available_memory, usable_cores
 
 Settings = dict[str, Any]
 _ENDLESS = 1000  # The batches that are assumed of a loader without a length.
@@ -26,6 +28,7 @@ class Pace(NamedTuple):
     batch_seconds: float
     batch_size: float
     batches_read: float  # Infinite if the whole epoch was.
+    share_of_cores: float = 1.0  # That other jobs left to its workers, if those only compute.
 
 
 def batches_in(loader: Any) -> int:
@@ -46,7 +49,7 @@ def pace_under(loader: Any, settings: Settings | None, seconds: float) -> Pace:
         if "cache" in settings:
             return _cached_pace(loader, twin, seconds)
     with twins.trial(loader, twin):
-        return _median(lambda: _read(loader, twin, seconds), seconds)
+        return _median(lambda: _read(loader, twin, seconds), seconds, twin)
 
 
 def _cached_pace(loader: Any, twin: Any, seconds: float) -> Pace:
@@ -59,21 +62,31 @@ def _cached_pace(loader: Any, twin: Any, seconds: float) -> Pace:
     try:
         first = read(math.inf)
         stats = loader_state_of(twin).stats
-        if not stats.cache.bytes:
-            return first
         needed = stats.cache.bytes * max(1, batches_in(loader) / stats.batches)
-        held = min(1.0, available_memory() / 2 / needed)
-        later = _median(lambda: read(first.batches_read), seconds / 2).batch_seconds
-        return first._replace(batch_seconds=held * later + (1 - held) * first.batch_seconds)
+        held = min(1.0, available_memory() / 2 / (needed or 1))
+        later = _median(lambda: read(first.batches_read), seconds / 2, twin)
+        each = held * later.batch_seconds + (1 - held) * first.batch_seconds
+        return later._replace(batch_seconds=each)
     finally:
         twin.close()
 
 
-def _median(read: Callable[[], Pace], seconds: float) -> Pace:
-    deadline, paces = time.perf_counter() + seconds, [read()]
-    while time.perf_counter() < deadline:
+def _median(read: Callable[[], Pace], seconds: float, twin: Any) -> Pace:
+    """Of as many readings as there is time for."""
+    before, began, paces = _cpu_seconds(), time.perf_counter(), [read()]
+    while (elapsed := time.perf_counter() - began) < seconds:
         paces.append(read())
-    return statistics.median_low(paces)  # type: ignore[type-var]
+    ours, idle, total = (now - then for now, then in zip(_cpu_seconds(), before, strict=True))
+    wanted = elapsed * min(usable_cores(), max(1, twin.num_workers))
+    share = min(1.0, max(ours / wanted, (ours + idle) / total if total else 1.0))
+    return sorted(paces)[(len(paces) - 1) // 2]._replace(share_of_cores=share)
+
+
+def _cpu_seconds() -> tuple[float, float, float]:
+    """The time of the host's cores that went to this job, to nothing, and in all."""
+    host = psutil.cpu_times()
+    idle = host.idle + getattr(host, "iowait", 0.0)
+    return time.process_time() + childrens_cpu_seconds(), idle, sum(host[:8])
 
 
 def _read(loader: Any, twin: Any, seconds: float, most: float = math.inf) -> Pace:

@@ -64,7 +64,8 @@ def _answer(folder: str, doctor: int, number: int, loader: Any) -> None:
         with open(path, encoding="utf-8") as file:
             trials, seconds = json.load(file)
         for name, settings in trials.items():
-            pace = pace_under(loader, settings, seconds).batch_seconds
-            trace.send(folder, "trial", {"loader": number, "name": name, "batch_seconds": pace})
+            pace = pace_under(loader, settings, seconds)
+            figures = pace.batch_seconds, pace.share_of_cores
+            trace.send(folder, "trial", {"loader": number, "name": name, "figures": figures})
     finally:
         trace.send(folder, "trials_ended", {"loader": number})

@@ -1,0 +1,98 @@
+"""A command is advised by what trials of it measure, and with the gain to expect."""
+
+import sys
+import time
+
+import doctor_cases as cases
+import numpy as np
+import pytest
+from doctor_kit import Command, examine
+from PIL import Image
+from torch.utils.data import DataLoader, IterableDataset
+
+import stoker
+from stoker._doctor import api
+from stoker._doctor.findings import verdict
+from stoker._doctor.findings.gains import AS_IT_IS, CACHED, PLAIN
+from stoker._doctor.report import Report
+from stoker._speedups.runtime import scope
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
+
+
+@pytest.fixture(autouse=True)
+def _briefly(monkeypatch):
+    monkeypatch.setattr(api, "SECONDS", 1.5)
+    monkeypatch.setattr(verdict, "ENOUGH_SECONDS", 1)
+
+
+def test_only_a_gain_that_was_measured_is_advised():
+    def job():
+        cases.train(DataLoader(cases.Augmented(seconds=0.01), 4, num_workers=1))
+
+    (report,) = examine(job)
+    assert "slow-transform" not in report.prescription["needs_edit"]
+    assert report.prescription["gain"] is None and "--cache" not in repr(report)
+    (loader,) = report._run.loaders.values()
+
+    def advice(plain, cached):
+        loader.trials = {AS_IT_IS: [1.0, 1], PLAIN: [plain, 1], CACHED: [cached, 1]}
+        return Report(report._run).prescription
+
+    nothing, fast, both = advice(0.9, 0.85), advice(0.5, 0.45), advice(0.5, 0.25)
+    assert nothing["command"] is None and "slow-transform" in nothing["needs_edit"]
+    assert fast["command"] and "--cache" not in fast["flags"] and 1.5 < fast["gain"] <= 2
+    assert "--cache auto" in both["command"] and fast["gain"] < both["gain"] <= 4
+    assert both["without_cache"] == {name: fast[name] for name in ("command", "flags", "gain")}
+    assert f"{both['gain']}x as fast from the second epoch" in " ".join(
+        repr(Report(report._run)).split()
+    )
+    assert advice(1.0, 0.25)["without_cache"] is None
+
+
+class Sleeps(IterableDataset):
+    """Its gains are sleeps, which a busy machine does not change."""
+
+    def __init__(self, path):
+        self.path, self.seen = path, 0
+
+    def __iter__(self):
+        for index in range(4):
+            self.seen += 1
+            self.path.read_bytes()
+            time.sleep(0.004 if scope.current.sample.cache else 0.15)
+            yield index
+
+
+def test_the_trials_run_on_a_copy_and_find_what_the_cache_gains(tmp_path):
+    (path := tmp_path / "file").write_bytes(b"sample")
+    report = stoker.doctor(DataLoader(dataset := Sleeps(path), 2))
+    assert "--cache" in report.prescription["flags"] and report.prescription["gain"] > 2
+    assert dataset.seen == 2 * report.verdict["batches"]
+
+
+PAGES = """
+    import time, torch
+    from PIL import Image
+    from torchvision.transforms import functional as F
+
+    class Pages:
+        def __len__(self): return 64
+        def __getitem__(self, index):
+            return F.to_tensor(Image.open("page.jpg").crop((0, 0, 32, 32)))
+
+    print("began", flush=True)
+    time.sleep(8)  # As for a model to load.
+    while True:
+        for _ in torch.utils.data.DataLoader(Pages(), 4): pass
+"""
+
+
+@pytest.mark.slow
+def test_the_command_outwaits_a_set_up_and_runs_the_script_once(tmp_path):
+    Image.fromarray(np.zeros((2000, 2000, 3), np.uint8)).save(tmp_path / "page.jpg")
+    doctor = Command(tmp_path)
+    result = doctor.run("--seconds", "5", doctor.write("pages.py", PAGES))
+    assert (result.status, result.out.count("began")) == (0, 1)
+    assert result.prescription["command"].startswith("stoker run"), result.out
+    assert result.prescription["gain"] > 1.5
