@@ -13,7 +13,8 @@ FOLDER = Path(__file__).parent / "src" / "stoker" / "_native"
 NAME = "libcore.dll" if os.name == "nt" else "libcore.so"
 # A fused multiply-add would round the weights of a resize differently from Pillow.
 FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-fPIC", "-shared"]
-# The compiler for a machine that has none. Where it has no wheel, it would fail the install.
+# The compiler for Windows, and for a machine that has none. Where it has no wheel, it would fail
+# the install.
 ZIG = "ziglang; " + " or ".join(
     f"(sys_platform == '{system}' and platform_machine in '{machines}')"
     for system, machines in (
@@ -26,7 +27,9 @@ ZIG = "ziglang; " + " or ".join(
 
 def system_compiler() -> list[str] | None:
     """$CC if it names a program, and else the first usual compiler that works."""
-    chosen = shlex.split(os.environ.get("CC", ""), posix=os.name != "nt")
+    if sys.platform == "win32":  # MinGW's gcc misaligns AVX2 spills, and cl takes other flags.
+        return None
+    chosen = shlex.split(os.environ.get("CC", ""))
     if chosen and shutil.which(chosen[0]):
         return chosen
     return next(([name] for name in ("cc", "gcc", "clang") if _works(name)), None)
@@ -62,6 +65,12 @@ def get_build_hook() -> type:
     from hatchling.builders.hooks.plugin.interface import BuildHookInterface
     from packaging.tags import platform_tags
 
+    def platform_tag() -> str:
+        """This machine's, unless cibuildwheel builds for an older macOS. auditwheel widens it."""
+        if target := os.environ.get("_PYTHON_HOST_PLATFORM"):
+            return target.replace("-", "_").replace(".", "_")
+        return next(tag for tag in platform_tags() if not tag.startswith(("many", "musl")))
+
     class NativeCore(BuildHookInterface):
         """If the core cannot be built, the wheel is a pure one without it."""
 
@@ -80,10 +89,7 @@ def get_build_hook() -> type:
                 return
             if not in_place:
                 # The core needs no Python headers, so one wheel serves every version of Python.
-                platform = next(
-                    tag for tag in platform_tags() if not tag.startswith(("manylinux", "musllinux"))
-                )
-                build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+                build_data.update(pure_python=False, tag=f"py3-none-{platform_tag()}")
                 build_data["force_include"][str(target)] = f"stoker/_native/{NAME}"
 
         def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

@@ -11,10 +11,11 @@ prepare() {
     recipe=$(cat pyproject.toml hatch_build.py src/stoker/_native/core/* | cksum)
     built=$(find src/stoker/_native -name 'libcore.*')
     [ -n "$built" ] && [ "$(cat ".venv/installed-$extra" 2>/dev/null)" = "$recipe" ] && return
-    echo "Installing stoker[$extra] into .venv; the first time, this takes a few minutes." >&2
+    echo "Installing stoker-loader[$extra] into .venv; the first time, this takes a few minutes." >&2
     # pip follows the user's own settings for where torch comes from; uv is faster at the rest.
     python -m pip install --quiet --no-compile uv "$@"
-    uv pip install --quiet --python .venv/bin/python --reinstall-package stoker --editable ".[$extra]" ||
+    uv pip uninstall --quiet --python .venv/bin/python stoker  # Its earlier name, with the same files.
+    uv pip install --quiet --python .venv/bin/python --reinstall-package stoker-loader --editable ".[$extra]" ||
         python -m pip install --quiet --no-compile --editable ".[$extra]"
     echo "$recipe" >".venv/installed-$extra"
 }

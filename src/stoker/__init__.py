@@ -22,7 +22,7 @@ if _typing.TYPE_CHECKING:
     from stoker._sampling.mix import Mix
     from stoker._sampling.stream import Stream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Buckets",
     "DataLoader",

@@ -90,7 +90,7 @@ def install_and_load(sources, folder, **variables):
 @pytest.mark.slow
 def test_a_wheel_from_the_sdist_has_the_core(sources, tmp_path):
     name, files, done = install_and_load(sources, tmp_path, CC="a-compiler-that-is-gone")
-    assert "-py3-none-linux_" in name and files.count(CORE) == 1
+    assert re.match(r"stoker_loader-\d[\d.]+-py3-none-linux_", name) and files.count(CORE) == 1
     assert done.stdout.endswith(" 8 {}\n") and "native core" not in done.stderr
 
 
@@ -110,3 +110,12 @@ def test_zig_is_asked_for_only_if_no_compiler_works(sources, tmp_path):
     (tmp_path / "cc").symlink_to(shutil.which("false"))
     assert "ziglang" in requirements(PATH=str(tmp_path))
     assert "ziglang" not in requirements(PATH=f"{tmp_path}:{os.environ['PATH']}")
+
+
+def test_no_compiler_but_zig_is_used_on_windows(monkeypatch):
+    choose = runpy.run_path(ROOT / "hatch_build.py")["system_compiler"]
+    with monkeypatch.context() as patch:
+        patch.setenv("CC", sys.executable)
+        patch.setattr(sys, "platform", "win32")
+        chosen = choose()
+    assert chosen is None

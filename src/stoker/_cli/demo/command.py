@@ -131,7 +131,7 @@ def main(arguments: Sequence[str]) -> int:
         fault = "is not a folder" if options.folder.exists() else "does not exist"
         raise StokerError(f"{options.folder} {fault}")
     if not all(map(importlib.util.find_spec, ("PIL", "torchvision"))):
-        raise StokerError("the demo needs stoker's [demo] extra: pip install pillow torchvision")
+        raise StokerError("the demo needs the [demo] extra: pip install pillow torchvision")
     with warnings.catch_warnings(), tempfile.TemporaryDirectory(prefix="stoker-demo-") as scratch:
         warnings.filterwarnings("ignore", module=r"PIL\.")  # Each worker would repeat them.
         _run(options.folder or Path(scratch), options)

@@ -39,7 +39,13 @@ _STEPS = (
 )
 _SCALING = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 _MODES = {None: "bilinear", **{number: name for name, number in resize.FILTERS.items()}}
-_INSIDE = ("transformers.image_processing", "transformers.image_transforms", _QWEN, "PIL.", "torchvision.")
+_INSIDE = (
+    "transformers.image_processing",
+    "transformers.image_transforms",
+    _QWEN,
+    "PIL.",
+    "torchvision.",
+)
 
 PROCESSOR = FastPath("image processor", "transformers")
 
