@@ -87,7 +87,8 @@ def facts(value):
         names = sorted(vars(value))
         # Pillow keeps a fourth byte with each RGB pixel, and this shows it.
         data = value.tobytes("raw", "RGBX") if value.mode == "RGB" else value.tobytes()
-        return type(value), value.mode, value.size, value.format, value.info, data, names
+        palette = value.palette and (value.palette.mode, value.palette.palette, value.getpalette())
+        return type(value), value.mode, value.size, value.format, value.info, data, names, palette
     if isinstance(value, dict):
         return type(value), [(key, facts(item)) for key, item in value.items()]
     if isinstance(value, list | tuple):

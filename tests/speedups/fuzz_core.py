@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from png_kit import filtered_rows
 from speedups_kit import any_file, damaged, side
 
 from stoker._native import native
@@ -104,9 +105,9 @@ def fuzz_resize(rng):
     source, count, vertical = noise(rng), side(rng), rng.random() < 0.5
     size, resample = source.shape[not vertical], rng.randint(1, 4)
     start, end = rng.choice([(0, size), sorted(rng.uniform(0, size) for _ in range(2))])
-    axis = [start, (end - start) / count, size, 0, 0]
+    axis = [start, (end - start) / count, size, 0, 0, rng.choice([0, count])]
     if rng.random() < 0.3:
-        field = rng.randrange(5)
+        field = rng.randrange(6)
         axis[field] = rng.choice(ODD_NUMBERS if field < 2 else [-9, 0, 1, 5, 1 << 40])
     results = []
     for avx2 in (False, True):
@@ -128,6 +129,46 @@ def fuzz_look_up(rng):
     assert np.array_equal(target, expected)
 
 
+def in_both_kernels(compute):
+    results = []
+    for avx2 in (False, True):
+        native.core().stoker_dispatch(avx2)
+        results.append(compute().tobytes())
+    assert results[0] == results[1]
+
+
+def fuzz_png(rng):
+    width, height, depth = side(rng), side(rng), rng.choice([1, 2, 3, 4, 6, 8])
+    data, step = (
+        np.frombuffer(filtered_rows(rng, width, height, 8 * depth), np.uint8).copy(),
+        1 + width * depth,
+    )
+    right, bottom = rng.randint(1, width), rng.randint(1, height)
+    rows = np.ndarray((bottom, right, depth), np.uint8, data, 1, (step, depth, 1))
+    order = bytes(rng.choice([range(depth), rng.choices(range(depth), k=rng.randint(1, 8))]))
+    shape = rng.randint(1, bottom), rng.randint(1, right), len(order)
+
+    def unfiltered():
+        native.unfilter_png(rows, target := np.empty(shape, np.uint8), order)
+        return target
+
+    in_both_kernels(unfiltered)
+
+
+def fuzz_reduce(rng):
+    source, factors = noise(rng), [rng.choice([1, 2, 3, 255, side(rng)]) for _ in range(2)]
+    in_both_kernels(lambda: native.reduce(source, *factors))
+
+
+def fuzz_floats(rng):
+    plane = noise(rng)[:20, :, 0]
+    kernel = np.full([rng.randint(1, min(5, one)) for one in plane.shape], rng.random(), np.float32)
+    in_both_kernels(lambda: native.convolve(plane, kernel))
+    source, target = plane.astype(np.float32, "C"), np.empty(plane.shape, np.float32)
+    native.normalize(source.ctypes.data, target.ctypes.data, source.size, 3, 7)
+    assert np.array_equal(target, (source - 3) / 7)
+
+
 def main(library, first, count, *files):
     native.PATH, Image.MAX_IMAGE_PIXELS = library, 4_000_000
     warnings.simplefilter("ignore")
@@ -136,7 +177,7 @@ def main(library, first, count, *files):
     assert native.bind_jpeg(Image.core.__file__)
     for seed in range(int(first), int(first) + int(count)):
         print("seed", seed, flush=True)
-        for fuzz in (fuzz_jpeg, fuzz_resize, fuzz_look_up):
+        for fuzz in (fuzz_jpeg, fuzz_resize, fuzz_look_up, fuzz_png, fuzz_reduce, fuzz_floats):
             native.core().stoker_dispatch(seed % 2)
             fuzz(random.Random(seed))
     print(*(f"{name}: {count}" for name, count in sorted(seen.items())), sep=", ")

@@ -1,6 +1,7 @@
 """`np.load` and `torch.load` give the same results, errors and warnings with the speedups."""
 
 import argparse
+import io
 import os
 import pickle
 import random
@@ -154,3 +155,26 @@ def test_a_pipe_is_opened_once(tmp_path, load):
             writer.join()
 
     same_with_speedups(read)
+
+
+def test_the_members_of_sound_and_damaged_npz_files(tmp_path):
+    def members():
+        with np.load(tmp_path / "a.npz") as archive:
+            return [archive[key] for key in ("a", "b.npy", "names", "b")], archive[
+                "missing" * (seed % 9 == 0) or "a"
+            ]
+
+    served = 0
+    for seed in range(300):
+        rng, values = random.Random(seed), np.random.default_rng(seed)
+        dtype, shape = rng.choice(["u1", ">i2", "f4", "c8"]), (rng.randrange(300), 70)
+        arrays = {
+            "a": values.integers(0, 9, shape).astype(dtype).T,
+            "b": np.array(1.5),
+            "names": ["x"],
+        }
+        rng.choice([np.savez, np.savez_compressed])(file := io.BytesIO(), **arrays)
+        data = damaged(rng, file.getvalue()) if seed % 2 else file.getvalue()
+        (tmp_path / "a.npz").write_bytes(data)
+        served += "np.load" in same_with_speedups(members, seed)
+    assert served >= 150

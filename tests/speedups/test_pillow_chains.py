@@ -37,8 +37,8 @@ def resize(rng, image):
         left, right = sorted(edge(0, image.width) for _ in range(2))
         top, bottom = sorted(edge(0, image.height) for _ in range(2))
         box = left, top, right, bottom
-    resample = rng.choice([None, 0, 5, 9, *[1, 2, 3, 4] * 5])
-    return image.resize(tuple(size), resample, box, rng.choice([None] * 12 + [2.0]))
+    resample = rng.choice([None, 0, 0, 0, 0, 5, 9, *[1, 2, 3, 4] * 5])
+    return image.resize(tuple(size), resample, box, rng.choice([None] * 9 + [2.0, 1, 1.5, 0.5]))
 
 
 def expand(rng, image):
@@ -62,13 +62,21 @@ def paint(rng, image):
 
 
 def shrink(rng, image):
-    image.thumbnail((side(rng), side(rng)))
+    image.thumbnail((side(rng), side(rng)), *rng.choice([(), (), (1,), (0,), (2, None), (3, 1.0)]))
     return image
+
+
+def reduce(rng, image):
+    factor = rng.choice(
+        [2, 2, 3, 4, 5, 1, 0, (1, 2), (3, 1), (rng.randint(1, 9), rng.randint(1, 300))]
+    )
+    left, right = sorted(rng.randint(0, image.width) for _ in range(2))
+    return image.reduce(factor, rng.choice([None, None, (left, 1, right, image.height)]))
 
 
 STEPS = [
     *[crop, resize] * 5,
-    *(expand, load, paint, shrink),
+    *(expand, load, paint, shrink, shrink, reduce, reduce),
     *[lambda rng, image: image.transpose(rng.randrange(7))] * 3,
     *[lambda rng, image: image.convert(rng.choice(["RGB", "RGB", "RGB", "L", "RGBA"]))] * 3,
     lambda rng, image: ImageOps.exif_transpose(image),
@@ -243,11 +251,16 @@ def test_many_crops_decode_a_file_once(photo, monkeypatch):
 def test_a_files_bytes_are_freed_with_its_sample(photo):
     from stoker._speedups.pixels.plans import Plan
 
+    def plans():
+        return [each for each in gc.get_objects() if issubclass(type(each), Plan)]
+
+    outcome(lambda: None, True)  # A module may keep one for good.
     gc.collect()
+    before = plans()
     gc.disable()
     try:
         kept = []
         outcome(lambda: kept.append(Image.open(photo).convert("RGB").resize((9, 9))), True)
-        assert kept and not [each for each in gc.get_objects() if issubclass(type(each), Plan)]
+        assert kept and len(plans()) == len(before)
     finally:
         gc.enable()

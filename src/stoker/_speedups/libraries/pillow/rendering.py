@@ -61,7 +61,7 @@ def _filler(plan: Plan) -> int | None:
     if isinstance(plan, Computed):
         return plan.filler()
     if isinstance(plan, Reduced | Resized):
-        return 0
+        return 0 if isinstance(plan, Resized) else None
     if plan.parent is None or plan.parent.channels != 3 or isinstance(plan, Padded):
         return 255
     inner = _filler(plan.parent)

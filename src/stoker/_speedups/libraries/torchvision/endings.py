@@ -1,4 +1,4 @@
-"""The flips, `ToDtype` and `Normalize` that end a recipe for 8-bit tensors, done in one pass."""
+"""The resized crop, flips, `ToDtype` and `Normalize` that end a recipe for 8-bit tensors, fused."""
 
 import functools
 import sys
@@ -10,24 +10,29 @@ import torch
 from torchvision.transforms.functional import pil_to_tensor
 
 from stoker._speedups.libraries.pillow import images, tensors
+from stoker._speedups.libraries.torch.resize import TENSOR_RESIZE
 from stoker._speedups.libraries.torch.state import (
-    calls_are_redirected,
     is_customised,
     is_plain_tensor,
 )
-from stoker._speedups.libraries.torchvision import geometry, steps
+from stoker._speedups.libraries.torchvision import geometry, kernels, steps
 from stoker._speedups.libraries.torchvision.draws import DRAWS, global_draws
 from stoker._speedups.libraries.torchvision.steps import POINTWISE, V2
 from stoker._speedups.pixels.plans import Stored, noise
+from stoker._speedups.pixels.tables import LookupTable
+from stoker._speedups.runtime import scope
 from stoker._speedups.runtime.watches import Calls, CodeWatch
 
 _AXES: dict[Any, int] = {geometry.MIRROR: -1, geometry.UPEND: -2}
-_ANY_PLAN = Stored(noise(3, 2, 3))  # A flip's shortcut shows on it what was drawn.
+_CROP = f"{V2}._geometry.RandomResizedCrop"
+# A flip shows on these what it has drawn: through its shortcut, or else by itself.
+_ANY_PLAN, _ANY_IMAGE = Stored(noise(3, 2, 3)), torch.empty((3, 2, 3), device="cpu")
 
 
 class Ending(NamedTuple):
-    """Some flips, and then steps that replace each value by another."""
+    """Any `RandomResizedCrop`, some flips, and then steps that replace each value by another."""
 
+    crops: bool
     flips: tuple[geometry.Shortcut, ...]
     attributes: tuple[tuple[str, ...], ...]  # Of each of those steps.
     is_v2: bool
@@ -38,19 +43,17 @@ class Ending(NamedTuple):
 def find(kinds: tuple[type, ...]) -> dict[int, Ending]:
     """The endings among transforms of these classes, by their first position."""
     names, endings = list(map(steps.name_of, kinds)), {}
-    for start in range(len(names)):
-        flips: Any = tuple(
-            takewhile(_AXES.__contains__, map(geometry.SHORTCUTS.get, names[start:]))
-        )
-        pointwise = list(takewhile(POINTWISE.__contains__, names[start + len(flips) :]))
-        if pointwise:
-            stop = start + len(flips) + len(pointwise)
-            calls = Calls(
-                (), (*kinds[start:stop], torch.Tensor), steps.METHODS, kernels=steps.kernels
-            )
+    for start, name in enumerate(names):
+        crops = name == _CROP and name in geometry.SHORTCUTS
+        shortcuts = map(geometry.SHORTCUTS.get, names[start + crops :])
+        flips: Any = tuple(takewhile(_AXES.__contains__, shortcuts))
+        later = takewhile(POINTWISE.__contains__, names[start + crops + len(flips) :])
+        if attributes := tuple(map(POINTWISE.__getitem__, later)):
+            stop = start + crops + len(flips) + len(attributes)
+            classes = *kinds[start:stop], torch.Tensor
+            watch = CodeWatch(Calls((), classes, steps.METHODS, kernels=steps.kernels), DRAWS)
             is_v2 = all(name.startswith(V2) for name in names[start:stop])
-            attributes = tuple(POINTWISE[name] for name in pointwise)
-            endings[start] = Ending(flips, attributes, is_v2, CodeWatch(calls, DRAWS))
+            endings[start] = Ending(crops, flips, attributes, is_v2, watch)
     return endings
 
 
@@ -77,35 +80,61 @@ def _is_planar(image: torch.Tensor) -> bool | None:
 
 def run(ending: Ending, transforms: Any, value: Any) -> tuple[Any, int]:
     """The result, and how many of `transforms` it has been through, which may be none."""
-    kind, flips = type(value), transforms[: len(ending.flips)]
-    if not (is_picture(value) if ending.is_v2 else kind is torch.Tensor) or calls_are_redirected():
+    kind, moves = type(value), transforms[: ending.crops + len(ending.flips)]
+    if not (is_picture(value) if ending.is_v2 else kind is torch.Tensor):
         return value, 0
-    image = value.as_subclass(torch.Tensor)
+    if (draws := global_draws()) is None or any(map(is_customised, moves)):
+        return value, 0
+    image = value if kind is torch.Tensor else value.as_subclass(torch.Tensor)
     if not is_plain_tensor(image, torch.uint8) or (is_planar := _is_planar(image)) is None:
-        return value, 0
-    if any(map(is_customised, flips)) or (draws := global_draws()) is None:
         return value, 0
     if not (ending.watch.holds() and images.can_defer() and tensors.TO_TENSOR.is_on()):
         return value, 0
-    rest = transforms[len(flips) :]
-    settings = tuple(takewhile(bool, map(steps.settings_of, rest, ending.attributes)))
-    rest = rest[: len(settings)]
-    as_given = lambda picture: pil_to_tensor(picture).as_subclass(kind)  # noqa: E731
-    table = tensors.table_of([as_given, *rest], (kind, settings), 3)
+    settings = tuple(
+        takewhile(bool, map(steps.settings_of, transforms[len(moves) :], ending.attributes))
+    )
+    rest = transforms[len(moves) : len(moves) + len(settings)]
+    table = tensors.table_of([functools.partial(_as_tensor, kind), *rest], (kind, settings), 3)
     if table is None or table.values.dtype is torch.uint8:  # The library might not even copy it.
         return value, 0
+    if ending.crops:
+        box = moves[0].make_params([value])
+        if (found := _resized_crop(moves[0], image, **box)) is None:
+            return moves[0].transform(value, box), 1
+        pixels, is_planar = found
+    else:
+        pixels = np.moveaxis(np.from_dlpack(image), -3, -1)
     axes: set[int] = set()
-    for flip, shortcut in zip(flips, ending.flips, strict=True):
-        if (drawn := geometry.apply(shortcut, flip, _ANY_PLAN, draws)) is None:
-            image = flip(image)  # The order of flips does not matter.
-        elif drawn is not _ANY_PLAN:
+    for flip, shortcut in zip(moves[ending.crops :], ending.flips, strict=True):
+        drawn = geometry.apply(shortcut, flip, _ANY_PLAN, draws)
+        if flip(_ANY_IMAGE) is not _ANY_IMAGE if drawn is None else drawn is not _ANY_PLAN:
             axes ^= {_AXES[shortcut]}
 
     def by_library() -> Any:
-        given = (image.flip([*axes]) if axes else image).as_subclass(kind)
+        given = (moves[0].transform(value, box) if ending.crops else value).as_subclass(
+            torch.Tensor
+        )
+        given = (given.flip([*axes]) if axes else given).as_subclass(kind)
         return functools.reduce(lambda result, step: step(result), rest, given)
 
-    pixels = np.from_dlpack(image)[..., :: -1 if -2 in axes else 1, :: -1 if -1 in axes else 1]
-    pixels = pixels.transpose((1, 2, 0) if image.ndim == 3 else (0, 2, 3, 1))
-    ours = table._replace(planar=is_planar).apply(pixels)
-    return tensors.TO_TENSOR.checked(ours, by_library), len(flips) + len(rest)
+    pixels = pixels[..., :: -1 if -2 in axes else 1, :: -1 if -1 in axes else 1, :]
+    ours = LookupTable(table.values, is_planar, table.kind).apply(pixels)
+    return tensors.TO_TENSOR.checked(ours, by_library), len(moves) + len(rest)
+
+
+def _as_tensor(kind: Any, picture: Any) -> Any:
+    return pil_to_tensor(picture).as_subclass(kind)
+
+
+def _resized_crop(crop: Any, image: Any, top: int, left: int, height: int, width: int) -> Any:
+    mode = getattr(crop.interpolation, "value", crop.interpolation)
+    if crop.antialias is not True or not (
+        images.are_numbers(crop.size, 2) and TENSOR_RESIZE.is_on()
+    ):
+        return None
+    found = kernels.resized_pixels(
+        image[..., top : top + height, left : left + width], crop.size, mode
+    )
+    if found is not None:
+        scope.take(TENSOR_RESIZE.name)
+    return found

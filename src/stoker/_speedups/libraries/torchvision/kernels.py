@@ -17,13 +17,14 @@ from stoker._speedups.libraries.torch.resize import (
 )
 from stoker._speedups.libraries.torch.state import calls_are_redirected, is_plain_tensor
 from stoker._speedups.pixels.plans import Stored, Unsupported, noise
+from stoker._speedups.pixels.tables import LookupTable
 from stoker._speedups.runtime import scope
 from stoker._speedups.runtime.paths import FastPath
 from stoker._speedups.runtime.watches import Calls, CodeWatch
 
 _LEAST_NORMALIZED = 1 << 12  # Values in a plane. Each plane costs a call.
 _MOST_KERNEL = 63
-_IDENTITY = np.tile(np.arange(256, dtype=np.uint8), 3)
+_IDENTITY = torch.from_numpy(np.tile(np.arange(256, dtype=np.uint8), (3, 1)))
 
 NORMALIZE = FastPath("normalize", "torchvision")
 BLUR = FastPath("tensor blur", "torchvision")
@@ -75,30 +76,39 @@ def _stays_interleaved(frames: torch.Tensor) -> bool | None:
     return False if pixel == 1 and channel >= row * height >= width * height else None
 
 
+def resized_pixels(image: torch.Tensor, size: Any, mode: str) -> tuple[np.ndarray, bool] | None:
+    """The pixels of 8-bit RGB at a height and width, and whether the library's would be planar."""
+    old, (height, width) = image.shape[-2:], size
+    if old == (height, width) or not all(
+        type(n) is int and 1 < n <= MOST_SIDE for n in (*old, *size)
+    ):
+        return None
+    frames = image.reshape(-1, 3, *old)
+    if mode not in FILTERS or (is_interleaved := _stays_interleaved(frames)) is None:
+        return None
+    if is_interleaved and image.shape[:-3] == (1,):  # Its first stride is anyone's guess.
+        return None
+    sources = map(Stored, np.from_dlpack(frames).transpose(0, 2, 3, 1))
+    try:
+        made = [
+            resized(one, (width, height), mode).pixels((0, 0, width, height)) for one in sources
+        ]
+    except Unsupported as error:
+        scope.decline(str(error))
+        return None
+    return made[0] if image.ndim == 3 else np.stack(made), not is_interleaved
+
+
 def resize(library: Callable[[], Any], function: Any, image: Any, size: Any, mode: str) -> Any:
-    """A picture or a clip of 8-bit RGB at the size that `size` gives for its own."""
-    if not is_plain_tensor(image, torch.uint8) or image.ndim not in (3, 4) or mode not in FILTERS:
+    """A picture or a clip at the size that `size` gives for its own."""
+    if not is_plain_tensor(image, torch.uint8) or image.ndim not in (3, 4):
         return NotImplemented
     if image.shape[-3] != 3 or not image.numel() or not _can_serve(function, TENSOR_RESIZE):
         return NotImplemented
-    old, (height, width) = image.shape[-2:], size(tuple(image.shape[-2:]))
-    sides = *old, height, width
-    if old == (height, width) or not all(type(n) is int and 1 < n <= MOST_SIDE for n in sides):
+    if (found := resized_pixels(image, size(tuple(image.shape[-2:])), mode)) is None:
         return NotImplemented
-    frames = image.reshape(-1, 3, *old)
-    if (is_interleaved := _stays_interleaved(frames)) is None:
-        return NotImplemented
-    layout = torch.channels_last if is_interleaved else torch.contiguous_format
-    shape = len(frames), 3, height, width
-    result = torch.empty(shape, dtype=torch.uint8, memory_format=layout)
-    for number, frame in enumerate(np.from_dlpack(frames).transpose(0, 2, 3, 1)):
-        try:
-            pixels = resized(Stored(frame), (width, height), mode).pixels((0, 0, width, height))
-        except Unsupported as error:
-            return scope.decline(str(error))
-        target = result.data_ptr() + number * pixels.size
-        native.look_up(pixels, 3, _IDENTITY.ctypes.data, 1, not is_interleaved, target)
-    return TENSOR_RESIZE.checked(result.reshape(*image.shape[:-2], height, width), library)
+    table = LookupTable(_IDENTITY, found[1], torch.Tensor)
+    return TENSOR_RESIZE.checked(table.apply(found[0]), library)
 
 
 def _convolved(planes: np.ndarray, kernel: np.ndarray) -> list[np.ndarray]:
