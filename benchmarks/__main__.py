@@ -25,6 +25,7 @@ COMMANDS = {
     "scripts": ("scripts.speed", "unchanged scripts, before and after `stoker run`"),
     "gpu": ("training.gpu", "ResNet-50's steps a second"),
     "doctor": ("doctor.overhead", "how much `stoker doctor` slows a run"),
+    "advice": ("doctor.advice", "what the doctor advises for each job, and what that gains"),
 }
 
 
