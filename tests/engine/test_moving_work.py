@@ -306,15 +306,20 @@ def test_auto_judges_the_wait_for_storage_by_the_time_that_was_reported():
 
 
 class Volumes(Dataset):
+    def __init__(self, values):
+        self.values = values
+
     def __len__(self):
-        return 8
+        return 4
 
     def __getitem__(self, index):
-        time.sleep(0.1)
-        return torch.full((1 << 20,), float(index))
+        time.sleep(0.4)
+        return torch.full((self.values,), float(index))
 
 
-def test_large_slow_samples_leave_no_memory_for_reuse():
-    loader = stoker.DataLoader(Volumes(), num_workers=2)
-    assert [batch.mean().item() for batch in loader] == list(range(8))
-    assert [one.slots.idle_bytes() for one in loader._loader_state.resources.values()] == [0]
+@pytest.mark.parametrize(("values", "is_kept"), [(1 << 23, False), (1 << 21, True)])
+def test_slow_volumes_leave_no_memory_for_reuse_but_large_pictures_do(values, is_kept):
+    loader = stoker.DataLoader(Volumes(values), num_workers=2)
+    assert [batch.mean().item() for batch in loader] == list(range(4))
+    (resources,) = loader._loader_state.resources.values()
+    assert bool(resources.slots.idle_bytes()) == is_kept

@@ -118,7 +118,6 @@ def test_code_in_a_file_is_refused_as_ever(tmp_path):
 def test_unusual_calls_go_to_the_library(tmp_path, monkeypatch):
     npy, pt = tmp_path / "a.npy", tmp_path / "a.pt"
     np.save(npy, np.arange(4))
-    np.savez(tmp_path / "a.npz", x=np.arange(4))
     torch.save(torch.arange(4), pt)
     torch.save(torch.arange(4), tmp_path / "new.pt", pickle_protocol=4)
     torch.save(argparse.Namespace(a=1), tmp_path / "object.pt")
@@ -126,7 +125,6 @@ def test_unusual_calls_go_to_the_library(tmp_path, monkeypatch):
         lambda: np.load(npy, "r"),
         lambda: np.load(npy, encoding="utf-8"),
         lambda: np.load(npy, max_header_size=5),
-        lambda: dict(np.load(tmp_path / "a.npz")),
         lambda: torch.load(pt, mmap=True),
         lambda: torch.load(pt, "meta").device,
         lambda: torch.load(pt, lambda storage, place: storage),

@@ -120,7 +120,7 @@ def test_an_image_processor_of_transformers():
         images = [opened(), opened().transpose(0), Image.open(io.BytesIO(PHOTO))]
         return dict(processor(images, return_tensors="pt"))
 
-    assert "to tensor" in same_with_speedups(process)
+    assert "image processor" in same_with_speedups(process)
 
 
 def test_an_operation_that_goes_wrong_is_switched_off(monkeypatch):

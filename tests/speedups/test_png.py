@@ -13,6 +13,7 @@ from PIL import Image, ImageFile
 from png_kit import any_png, chunk
 from speedups_kit import encoded, outcome, picture, same_with_speedups, side
 from test_pillow_chains import chain
+from torchvision.datasets.folder import default_loader
 
 from stoker._speedups.pixels import png
 
@@ -150,3 +151,16 @@ def test_opencv_with_any_flags(is_damaged, tmp_path, capfd):
         seen.update(same_with_speedups(read, seed))
     wanted = "damaged, animated or turned PNG file" if is_damaged else "png under OpenCV"
     assert seen[wanted] > len(SEEDS) / 3, seen
+
+
+def test_image_folders_loader_on_tiny_files(tmp_path, monkeypatch):
+    seen, path = Counter(), tmp_path / "a.png"
+    for seed in SEEDS:
+        rng = random.Random(seed)
+        path.write_bytes(any_png(rng, rng.randint(1, 40), rng.randint(1, 40), seed % 3 == 0))
+        seen.update(same_with_speedups(lambda: default_loader(str(path)), seed))
+    assert seen["small png"] > len(SEEDS) / 20, seen
+    path.write_bytes(encoded(picture(random.Random(0), 9, 9), "PNG"))
+    assert "small png" in same_with_speedups(lambda: default_loader(str(path)))
+    monkeypatch.setattr(Image, "open", lambda file, real=Image.open: real(file).rotate(90))
+    assert "small png" not in same_with_speedups(lambda: default_loader(str(path)))

@@ -12,7 +12,7 @@ from stoker._transport.segment import Segment, round_up
 from stoker._util import interrupts
 
 _HEADROOM = 1.25  # Costs nothing until it is written to, and spares ragged batches a new slot.
-_LARGE_SAMPLE, _SLOW_SECONDS_A_BYTE = 4e6, 1e-8
+_LARGE_SAMPLE, _SLOW_SECONDS_A_BYTE = 32e6, 1e-8
 _KEPT_AFTER = 3  # Batches after which a field that is still held counts as kept.
 
 
@@ -28,7 +28,8 @@ def slot_capacity(nbytes: int) -> int:
 def is_worth_keeping(batch_bytes: int, batch_rows: int, rows: int, seconds: float) -> bool:
     """Whether to keep a batch's memory for the next, given that `rows` of it took `seconds`.
 
-    Fresh pages cost about a millisecond a MB, which a large sample that is slow anyway can spare.
+    Fresh pages cost a millisecond a MB, and several in a virtual machine. Only a sample as large as
+    a volume, and slow anyway, is worth that.
     """
     sample_bytes = batch_bytes / max(1, batch_rows)
     return sample_bytes < _LARGE_SAMPLE or seconds < rows * sample_bytes * _SLOW_SECONDS_A_BYTE

@@ -18,12 +18,11 @@ import numpy as np
 
 from stoker._native import native
 from stoker._speedups.pixels.plans import noise
-from stoker._speedups.pixels.png import Png, read_chunk, read_stream
+from stoker._speedups.pixels.png import END, START, Png, read_chunk, read_stream
 from stoker._speedups.runtime import hooks, scope
 from stoker._speedups.runtime.paths import FastPath
 from stoker._util.patching import unwrapped
 
-_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _HEADER = struct.Struct(">IIBB3s")  # Width, height, depth, colour type, and the methods.
 _PALETTE = 3
 # For each colour type, its channels and its depths.
@@ -71,10 +70,10 @@ def _other_chunks(file: Any, last: bytes) -> list[tuple[bytes, bytes]] | None:
 
 def _decode(file: Any, flags: int) -> np.ndarray | None:
     """The picture in a file, or None if it is left to OpenCV."""
-    start = file.read(len(_START) + _HEADER.size)
-    if not start.startswith(_START) or len(start) < len(_START) + _HEADER.size:
+    start = file.read(len(START) + _HEADER.size)
+    if not start.startswith(START) or len(start) < len(START) + _HEADER.size:
         return None
-    width, height, depth, kind, methods = _HEADER.unpack_from(start, len(_START))
+    width, height, depth, kind, methods = _HEADER.unpack_from(start, len(START))
     channels, depths = _TYPES.get(kind, (0, ()))
     if width * height < _LEAST_PIXELS or max(width, height) > _MOST_SIDE or depth not in depths:
         return None
@@ -90,7 +89,7 @@ def _decode(file: Any, flags: int) -> np.ndarray | None:
     stream = before and read_stream(file, (width, height), bits)
     after = _other_chunks(file, b"IEND") if stream else None
     png = Png(stream or b"", (width, height), bits, b"\0")
-    if after is None or file.read(12) != _chunk(b"IEND", b"") or not png.is_sound():
+    if after is None or file.read(12) != END or not png.is_sound():
         return _leave("damaged, animated or turned PNG file")
 
     def probe(rows: np.ndarray, count: int) -> Any:
@@ -98,7 +97,7 @@ def _decode(file: Any, flags: int) -> np.ndarray | None:
         header = b"IHDR", _HEADER.pack(count, len(rows), depth, kind, methods)
         pixels = b"IDAT", zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows), 0)
         chunks = header, *before[1:], pixels, *after, (b"IEND", b"")
-        data = _START[:8] + b"".join(_chunk(*chunk) for chunk in chunks)
+        data = START[:8] + b"".join(_chunk(*chunk) for chunk in chunks)
         return _DECODE(np.frombuffer(data, np.uint8), flags)
 
     others = dict(before)
@@ -167,7 +166,7 @@ def _open_path(path: Any) -> Any:
 
 def _open_array(data: Any) -> Any:
     is_flat = type(data) is np.ndarray and (data.dtype, data.strides) == (np.uint8, (1,))
-    return io.BytesIO(data.data) if is_flat and data[:4].tobytes() == _START[:4] else None
+    return io.BytesIO(data.data) if is_flat and data[:4].tobytes() == START[:4] else None
 
 
 hooks.hook_by_name(cv2, "imread", _serve(_open_path))

@@ -10,7 +10,10 @@ from xxhash import xxh3_64_intdigest
 
 from stoker._native import native
 from stoker._speedups.pixels.plans import Box, Costly, Size
+from stoker._speedups.runtime.paths import FastPath
 
+START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"  # The signature, and the head of the first chunk.
+END = b"\0\0\0\0IEND\xaeB`\x82"
 _MOST_FILTER = 4
 _WINDOW_BYTES = 1 << 15
 _LEAST_NOTED_BYTES = 1 << 18  # Below this, stopping early would save next to nothing.
@@ -56,7 +59,7 @@ class Png(Costly):
     multiplied by `scale`.
     """
 
-    paths = ()
+    paths: tuple[FastPath, ...] = ()
 
     def __init__(self, stream: bytes, size: Size, bits: int, order: bytes, scale: int = 1) -> None:
         self.stream, self.size, self.channels, self.order = stream, size, len(order), order

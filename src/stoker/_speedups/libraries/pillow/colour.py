@@ -80,7 +80,7 @@ def _convert(self: Image.Image, mode: Any) -> Any:
     if (self.mode, mode) == ("RGB", "L"):
         return GREY((self,))
     if mode != self.mode and (self.mode, mode) not in _CONVERSIONS:
-        return NotImplemented
+        return scope.decline(f"image of mode {mode if self.mode in CHANNELS else self.mode}")
     if (plan := images.plan_for(self)) is None:
         return NotImplemented
     if mode != self.mode:

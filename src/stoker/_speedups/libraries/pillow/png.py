@@ -43,7 +43,7 @@ def read(image: Any, paths: tuple[FastPath, ...]) -> Plan | None:
     if reason := _reason_to_leave(image):
         scope.decline(reason)
         return None
-    if not PNG.is_on() or (plan := _plan(image, (*paths, PNG))) is None:
+    if not PNG.is_on() or (plan := _plan(image, paths)) is None:
         return None
     if image.mode not in CHANNELS:
         image.im = plan.blank = Image.core.new(image.mode, (1, 1))
@@ -74,16 +74,22 @@ def _reason_to_leave(image: Any) -> str | None:
 
 
 def _plan(image: Any, paths: tuple[FastPath, ...]) -> Png | None:
-    """The plan of a sound file, which is left at the chunk after its pixels."""
     _, _, offset, raw_mode = image.tile[0]
-    settings = _FORMATS[image.mode, raw_mode]
     image.fp.seek(offset - _HEAD_BYTES)
-    stream = read_stream(image.fp, image.size, settings[0]) or b""
-    if not (plan := Png(stream, image.size, *settings)).is_sound():
+    return plan_of(image.fp, image.size, image.mode, raw_mode, paths)
+
+
+def plan_of(
+    file: Any, size: Any, mode: str, raw_mode: str, paths: tuple[FastPath, ...]
+) -> Png | None:
+    """The plan of the chunks of pixels from here on, if they are sound. It stops after them."""
+    settings = _FORMATS[mode, raw_mode]
+    stream = read_stream(file, size, settings[0]) or b""
+    if not (plan := Png(stream, size, *settings)).is_sound():
         scope.decline("damaged PNG file")
         return None
-    plan.paths = paths
-    plan.call = functools.partial(Image.frombytes, image.mode, image.size, stream, "zip", raw_mode)
+    plan.paths = (*paths, PNG)
+    plan.call = functools.partial(Image.frombytes, mode, size, stream, "zip", raw_mode)
     return plan
 
 

@@ -14,6 +14,7 @@ from stoker._speedups.libraries.torchvision import (  # noqa: F401
     geometry,
     jitter,
     kernels,
+    loaders,
     steps,
 )
 from stoker._speedups.libraries.torchvision.draws import DRAWS, ScalarDraws, global_draws
