@@ -14,7 +14,7 @@ from stoker._doctor.report import Report
 from stoker._doctor.run import Loader, Run
 from stoker._system.files import replace_file
 
-_PATIENCE = 30.0
+_PATIENCE = 60.0
 _NAP = 0.1
 
 
