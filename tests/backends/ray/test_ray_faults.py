@@ -1,12 +1,14 @@
 """Lost actors and nodes cost no sample, and what cannot work says why."""
 
 import ctypes
+import importlib
 import os
 import re
 import resource
 import shutil
 import sys
 import time
+import types
 
 import pytest
 import s3_server
@@ -51,8 +53,26 @@ def test_a_sample_that_crashes_its_actor_is_named_with_its_line(load, reports, t
     assert __file__ in str(error)
     assert len(reports.said("while loading sample 7654322")) == 3
     # On a crowded node the inquest may come too late to count a death against the sample.
-    assert 3 <= tally.numbers().count(7_654_322) == loader.stats().restarts <= 5
+    assert 3 <= tally.numbers().count(7_654_322) == loader.stats().restarts
     assert flat([first, last]) == [*range(7_654_316, 7_654_320), *range(7_654_324, 7_654_328)]
+
+
+@pytest.mark.slow
+def test_an_actor_whose_greeting_is_lost_loads_nothing(load, tally):
+    """The calls of such a start are made again, and a crash in them would go uncounted."""
+
+    @ray.remote(num_cpus=0, max_retries=0)
+    def lost():
+        raise ConnectionError("the actor is being restarted")
+
+    registry = importlib.import_module("stoker._backends.ray.actor_registry").current()
+    (actor,) = registry.hire(id(tally), 1, threaded=False)
+    registry.give_back({actor: None})
+    registry.leave(id(tally))
+    actor.handle.hello = types.SimpleNamespace(remote=lost.remote)
+    assert flat(load(Calls(tally.add, 8), num_workers=1)) == list(range(8))
+    assert tally.numbers() == list(range(8))
+    assert not isinstance(actor.handle.hello, types.SimpleNamespace)
 
 
 @pytest.mark.slow

@@ -64,7 +64,8 @@ def test_actors_are_on_the_other_nodes_and_stay_warm(load):
     assert len(nodes) == NODES and node_id() not in nodes
 
 
-def test_actors_stay_warm_after_an_epoch_that_is_left_early(load):
+def test_actors_stay_warm_after_an_epoch_that_is_left_early(load, monkeypatch):
+    monkeypatch.setattr("stoker._engine.engine._GRACE_SECONDS", 600)  # However busy the cores are.
     loader = load(Calls(pid, 200), num_workers=4, prefetch_factor=2)
     workers = set(flat(loader))
     for _ in range(5):
@@ -198,7 +199,8 @@ def test_an_exception_from_a_signal_handler_arrives_as_itself(load, tmp_path):
     release = tmp_path / "release"
 
     def preempt(number, frame):
-        if "ray" in Path(frame.f_code.co_filename).parts and frame.f_code.co_name == "wait":
+        in_wait = "ray" in Path(frame.f_code.co_filename).parts and frame.f_code.co_name == "wait"
+        if in_wait and not release.exists():  # Another signal may already be on its way.
             release.touch()
             raise LookupError("preempted")
 

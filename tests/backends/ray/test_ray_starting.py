@@ -89,7 +89,7 @@ def test_with_no_ray_running_a_private_one_is_started(no_cluster, tmp_path, monk
     path = script(
         tmp_path,
         """
-        import json, random, signal
+        import contextlib, json, random, signal
         import psutil, pytest, torch
         import stoker
 
@@ -108,9 +108,10 @@ def test_with_no_ray_running_a_private_one_is_started(no_cluster, tmp_path, monk
 
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         for process in family:
-            assert "dashboard.py" not in " ".join(process.cmdline())
-            for connection in process.net_connections():
-                assert connection.laddr.ip.endswith("127.0.0.1"), (process, connection)
+            with contextlib.suppress(psutil.NoSuchProcess):  # Some of Ray's end by themselves.
+                assert "dashboard.py" not in " ".join(process.cmdline())
+                for connection in process.net_connections():
+                    assert connection.laddr.ip.endswith("127.0.0.1"), (process, connection)
 
         with pytest.raises(stoker.StokerError, match="started on this machine alone"):
             iter(stoker.DataLoader(Squares(), num_workers=10_000, backend="ray"))

@@ -40,7 +40,10 @@ class StokerWorker:
     def hello(self) -> Identity:
         return Identity(os.getpid(), ray.get_runtime_context().get_node_id(), socket.gethostname())
 
-    def install(self, number: int, name: str, threads: int, setting: Any, payload: Any) -> Any:
+    def install(
+        self, known_as: Identity, number: int, name: str, threads: int, setting: Any, payload: Any
+    ) -> Any:
+        """Set an epoch up. `known_as` is the answer to `hello`, once the trainer has that."""
         self.release()
         self._accepted = number
         self._traces = Traces(name, threads)
@@ -50,7 +53,7 @@ class StokerWorker:
 
         serialize_for_other_hosts()
         self._service = Service(self._traces.status, self._look_ahead)
-        return self._service.set_up(setting, payload, self.hello().place())
+        return self._service.set_up(setting, payload, known_as.place())
 
     def work(self, number: int, commands: list[bytes]) -> Any:
         """The answer to `commands`, or None if Ray has restarted this actor since `install`."""

@@ -94,8 +94,11 @@ class ActorConnection:
         actor = self.actor
         self._retry_at, self._name = None, uuid.uuid4().hex
         actor.calls += 1
-        self._expect(actor.handle.hello.remote())
-        self._installed = actor.handle.install.remote(actor.calls, self._name, *self._install)
+        self._expect(hello := actor.handle.hello.remote())
+        # While Ray restarts an actor, one call may fail and the next succeed. The epoch depends on
+        # the answer, so that no sample is loaded by a process whose death would go uncounted.
+        arguments = hello, actor.calls, self._name, *self._install
+        self._installed = actor.handle.install.remote(*arguments)
         self._expect(self._installed)
 
     def _work(self, orders: list[EncodedCommand]) -> None:
