@@ -528,7 +528,12 @@ def cut_within_a_line(path):
     os.truncate(path, path.read_bytes().index(b"\n", 900) - 1)
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, cut_within_a_line])
+def cut_after_a_line(path):
+    """Just ahead of the line of the sample that is to change."""
+    os.truncate(path, path.read_bytes().index(b"\n[%d," % WRONG) + 1)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, cut_within_a_line, cut_after_a_line])
 def test_a_store_without_its_record_is_not_trusted(tmp_path, damage):
     make, correct = files(tmp_path, "open")
     from_cache(make, tmp_path), stoker.pack(make(), tmp_path / "pack", num_workers=0)
@@ -536,6 +541,16 @@ def test_a_store_without_its_record_is_not_trusted(tmp_path, damage):
     correct()
     with pytest.raises(stoker.StokerError, match="missing or damaged, and sample 5 differs"):
         stoker.pack(make(), tmp_path / "pack", num_workers=0)
+    with pytest.warns(stoker.StokerWarning, match="missing or damaged"):
+        assert from_cache(make, tmp_path)[0] == labels(8)
+
+
+def test_a_record_that_is_cut_while_it_grows_is_not_trusted(tmp_path):
+    make, correct = files(tmp_path, "open")
+    (dataset := stoker.cached(make(), tmp_path / "cache"))[WRONG]
+    cut_after_a_line(next(tmp_path.glob("cache/*.sources")))
+    whole(dataset)
+    correct()
     with pytest.warns(stoker.StokerWarning, match="missing or damaged"):
         assert from_cache(make, tmp_path)[0] == labels(8)
 

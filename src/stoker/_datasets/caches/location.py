@@ -15,7 +15,7 @@ from stoker._datasets.caches.owner import other_dataset
 from stoker._datasets.caches.store import Store, is_stokers, overhead
 from stoker._datasets.fingerprint.sources import SourceChanges, Survey, kept_lines
 from stoker._system import meeting, memfd
-from stoker._system.files import FilePool, NamedFile, UnnamedFile, WriteLock, replace_file
+from stoker._system.files import FilePool, NamedFile, UnnamedFile, WriteLock
 from stoker._system.host import available_memory
 from stoker._system.places import make_private, refuse_if_others_can_write, remove, scratch_folder
 from stoker._util.errors import warn
@@ -85,7 +85,7 @@ def _bring_up_to_date(
         with WriteLock(store.file.open()):  # No process adds a sample meanwhile.
             store.forget(changes.indices or [])
             lines = kept_lines(sources, changes) if changes.indices else survey.adopted()
-            replace_file(sources, survey.record(lines, store.label["id"]))
+            survey.save(sources, lines, store.label["id"])
     samples = {**store.label["samples"], **label["samples"]}
     if store.version == 1 or changes.indices or store.label["code"] != label["code"]:
         store.relabel({"code": label["code"], "samples": samples})
@@ -96,7 +96,7 @@ def _create(path: str, label: dict[str, Any], survey: Survey) -> Store:
     file.open()
     try:
         store = Store.create(file, label)
-        replace_file(path + SOURCES_ENDING, survey.record(owner=store.label["id"]))
+        survey.save(path + SOURCES_ENDING, owner=store.label["id"])
     except OSError:
         remove(path)
         raise

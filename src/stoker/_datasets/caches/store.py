@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
+from stoker._datasets.fingerprint.sources import extend_record
 from stoker._system.files import SharedFile, WriteLock
 
 VERSION = 2  # Version 1 had no record of its sources beside it.
@@ -128,9 +129,7 @@ class Store:
             if self._entries_at - start + taken > limit:
                 return False
             if lines:
-                with open(sources, "r+b") as record:
-                    record.seek(0, os.SEEK_END)
-                    record.write(lines)
+                extend_record(sources, lines)
             opened.write_at(offset, entry)
             slot = _SLOT.pack(offset, len(entry), digest)
             opened.write_at(start + _SLOTS_AT + _SLOT.size * index, slot)

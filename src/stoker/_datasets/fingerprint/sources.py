@@ -1,7 +1,7 @@
 """The record of what a store's samples were made from, and the check of what has changed since.
 
 The record is a file of JSON lines: a head with the digests of the dataset's data, and then a line
-for each file that a sample read.
+for each file that a sample read. The head begins with the file's size, so that a cut shows.
 """
 
 import contextlib
@@ -24,8 +24,10 @@ from stoker._datasets.fingerprint.opened_files import (
 )
 from stoker._datasets.fingerprint.plain_data import MEMO, PlainData
 from stoker._rng.generators import globals_preserved
+from stoker._system.files import replace_file
 
 _FORMAT = {"format": "stoker-sources", "version": 1}
+_SIZE_KEY, _SIZE_DIGITS = b'{"size":', 20  # The number is padded, to be rewritten in place.
 UNSEEN = b"[]\n"  # The line which says that samples read files whose names are not known.
 _PACKS_FILES = {"manifest.json", "sources.jsonl"}
 _FEW = 64
@@ -93,12 +95,18 @@ class Survey:
             ):  # A log of one run or rank.
                 self.digests[name] = None
 
-    def record(self, lines: Iterable[bytes] = (), owner: str = "") -> Iterator[bytes]:
-        """The lines of a record of this survey, with these further ones."""
+    def save(self, path: str, lines: Iterable[bytes] = (), owner: str = "") -> None:
+        """Write a record of this survey, with these further lines. A cache's is private."""
         head = {"owner": owner, "since": self._since, "data": self.digests, "files": self._files}
-        yield b"%s\n" % json.dumps(_FORMAT | head).encode()
-        yield from dict.fromkeys(self.lines)
-        yield from lines
+        first = b"%s%*d, %s\n" % (
+            _SIZE_KEY,
+            _SIZE_DIGITS,
+            0,
+            json.dumps(_FORMAT | head).encode()[1:],
+        )
+        pieces = itertools.chain([first], dict.fromkeys(self.lines), lines)
+        replace_file(path, pieces, 0o600 if owner else 0o666)
+        extend_record(path, b"")
 
     def adopted(self) -> list[bytes]:
         """The lines for samples that were stored without a record."""
@@ -111,6 +119,8 @@ class Survey:
                 head = json.loads(next(lines))
                 if head | _FORMAT != head or head["owner"] != owner:
                     raise ValueError("it is another store's")
+                if os.fstat(lines.fileno()).st_size < head["size"]:
+                    raise ValueError("it was cut short")
                 if name := _other_data(head["data"], self._memos | self.digests):
                     return SourceChanges(f"{name} has changed")
                 return self._file_changes(head, lines)
@@ -188,6 +198,15 @@ class Survey:
         for path, stamp in (named | _stamps(list(filter(is_unseen, inside)))).items():
             if stamp and stamp[0] >= 0 and stamp[2] > since and not NO_SOURCE.search(path):
                 yield path
+
+
+def extend_record(path: str, lines: bytes) -> None:
+    """Add lines to a record, and then to its size. One that was cut short stays so."""
+    with open(path, "r+b") as record, contextlib.suppress(ValueError):  # Its head is damaged.
+        size = int(record.read(len(_SIZE_KEY) + _SIZE_DIGITS).removeprefix(_SIZE_KEY))
+        size = max(size, record.seek(0, os.SEEK_END)) + record.write(lines)
+        record.seek(len(_SIZE_KEY))
+        record.write(b"%*d" % (_SIZE_DIGITS, size))
 
 
 def kept_lines(path: str, changes: SourceChanges) -> Iterator[bytes]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
+from stoker._datasets.fingerprint.sources import extend_record
 from stoker._datasets.packs import manifest
 from stoker._datasets.packs.fields import Schema
 from stoker._datasets.packs.layout import (
@@ -124,8 +125,7 @@ class Draft:
     def add(self, frame: bytes, lines: bytes = b"") -> int:
         """Journal a frame, after the lines of its sources, and return how many samples it has."""
         if lines:
-            with open(self.sources, "ab") as sources:
-                sources.write(lines)
+            extend_record(self.sources, lines)
         _, _, count, layout_size = _FRAME.unpack_from(frame)
         with open(self._journal, "ab") as journal:
             journal.write(frame)

@@ -19,7 +19,6 @@ from stoker._datasets.packs.object_store import ObjectStore, locate
 from stoker._datasets.packs.packed import Packed
 from stoker._datasets.packs.reading import ProgressBar, Reading, Workers, is_stream
 from stoker._datasets.packs.staleness import can_resume, existing
-from stoker._system.files import replace_file
 from stoker._system.places import own_folder, remove
 from stoker._util.errors import StokerError
 
@@ -109,7 +108,7 @@ def _fill(draft: Draft, reading: Reading, place: str) -> None:
     with _writing(place):
         if not can_resume(draft, reading, length):
             draft.restart()
-            replace_file(draft.sources, survey.record(), 0o666)
+            survey.save(draft.sources)
         draft.describe(about)
     bar = ProgressBar(desc="pack", total=length, initial=draft.samples, unit=" samples", miniters=1)
     with bar, contextlib.closing(reading.frames(range(draft.samples, length or 0))) as source:
@@ -118,4 +117,4 @@ def _fill(draft: Draft, reading: Reading, place: str) -> None:
                 bar.update(draft.add(frame, lines))
     survey.settle(dataset)
     with _writing(place), open(draft.sources, "rb") as record:
-        replace_file(draft.sources, survey.record(itertools.islice(record, 1, None)), 0o666)
+        survey.save(draft.sources, itertools.islice(record, 1, None))

@@ -17,7 +17,6 @@ from stoker._datasets.packs.manifest import SOURCES
 from stoker._datasets.packs.packed import Packed
 from stoker._datasets.packs.plain import as_stored
 from stoker._datasets.packs.reading import ProgressBar, Reading, is_stream, whole_stream
-from stoker._system.files import replace_file
 from stoker._system.places import scratch_folder
 from stoker._util.errors import StokerError, warn
 
@@ -106,7 +105,7 @@ def _changed(
         return probed
     if not probed:
         with contextlib.suppress(OSError):  # Then the next run compares them again.
-            replace_file(path, survey.record(lines), 0o666)
+            survey.save(path, lines)
     return probed
 
 
