@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+from loader_kit import SavesItsPlace
 from torch.utils import data
 
 from stoker import DataLoader, Mix, StokerError
@@ -105,20 +106,8 @@ class Strided(data.IterableDataset):
         return iter(self.items)
 
 
-class Counting(data.DistributedSampler):
-    done = start = 0
-
-    def __iter__(self):
-        self.done, self.start = self.start, 0
-        for index in list(super().__iter__())[self.done :]:
-            self.done += 1
-            yield index
-
-    def state_dict(self):
-        return {"done": self.done}
-
-    def load_state_dict(self, state):
-        self.start = state["done"]
+class Counting(SavesItsPlace, data.DistributedSampler):
+    share = data.DistributedSampler.__iter__
 
 
 class Listing(Counting):

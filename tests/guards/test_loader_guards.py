@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from loader_kit import Calls, Numbers, Shards, everywhere, flat, worker_id
+from loader_kit import Calls, Items, Numbers, Shards, everywhere, flat, worker_id
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, get_worker_info
 
 GENERATORS = {
@@ -30,14 +30,6 @@ class Augmented(Numbers):
 
     def __getitem__(self, index):
         return GENERATORS[self.kind][1](self.transforms[1].rng)
-
-
-class Stream(IterableDataset):
-    def __init__(self, items):
-        self.items = items
-
-    def __iter__(self):
-        return iter(self.items())
 
 
 def two_epochs(loader):
@@ -101,7 +93,7 @@ def test_a_stream_that_shuffles_alike_in_order_to_shard_is_fine(load):
 
 @everywhere
 def test_an_unsharded_stream_warns_once(load, reports):
-    assert len(flat(two_epochs(load(Stream(lambda: range(64)), repair=False)))) == 256
+    assert len(flat(two_epochs(load(Items(lambda: range(64)), repair=False)))) == 256
     assert "get_worker_info" in reports.one_warning("same|duplicate")
 
 
@@ -113,7 +105,7 @@ def test_an_unsharded_stream_warns_once(load, reports):
 @pytest.mark.parametrize("batch_size", [None, 4])
 @pytest.mark.many_cases
 def test_an_unsharded_stream_of_any_items_warns(load, reports, item, batch_size):
-    list(load(Stream(lambda: map(item, range(64))), batch_size=batch_size, repair=False))
+    list(load(Items(lambda: map(item, range(64))), batch_size=batch_size, repair=False))
     reports.one_warning("same|duplicate")
 
 
@@ -130,11 +122,11 @@ def test_an_unsharded_stream_of_any_items_warns(load, reports, item, batch_size)
 @pytest.mark.parametrize("batch_size", [None, 4])
 @pytest.mark.many_cases
 def test_streams_that_differ_between_workers_are_fine(load, items, batch_size):
-    assert len(list(load(Stream(items), batch_size=batch_size))) >= 16
+    assert len(list(load(Items(items), batch_size=batch_size))) >= 16
 
 
 def test_an_unsharded_stream_with_one_worker_is_fine(load):
-    assert len(flat(two_epochs(load(Stream(lambda: range(64)), num_workers=1)))) == 128
+    assert len(flat(two_epochs(load(Items(lambda: range(64)), num_workers=1)))) == 128
 
 
 @everywhere

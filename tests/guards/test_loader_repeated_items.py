@@ -6,18 +6,9 @@ import random
 import numpy as np
 import pytest
 import torch
-from loader_kit import flat, under, worker_id
-from torch.utils.data import IterableDataset
+from loader_kit import Items, flat, under, worker_id
 
 import stoker
-
-
-class Items(IterableDataset):
-    def __init__(self, items):
-        self.items = items
-
-    def __iter__(self):
-        return iter(self.items())
 
 
 def marked(number):

@@ -71,6 +71,34 @@ class Calls(Dataset):
         return self.function(index)
 
 
+class Items(IterableDataset):
+    """Each pass yields `items()`, in every worker."""
+
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items())
+
+
+class SavesItsPlace:
+    """A stream or a sampler over `share()`, whose state is the count of items that it has given."""
+
+    done = start = 0
+
+    def __iter__(self):
+        self.done, self.start = self.start, 0
+        for item in list(self.share())[self.done :]:
+            self.done += 1
+            yield item
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.start = state["done"]
+
+
 class Shards(IterableDataset):
     """Worker `w` yields `sizes[w]` numbers, counting from 1000 * w."""
 

@@ -1,6 +1,7 @@
 """Shards for the tests of `Stream` and of mixed streams, and real gloo ranks to read them on."""
 
 import datetime
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -86,3 +87,16 @@ def _rank(folder, rank, world, function):
 def step():
     """What stands for DDP's backward pass."""
     dist.all_reduce(torch.ones(1))
+
+
+def train_and_save(loader, ends):
+    """A rank's samples and state after passes of these numbers of steps. None is a whole pass."""
+    seen = []
+    for end in ends:
+        for batch in itertools.islice(batches := iter(loader), end):
+            seen += batch.tolist()
+            step()
+    state = loader.state_dict()
+    step()
+    del batches
+    return seen, state

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from loader_kit import flat
-from stream_kit import everything, joined, on_ranks, saved, step, stream
+from stream_kit import everything, joined, on_ranks, saved, stream, train_and_save
 
 import stoker
 
@@ -61,14 +61,7 @@ def test_under_torchs_loader(monkeypatch, workers):
 @pytest.mark.parametrize(("make", "whole"), [(plain, everything(SIZES)), (bucketed, range(120))])
 def test_a_state_of_two_pairs_of_processes_resumes_on_one(make, whole):
     def job(process, said):
-        loader, seen = make(rank=process // 2, num_replicas=2), []
-        for batch in itertools.islice(batches := iter(loader), 5):
-            seen += batch.tolist()
-            step()
-        state = loader.state_dict()
-        step()
-        del batches
-        return seen, state
+        return train_and_save(make(rank=process // 2, num_replicas=2), [5])
 
     seen, states = zip(*on_ranks(4, job), strict=True)
     assert seen[0] == seen[1] != seen[2] == seen[3]

@@ -9,8 +9,8 @@ from collections import Counter
 
 import pytest
 import torch
-from loader_kit import flat
-from stream_kit import everything, joined, on_ranks, read, saved, step, stream
+from loader_kit import SavesItsPlace, flat
+from stream_kit import everything, joined, on_ranks, read, saved, stream, train_and_save
 from torch.utils.data import IterableDataset, get_worker_info
 
 import stoker
@@ -65,20 +65,8 @@ class Plain(IterableDataset):
         return (sample + random.random() / 2 for sample in self.share())
 
 
-class Saving(Plain):
-    done = start = 0
-
-    def __iter__(self):
-        self.done, self.start = self.start, 0
-        for sample in self.share()[self.done :]:
-            self.done += 1
-            yield sample
-
-    def state_dict(self):
-        return {"done": self.done}
-
-    def load_state_dict(self, state):
-        self.start = state["done"]
+class Saving(SavesItsPlace, Plain):
+    pass
 
 
 class Unsendable(Saving):
@@ -182,15 +170,7 @@ def test_rank_0s_state_has_the_other_ranks_places_after_many_epochs(steps):
         return stoker.DataLoader(with_books(stream([300, 500, 100]), 48), 4, num_workers=workers)
 
     def job(rank, said):
-        loader, seen = make(), []
-        for end in [None] * 12 + [steps] * bool(steps):
-            for batch in itertools.islice(batches := iter(loader), end):
-                seen += batch.tolist()
-                step()
-        state = loader.state_dict()
-        step()
-        del batches
-        return seen, state
+        return train_and_save(make(), [None] * 12 + [steps] * bool(steps))
 
     seen, states = zip(*on_ranks(2, job), strict=True)
     with make(2) as loader:
