@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import shlex
 import threading
 import time
 
@@ -29,9 +30,10 @@ def wait_for_storage(release):
     wait_until(release.exists)
 
 
-def wait_in_c_holding_the_gil(_release):
+def wait_in_c_holding_the_gil(release):
     # PyDLL keeps the GIL during the call, so no Python thread can run.
-    ctypes.PyDLL(None).system(b"sleep 2.5")
+    wait = f"for n in $(seq 600); do test -e {shlex.quote(str(release))} && break; sleep 0.1; done"
+    ctypes.PyDLL(None).system(wait.encode())
 
 
 class Blocks(Numbers):
@@ -106,9 +108,11 @@ def test_a_stall_is_reported_once_and_the_sample_is_not_killed(
 
 
 @under("fork", "nofork")
-def test_a_stall_in_c_code_is_reported_with_its_stack(load, reports, monkeypatch):
+def test_a_stall_in_c_code_is_reported_with_its_stack(load, reports, monkeypatch, tmp_path):
     monkeypatch.setenv("STOKER_STALL_SECONDS", "0.5")
-    assert flat(load(Blocks(None, wait_in_c_holding_the_gil), sampler=AROUND)) == list(AROUND)
+    thread = release_once_reported(reports, release := tmp_path / "release")
+    assert flat(load(Blocks(release, wait_in_c_holding_the_gil), sampler=AROUND)) == list(AROUND)
+    thread.join()
     assert "wait_in_c_holding_the_gil" in reports.one_warning(str(STUCK))
 
 

@@ -33,7 +33,7 @@ class Meeting(Numbers):
     def __getitem__(self, index):
         self.inside.append(index)
         self.most = max(self.most, len(self.inside))
-        wait_until(lambda: self.most >= self.party, 5)
+        wait_until(lambda: self.most >= self.party)
         self.party = 0
         self.inside.remove(index)
         return index, self.most
