@@ -21,12 +21,14 @@ class Pool(Protocol):
 
     def offer(self, process: int, task: int) -> bool:
         """Ahead of sending a task, make it one that can be withdrawn; false if it cannot be."""
+        return False
 
     def withdraw(self, process: int, task: int, after_row: int | None = None) -> bool:
         """Take an offered task back, unless the process has started on it.
 
         With `after_row`, take back a part's later rows, if the process is still loading that one.
         """
+        return False
 
     def flush(self) -> None:
         """Send what is queued, without ever waiting for a worker."""
@@ -54,9 +56,11 @@ class Pool(Protocol):
 
     def is_stuck_from_fork(self, process: int) -> bool:
         """Whether a forked process waits on a lock that nothing can release."""
+        return False
 
     def avoid_forking(self, process: int) -> str | None:
         """Start processes in a cleaner way than this one, and say how if that is news."""
+        return None
 
     def close(self, grace: float, reusable: bool) -> None:
         """End every process, giving each `grace` seconds. `reusable`: all of them are idle."""

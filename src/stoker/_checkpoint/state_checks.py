@@ -69,40 +69,28 @@ _CURSOR = {
     "places": _or_none(_mapping),
     "is_old": _flag,
 }
-_EARLIER = {
+_EPOCH = {  # What a state has in common with its record of an earlier epoch.
     "loader": _mapping,
     "rank": _count,
     "world": _positive,
     "in_order": _flag,
     "epoch": _count,
     "sampler_epoch": _or_none(_whole),
-    "finished": _flag,
     "delivered": _count,
     "turn": _count,
     "streams": [_CURSOR],
     "peers": _or_none(_mapping),
-    "earlier": _or_none(_mapping),
-    "kept": _count,
 }
-_LOADER = {
-    "loader": _mapping,
-    "rank": _count,
-    "world": _positive,
+_EARLIER = _EPOCH | {"finished": _flag, "earlier": _or_none(_mapping), "kept": _count}
+_LOADER = _EPOCH | {
     "persistent": _flag,
-    "in_order": _flag,
     "generators": _mapping,
     "seeds": _mapping,
     "globals": _mapping,
-    "peers": _or_none(_mapping),
     "midway": _flag,
-    "epoch": _count,
-    "sampler_epoch": _or_none(_whole),
     "base_seed": _or_none(_count),
     "round": _count,
-    "delivered": _count,
     "out_of_turn": [_count],
-    "turn": _count,
-    "streams": [_CURSOR],
     "is_old": _flag,
 }
 

@@ -106,21 +106,15 @@ class EpochDispatcher:
             in_order=settings.in_order,
             stream_turn=epoch.position.turn if order is None else None,
         )
-        processes = list(map(self.process_of, range(spec.workers)))
-        self._takeover = Takeover(pool, self.scheduler, processes)
+        # By worker. Loaders with few workers start at different processes of a shared pool.
+        self.processes = [(number * spec.workers + n) % pool.size for n in range(spec.workers)]
+        self.takeover = Takeover(pool, self.scheduler, self.processes)
         for worker, cursor in enumerate(self._cursors):
             if cursor.ended:
                 self.scheduler.end_stream(worker)
         # A worker's own generators repeat only if it loads its samples in the same order each time.
         if config.splits and settings.in_order and history.split_bytes and not spec.worker_init_fn:
             self.scheduler.presume(history.split_bytes)
-
-    def process_of(self, worker: int) -> int:
-        """Loaders with few workers start at different processes of a shared pool."""
-        return (self.number * self.spec.workers + worker) % self._pool.size
-
-    def workers_on(self, process: int) -> list[int]:
-        return [worker for worker in range(self.spec.workers) if self.process_of(worker) == process]
 
     def begin(self, worker: int, replaces: bool = False) -> None:
         position, cursor = self.epoch.position, self._cursors[worker]
@@ -141,7 +135,7 @@ class EpochDispatcher:
         if replaces and worker in self.marks:
             task, round, mark = self.marks[worker]
             begin = begin._replace(last_sample=LastSample(task.keys, task.position, round, *mark))
-        self._pool.send(self.process_of(worker), begin)
+        self._pool.send(self.processes[worker], begin)
 
     def admit(self) -> bool:
         """Send the next batch on its way, if there is room for it."""
@@ -163,26 +157,23 @@ class EpochDispatcher:
                 self.send(task, is_movable and not (is_probed and task.first_row == 0))
         return bool(tasks)
 
-    def has_offers(self) -> bool:
-        return bool(self._takeover.offered)
-
     def take_over(self, idle_workers: list[int]) -> float:
         """Move work that is waiting behind a slow sample, and say how soon to look again."""
-        for task in self._takeover.moves(idle_workers):
+        for task in self.takeover.moves(idle_workers):
             self.send(task, is_movable=True)
         self._pool.flush()
-        return self._takeover.patience()
+        return self.takeover.patience()
 
     def send(self, task: Task, is_movable: bool = False) -> None:
-        self._takeover.offered.discard(task.id)
+        self.takeover.offered.discard(task.id)
         if is_movable:
-            task = self._takeover.offer(task)
+            task = self.takeover.offer(task)
         slot = self._in_flight[self.scheduler.tasks[task.id][1]].slot
         self._owners[task.id] = self
         if switched_off := session.switched_off():
             task = task._replace(switched_off=switched_off)
         try:
-            self._pool.send(self.process_of(task.worker), task, slot)
+            self._pool.send(self.processes[task.worker], task, slot)
         except UnsendableKeys as error:
             text = f"{wrappers.describe_batch(task.keys)} cannot be sent to a worker: {error}"
             self.receive(Done(task.id, None, failure=failure_of(UnpicklableError, text)), None)
@@ -196,7 +187,7 @@ class EpochDispatcher:
         scheduler = self.scheduler
         task = scheduler.tasks[done.task][0]
         del self._owners[task.id]
-        self._takeover.finished(done)
+        self.takeover.finished(done)
         self.epoch.loader_state.stats._worker_time.loading += done.seconds
         if done.mark is not None:
             self.marks[task.worker] = task, self.epoch.position.round, done.mark

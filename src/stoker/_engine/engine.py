@@ -83,8 +83,9 @@ class Engine:
         self._fatal: StokerError | None = None  # Only copies are raised: it must hold no frames.
         self._hurried = False
         self._released: list[EpochDispatcher] = []
+        # Unlike `atexit`, this also runs in a rank that `multiprocessing` has started.
+        self._at_exit = util.Finalize(None, _close, (weakref.ref(self),), exitpriority=20)
         self._supervisor = Supervisor(pool, self._owners)
-        _close_at_exit(self)
 
     def is_usable(self) -> bool:
         return not (self.closed or self._books.is_open or self._fatal) and self._pid == os.getpid()
@@ -118,9 +119,9 @@ class Engine:
         dispatcher.on_release = functools.partial(
             _released, weakref.ref(self), weakref.ref(dispatcher)
         )
-        for worker in range(dispatcher.spec.workers):
+        for worker, process in enumerate(dispatcher.processes):
             dispatcher.begin(worker)
-            self._allow(dispatcher.process_of(worker))
+            self._allow(process)
             self.pool.flush()
         return dispatcher
 
@@ -205,9 +206,7 @@ class Engine:
             if timeout and now - heard >= timeout:
                 self._hurried = True
                 account = self._supervisor.account(self._awaited(dispatcher))
-                raise LoaderTimeoutError(
-                    f"DataLoader timed out after {timeout} seconds. {account}", seconds=timeout
-                )
+                raise LoaderTimeoutError(f"DataLoader timed out after {timeout} seconds. {account}")
             if now - ticked >= _TICK_SECONDS:
                 with self._books:
                     self._free_stuck_workers(dispatcher)
@@ -224,27 +223,21 @@ class Engine:
                 time.sleep(_NAP_SECONDS)
             else:
                 patience = min(_TICK_SECONDS, heard + timeout - now if timeout else 1)
-                if dispatcher.has_offers():
+                if dispatcher.takeover.offered:
                     with self._books:
-                        patience = min(
-                            patience, dispatcher.take_over(self._idle_workers(dispatcher))
-                        )
+                        next_look = dispatcher.take_over(self._idle_workers(dispatcher))
+                    patience = min(patience, next_look)
                 self.pool.wait(patience)
                 if dispatcher.policy.room_to_deepen(dispatcher.scheduler.spare_bytes()):
-                    dispatcher.policy.on_idle(
-                        self._idle_workers(dispatcher), time.monotonic() - now
-                    )
+                    idle = self._idle_workers(dispatcher)
+                    dispatcher.policy.on_idle(idle, time.monotonic() - now)
 
     def _idle_workers(self, dispatcher: EpochDispatcher) -> list[int]:
         busy = self._busy_processes()
-        return [
-            worker
-            for worker in range(dispatcher.spec.workers)
-            if dispatcher.process_of(worker) not in busy
-        ]
+        return [worker for worker, one in enumerate(dispatcher.processes) if one not in busy]
 
     def _busy_processes(self) -> set[int]:
-        return {owner.process_of(task.worker) for owner, task in self._unanswered()}
+        return {owner.processes[task.worker] for owner, task in self._unanswered()}
 
     def _awaited(self, dispatcher: EpochDispatcher) -> list[int]:
         """The processes that the dispatcher's next batch waits for."""
@@ -252,7 +245,7 @@ class Engine:
         if dispatcher.epoch.settings.in_order and tasks:
             oldest = min(task.batch for task in tasks)
             tasks = [task for task in tasks if task.batch == oldest]
-        return sorted({dispatcher.process_of(task.worker) for task in tasks})
+        return sorted({dispatcher.processes[task.worker] for task in tasks})
 
     def _dispatch(self) -> None:
         """The dispatcher that is least far ahead goes first, so the next step's batches do."""
@@ -314,9 +307,7 @@ class Engine:
         elif isinstance(reply, Vitals):
             self._take_vitals(process, reply)
         elif isinstance(reply, CannotStart):
-            raise WorkerStartError(
-                f"DataLoader worker {process} cannot start. {reply.text}", worker=process
-            )
+            raise WorkerStartError(f"DataLoader worker {process} cannot start. {reply.text}")
         elif isinstance(reply, Retiring):
             growth = format_bytes(reply.growth)
             log.warning("DataLoader worker %d has grown by %s and is recycled.", process, growth)
@@ -365,11 +356,7 @@ class Engine:
         self._replace(process)
 
     def _dispatchers_on(self, process: int) -> list[EpochDispatcher]:
-        return [
-            dispatcher
-            for dispatcher in self._dispatchers.values()
-            if dispatcher.workers_on(process)
-        ]
+        return [one for one in self._dispatchers.values() if process in one.processes]
 
     def _free_stuck_workers(self, dispatcher: EpochDispatcher) -> None:
         for process in self._supervisor.stuck_from_fork(sorted(self._busy_processes())):
@@ -385,10 +372,7 @@ class Engine:
 
     def _unanswered(self) -> list[tuple[EpochDispatcher, Any]]:
         """The tasks that await a reply, each with its dispatcher, in the order of sending."""
-        return [
-            (dispatcher, dispatcher.scheduler.tasks[task][0])
-            for task, dispatcher in self._owners.items()
-        ]
+        return [(owner, owner.scheduler.tasks[task][0]) for task, owner in self._owners.items()]
 
     def _replace(self, process: int) -> None:
         self.pool.restart(process)
@@ -397,11 +381,10 @@ class Engine:
         self._allowances.pop(process, None)
         for dispatcher in self._dispatchers_on(process):
             dispatcher.epoch.loader_state.stats.restarts += 1
-            for worker in dispatcher.workers_on(process):
-                dispatcher.begin(worker, replaces=True)
+            dispatcher.begin(dispatcher.processes.index(process), replaces=True)
         self._allow(process)
         for dispatcher, task in self._unanswered():
-            if dispatcher.process_of(task.worker) != process:
+            if dispatcher.processes[task.worker] != process:
                 continue
             if dispatcher.abandoned:
                 dispatcher.receive(Done(task.id, None), None)
@@ -412,6 +395,7 @@ class Engine:
         if self.closed or self._pid != os.getpid():
             return
         self.closed = True
+        self._at_exit.cancel()
         dispatchers = {*self._dispatchers.values(), *self._owners.values()}
         idle = not (self._owners or self._books.is_open or self._fatal)
         try:
@@ -450,17 +434,6 @@ def _released(
         engine.on_release(dispatcher)
 
 
-_engines: dict[int, "weakref.WeakSet[Engine]"] = {}
-
-
-def _close_at_exit(engine: Engine) -> None:
-    """Have an engine closed at exit, also in multiprocessing's children, which skip `atexit`."""
-    if os.getpid() not in _engines:
-        _engines[os.getpid()] = weakref.WeakSet()
-        util.Finalize(None, _close_all, exitpriority=20)
-    _engines[os.getpid()].add(engine)
-
-
-def _close_all() -> None:
-    for engine in list(_engines.pop(os.getpid(), ())):
+def _close(engine_ref: "weakref.ref[Engine]") -> None:
+    if (engine := engine_ref()) is not None:
         engine.close()

@@ -11,6 +11,7 @@ from stoker._protocol.messages import Skip, WorkerSpec
 from stoker._sampling.mix import Mix
 from stoker._sampling.sampler_iterator import IndexBatch
 from stoker._util.errors import StokerError
+from stoker._util.plain_values import hashable
 from stoker._worker.wrappers import describe_batch, show_key
 
 _TOLERATED_FAILURES = 10
@@ -96,7 +97,7 @@ class Skipping:
         else:
             index = index_batch.keys[skip.row] if self._spec.batched else index_batch.keys
             index = index.tolist() if hasattr(index, "tolist") else index
-            name, identity = f"sample {show_key(index)}", _identity(index)
+            name, identity = f"sample {show_key(index)}", hashable(index)
         cause = _cause_of(skip.reason) if len(self._causes) < _MOST_CAUSES else ""
         self._causes.setdefault(cause, _Cause(skip.reason)).add(name)
         if identity in loader_state.skipped_before and identity not in self._new:
@@ -158,13 +159,3 @@ class Skipping:
 def _cause_of(reason: str) -> str:
     """An exception's type and line, without the message, which tends to name the sample."""
     return re.sub(r"^([\w.]+):.*(\(.*, line \d+\))$", r"\1 \2", reason, flags=re.DOTALL)
-
-
-def _identity(index: Any) -> Hashable:
-    """Equal for equal indices, also for those that cannot be hashed."""
-    index = index.tolist() if hasattr(index, "tolist") else index
-    if isinstance(index, list | tuple):
-        return tuple(map(_identity, index))
-    if isinstance(index, dict):
-        return frozenset((name, _identity(part)) for name, part in index.items())
-    return index if isinstance(index, Hashable) else repr(index)

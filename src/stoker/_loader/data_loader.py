@@ -35,7 +35,8 @@ from stoker._util.errors import StokerError
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 _Self = TypeVar("_Self", bound="DataLoader[Any]")
-_STOCK_HAS_IN_ORDER = "in_order" in inspect.signature(StockLoader.__init__).parameters
+# An older torch has no `in_order`.
+_STOCK_KEYWORDS = inspect.signature(StockLoader.__init__).parameters.keys() - {"self", "dataset"}
 
 
 class DataLoader(StockLoader[_Sample_co]):
@@ -101,30 +102,13 @@ class DataLoader(StockLoader[_Sample_co]):
     ) -> None:
         given = locals()
         options = Options(**{name: given[name] for name in FIELDS})
+        stock = {name: value for name, value in given.items() if name in _STOCK_KEYWORDS}
         del given  # It refers to this loader.
         choose_options(self, options)
         # Lightning rebuilds a loader from the arguments of the outermost `__init__` that it has
         # seen, and from what was assigned after that. If this module is first imported inside one
         # of its hooks, that is torch's: hence keywords, and the options again afterwards.
-        super().__init__(
-            dataset,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            sampler=sampler,
-            batch_sampler=batch_sampler,
-            num_workers=count_workers(num_workers),
-            collate_fn=collate_fn,
-            pin_memory=pin_memory,
-            drop_last=drop_last,
-            timeout=timeout,
-            worker_init_fn=worker_init_fn,
-            multiprocessing_context=multiprocessing_context,
-            generator=generator,
-            prefetch_factor=prefetch_factor,
-            persistent_workers=persistent_workers,
-            pin_memory_device=pin_memory_device,
-            **({"in_order": in_order} if _STOCK_HAS_IN_ORDER else {}),
-        )
+        super().__init__(dataset, **stock | {"num_workers": count_workers(num_workers)})
         check_prefetch(prefetch_factor, self.num_workers)
         self.in_order = in_order
         setup = loader_state_of(self).setup

@@ -80,18 +80,16 @@ class StreamMix(SplitStream):
 
     def _jump(self, worker: int, samples: int) -> tuple[int, int]:
         """A number of batches that have nearly so many `samples`, and how many they do have."""
-        live, bounds = self._bounds(())
+        live, edges = self._edges(())
         sizes = [(self._batch_sizes or [])[source] for source in live]
-        mean = float(np.diff(bounds, prepend=0, append=1) @ sizes)
+        mean = float(np.diff(edges / 2.0**64, prepend=0, append=1) @ sizes)
         steps, back, start = int(samples / mean), _PICKS_AT_ONCE // 2, mix(0, worker)
         if steps < _PICKS_AT_ONCE * 8 * len(live):
             return 0, 0
-        # The least point that is not below each bound, once it is rounded to a float.
-        edges = [_least_that_rounds_to(bound * 2.0**64) for bound in bounds.tolist()]
         while (steps := steps - back) > 0:
             floors = [
                 _sum_of_floors(steps, int(_GOLDEN), start - edge, 1 << 64)
-                for edge in (0, *edges, 1 << 64)
+                for edge in (0, *edges.tolist(), 1 << 64)
             ]
             counts = map(operator.sub, floors, floors[1:])
             if (taken := sum(map(operator.mul, counts, sizes))) <= samples:
@@ -109,12 +107,13 @@ class StreamMix(SplitStream):
         own = len(range(reader.worker, batches, reader.workers)) * size
         return own + rest * (batches % reader.workers == reader.worker)
 
-    def _bounds(self, gone: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The sources that are picked, and the points between 0 and 1 that part their shares."""
+    def _edges(self, gone: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The sources that are picked, and the points below 2**64 that part their shares."""
         shares = self._scaled_shares() / (self._batch_sizes or 1)
         shares[list(gone)] = 0
         live = np.flatnonzero(shares)
-        return live, np.cumsum(shares[live])[:-1] / shares.sum()
+        bounds = (np.cumsum(shares[live])[:-1] / shares.sum() * 2.0**64).tolist()
+        return live, np.array([min(int(bound), (1 << 64) - 1) for bound in bounds], np.uint64)
 
     def _scaled_shares(self) -> np.ndarray:
         """By a power of two, which is exact, so that their sum cannot overflow."""
@@ -122,11 +121,11 @@ class StreamMix(SplitStream):
 
     def _picks(self, worker: int, start: int, gone: Sequence[int]) -> Iterator[np.ndarray]:
         """The source of each sample, or of each batch under `batch_sizes`. All ranks agree."""
-        live, bounds = self._bounds(gone)
+        live, edges = self._edges(gone)
         while True:
             steps = np.arange(start, start := start + _PICKS_AT_ONCE, dtype=np.uint64)
-            points = (steps * _GOLDEN + np.uint64(mix(0, worker))) / 2.0**64
-            yield live[np.searchsorted(bounds, points, "right")]
+            points = steps * _GOLDEN + np.uint64(mix(0, worker))
+            yield live[np.searchsorted(edges, points, "right")]
 
     def _stoker_open(self, reader: Reader) -> MixReader:
         kind = OldMixReader if reader.is_old else MixReader
@@ -164,14 +163,6 @@ def _size_if_known(name: Any, source: Any) -> int:
     with contextlib.suppress(TypeError, NotImplementedError):
         return len(source)  # type: ignore[arg-type]
     return 0
-
-
-def _least_that_rounds_to(value: float) -> int:
-    low, high = -1, 1 << 64
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if float(middle) < value else (low, middle)
-    return high
 
 
 def _sum_of_floors(count: int, slope: int, start: int, divisor: int) -> int:

@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 
 from stoker._system import memfd
 from stoker._system.mapping import map_part
+from stoker._system.places import remove
 
 try:
     import fcntl
@@ -257,8 +258,7 @@ def replace_file(path: str, pieces: Iterable[bytes], mode: int = 0o600) -> None:
             file.writelines(pieces)
         os.replace(draft, path)
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
+        remove(draft)
 
 
 def next_start(file: OpenFile) -> int:

@@ -7,6 +7,8 @@ import re
 import sys
 from pathlib import Path
 
+import psutil
+
 from stoker._system.affinity import allowed_cores
 
 _PROC = Path("/proc/self")
@@ -78,8 +80,6 @@ def _cores_of_job() -> int:
 
 def _cores_of_launcher(rank_variable: str | None) -> int:
     """The launcher is the nearest ancestor that is no wrapper script of this one rank."""
-    import psutil
-
     cores: set[int] = set()
     with contextlib.suppress(psutil.Error, AttributeError):  # macOS has no affinity.
         for ancestor in psutil.Process().parents():
@@ -101,15 +101,11 @@ def _within_quota(cores: int) -> int:
 
 def memory_limit() -> int:
     """Return the least of the host's memory and the limits of this cgroup and its ancestors."""
-    import psutil
-
     return min([psutil.virtual_memory().total, *(limit for _, limit in _memory_limits())])
 
 
 def available_memory() -> int:
     """Return how much more can be allocated before the host or a cgroup runs out."""
-    import psutil
-
     host = psutil.virtual_memory()
     available = host.available
     for folder, limit in _memory_limits():

@@ -77,7 +77,8 @@ def _is_private_group(number: int) -> bool:
     return {group.gr_name, *group.gr_mem} == {user}
 
 
-def remove(path: str) -> None:
-    """Remove a file, unless it is gone already or cannot be removed."""
-    with contextlib.suppress(OSError):
-        os.unlink(path)
+def remove(*paths: str) -> None:
+    """Remove files, but for those that are gone already or cannot be removed."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            os.unlink(path)

@@ -1,4 +1,4 @@
-"""stoker's errors and its warning. An error has its facts as fields, for tools to read."""
+"""stoker's errors and its warning. Tools tell the errors apart by their classes."""
 
 import os
 import sys
@@ -16,11 +16,7 @@ class StokerError(RuntimeError):
 
 
 class LoaderTimeoutError(StokerError):
-    """No worker made progress within the loader's `timeout`, which is `seconds`."""
-
-    def __init__(self, message: str, *, seconds: float = 0.0) -> None:
-        super().__init__(message)
-        self.seconds = seconds
+    """No worker made progress within the loader's `timeout`."""
 
 
 class UnpicklableError(StokerError):
@@ -32,11 +28,7 @@ class UnpicklableError(StokerError):
 
 
 class WorkerStartError(StokerError):
-    """The worker process numbered `worker` could not rebuild the dataset."""
-
-    def __init__(self, message: str, *, worker: int | None = None) -> None:
-        super().__init__(message)
-        self.worker = worker
+    """A worker process could not rebuild the dataset."""
 
 
 class StokerWarning(UserWarning):

@@ -6,7 +6,7 @@ import functools
 import random
 import zlib
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -91,3 +91,13 @@ def _copy(value: Any, convert: Callable[[Any], Any]) -> Any:
     if kind in (list, tuple):
         return kind(value if _ATOMS.issuperset(map(type, value)) else map(convert, value))
     return value.detach().clone() if kind is torch.Tensor else copy.deepcopy(value)
+
+
+def hashable(value: Any) -> Hashable:
+    """A key that is equal for equal values, also for arrays and containers."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return tuple(map(hashable, value))
+    if isinstance(value, dict | set):
+        return frozenset(map(hashable, value.items() if isinstance(value, dict) else value))
+    return value if isinstance(value, Hashable) else repr(value)

@@ -15,7 +15,7 @@ from stoker._protocol.worker_status import WorkerStatus
 from stoker._rng import generators
 from stoker._sampling import buffer_edits
 from stoker._sampling.mix_reader import MixReader
-from stoker._sampling.reader import Reader, announce_for_process, announced
+from stoker._sampling.reader import Reader, announce_for_process, announced, announcing
 from stoker._sampling.shard_reader import PLACE, ShardReader
 from stoker._sampling.stream_mix import StreamMix
 from stoker._sampling.stream_state import StreamState
@@ -93,11 +93,8 @@ class StreamSource(BatchSource):
             announce_for_process(self.reader)
         if not cursor.batches and self.reader is not None:
             self._watch = self._guards.begin_stream(self.reader)
-        outer, announced.reader = announced.reader, self.reader
-        try:
+        with announcing(self.reader):
             self._open(cursor)
-        finally:
-            announced.reader = outer
 
     def _open(self, cursor: Cursor) -> None:
         saved, states = cursor.saved or {}, cursor.generators or {}

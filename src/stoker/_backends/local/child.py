@@ -49,7 +49,9 @@ class ChildProcess:
         self._numbers: dict[bytes, int] = {}
         self._said = b""
         self._owner = os.getpid()
-        _end_at_exit(self)
+        # multiprocessing would end it with SIGTERM and wait, but it outlasts SIGTERM. This also
+        # holds the object, so that no collector closes a socket early.
+        self._at_exit = util.Finalize(None, self.close, exitpriority=10)
 
     def start(self, method: str, target: Callable[..., None], *arguments: Any) -> None:
         """Run `target(ends, *arguments)` in a direct child, by "fork" or "spawn"."""
@@ -159,7 +161,7 @@ class ChildProcess:
         self.end()
         self.channel.close()
         self.ours.report.close()
-        _children.get(self._owner, set()).discard(self)
+        self._at_exit.cancel()
 
 
 class ProcessHandle:
@@ -240,20 +242,3 @@ def _interruptions_kept() -> Iterator[None]:
         yield
     if dropped:
         raise dropped[0]
-
-
-# By the parent's pid. They are held here, so that no collector closes a socket early.
-_children: dict[int, set[ChildProcess]] = {}
-
-
-def _end_at_exit(child: ChildProcess) -> None:
-    """multiprocessing ends its daemons with SIGTERM and waits, but these outlast SIGTERM."""
-    if os.getpid() not in _children:
-        _children[os.getpid()] = set()
-        util.Finalize(None, _end_all, exitpriority=10)
-    _children[os.getpid()].add(child)
-
-
-def _end_all() -> None:
-    for child in list(_children.pop(os.getpid(), ())):
-        child.close()

@@ -25,6 +25,7 @@ from stoker._transport.platform import Platform
 from stoker._transport.segment import Handle, round_up
 from stoker._transport.serialization import ALIGNMENT, INLINE_BYTES, storage_bytes
 from stoker._util.errors import UnpicklableError
+from stoker._util.patching import items_set
 from stoker._util.torch_private import reduce_shared_storage
 
 _inherited: list[int] = []
@@ -143,22 +144,12 @@ class _Pickler(cloudpickle.Pickler):
                 return NotImplemented
         elif has_name(definition):
             self.modules[module] = None
-        with _as_main(definition):
+        # In a spawned rank the script is `__mp_main__`, which cloudpickle takes for importable.
+        with items_set(sys.modules, {module: None} if module == "__mp_main__" else {}):
             reduced = super().reducer_override(definition)
         if reduced is not NotImplemented and isinstance(definition, type):
             self.classes.append(definition)
         return reduced
-
-
-@contextlib.contextmanager
-def _as_main(definition: Any) -> Iterator[None]:
-    """In a spawned rank the script is `__mp_main__`, which cloudpickle takes for importable."""
-    hidden = sys.modules.pop("__mp_main__") if definition.__module__ == "__mp_main__" else None
-    try:
-        yield
-    finally:
-        if hidden is not None:
-            sys.modules["__mp_main__"] = hidden
 
 
 class PayloadHandle(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 import ray
 
 from stoker._backends.local import wire
-from stoker._backends.pool import UnsendableKeys
+from stoker._backends.pool import Pool, UnsendableKeys
 from stoker._backends.ray import actor_registry as crews
 from stoker._backends.ray import environment, paths, session
 from stoker._backends.ray.actor_connection import ActorConnection, Call, EncodedCommand
@@ -50,7 +50,7 @@ class ActorResources:
             self.registry.leave(id(self))
 
 
-class ActorPool:
+class ActorPool(Pool):
     """The pool whose workers are Ray actors."""
 
     slots: SlotPool | None = None
@@ -171,30 +171,14 @@ class ActorPool:
         return self._remotes[process].activity() if self._registry.is_connected() else []
 
     def stack(self, process: int) -> str:
-        monitor_client = self._remotes[process].monitor_client
-        return (
-            monitor_client.stack()
-            if monitor_client is not None and self._registry.is_connected()
-            else ""
-        )
+        client = self._remotes[process].monitor_client
+        return client.stack() if client is not None and self._registry.is_connected() else ""
 
     def label(self, process: int) -> str:
         monitor_client = self._remotes[process].monitor_client
         if monitor_client is None:
             return "not yet started by Ray"
         return f"pid {monitor_client.identity.pid} on Ray {monitor_client.identity.place()}"
-
-    def offer(self, process: int, task: int) -> bool:
-        return False  # There is no shared memory in which to settle who has a task.
-
-    def withdraw(self, process: int, task: int, after_row: int | None = None) -> bool:
-        return False
-
-    def is_stuck_from_fork(self, process: int) -> bool:
-        return False
-
-    def avoid_forking(self, process: int) -> str | None:
-        return None
 
     def close(self, grace: float, reusable: bool) -> None:
         remotes, self._remotes, self._payload = self._remotes, [], None

@@ -4,7 +4,6 @@ An actor keeps its status and its stack dumps in two files on its node. A second
 that node reads them. This module imports no torch, so that the monitor starts fast.
 """
 
-import contextlib
 import mmap
 import os
 import tempfile
@@ -14,6 +13,7 @@ from typing import NamedTuple
 import ray
 
 from stoker._protocol.worker_status import WorkerStatus
+from stoker._system.places import remove
 from stoker._system.stacks import arm_stack_dumps, request_stack
 
 _MOST_WORDS = 1 << 14
@@ -31,12 +31,6 @@ def _paths(name: str) -> tuple[str, str]:
     return f"{path}.board", f"{path}.stacks"
 
 
-def _remove(name: str) -> None:
-    for path in _paths(name):
-        with contextlib.suppress(OSError):
-            os.unlink(path)
-
-
 class Traces:
     """The two files in which an actor keeps its status and its stack dumps."""
 
@@ -52,7 +46,7 @@ class Traces:
     def close(self) -> None:
         arm_stack_dumps(2)
         self._stacks.close()
-        _remove(self._name)
+        remove(*_paths(self._name))
 
 
 class ActorReport(NamedTuple):
@@ -91,7 +85,7 @@ class StokerNodeMonitor:
     def post_mortem(self, name: str) -> ActorReport:
         testimony = ActorReport(self.activity(name), self._new_words(name))
         self._heard.pop(name, None)
-        _remove(name)
+        remove(*_paths(name))
         return testimony
 
     def _new_words(self, name: str) -> str:

@@ -90,20 +90,14 @@ class Survey:
         for path in filter(None, map(users_file_of, after.not_imported)):  # Other samples may.
             self._files[path] = stamp_of(path) or ABSENT
         for name, text in self._data.lone_texts.items():
-            if (
-                self._written and os.path.abspath(text) in self._written
-            ):  # A log of one run or rank.
+            if self._written and os.path.abspath(text) in self._written:  # One run's or rank's log.
                 self.digests[name] = None
 
     def save(self, path: str, lines: Iterable[bytes] = (), owner: str = "") -> None:
         """Write a record of this survey, with these further lines. A cache's is private."""
         head = {"owner": owner, "since": self._since, "data": self.digests, "files": self._files}
-        first = b"%s%*d, %s\n" % (
-            _SIZE_KEY,
-            _SIZE_DIGITS,
-            0,
-            json.dumps(_FORMAT | head).encode()[1:],
-        )
+        other_keys = json.dumps(_FORMAT | head).encode()[1:]
+        first = b"%s%*d, %s\n" % (_SIZE_KEY, _SIZE_DIGITS, 0, other_keys)
         pieces = itertools.chain([first], dict.fromkeys(self.lines), lines)
         replace_file(path, pieces, 0o600 if owner else 0o666)
         extend_record(path, b"")
@@ -180,9 +174,8 @@ class Survey:
         endings = {"." + text.rpartition(".")[2][:16].lower() for text in texts} | {""}
         named = _stamps([t for t in texts if t.strip("./\\") and len(t) < 4096 and is_unseen(t)])
         paths = set(self._data.literals)
-        for run in map(
-            set, self._data.texts
-        ):  # A word of a vocabulary may name a folder by chance.
+        # A word of a vocabulary may name a folder by chance.
+        for run in map(set, self._data.texts):
             is_of_paths = _FEW * sum(named.get(text) != ABSENT for text in run) >= len(run)
             paths.update(run if is_of_paths else (text for text in run if "." in text))
         named = {path: stamp for path, stamp in named.items() if path in paths}

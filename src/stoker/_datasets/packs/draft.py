@@ -27,6 +27,7 @@ from stoker._datasets.packs.layout import (
 from stoker._datasets.packs.manifest import Manifest, ShardInfo
 from stoker._datasets.packs.plain import from_json, to_json, to_plain
 from stoker._datasets.packs.shard import Shard, verify, write_shard
+from stoker._system.places import remove
 from stoker._util.errors import StokerError
 
 SHARD_BYTES = 1 << 27
@@ -107,9 +108,7 @@ class Draft:
     def remove(self) -> None:
         """The folder stays if somebody else has put a file into it."""
         self._keep_only()
-        for name in (_UPLOADS, MARK):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._path(name))
+        remove(self._path(_UPLOADS), self._path(MARK))
         with contextlib.suppress(OSError):
             os.rmdir(self.folder)
 

@@ -10,6 +10,7 @@ import numpy as np
 from stoker._datasets.tables.frames import as_array, as_frame, as_list
 from stoker._inspect.objects import is_a
 from stoker._util.errors import StokerError, warn
+from stoker._util.plain_values import hashable
 
 _ISO_DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d")
 
@@ -45,7 +46,7 @@ def group_numbers(labels: Any, rows: int, span: int) -> np.ndarray:
     try:
         numbers = [seen.setdefault(label, len(seen)) for label in labels]
     except TypeError:
-        numbers = [seen.setdefault(_hashable(label), len(seen)) for label in labels]
+        numbers = [seen.setdefault(hashable(label), len(seen)) for label in labels]
     found = np.array(numbers, dtype=np.int64)
     missing = np.isin(found, [number for label, number in seen.items() if _is_missing(label)])
     if missing.any():
@@ -90,16 +91,6 @@ def _loosely(label: Any) -> Any:
 
 def _exact_bits(labels: Any) -> int:
     return 24 if "float32" in str(getattr(labels, "dtype", "")).lower() else 53
-
-
-def _hashable(label: Any) -> Any:
-    if isinstance(label, np.ndarray):
-        label = label.tolist()
-    if isinstance(label, list | tuple):
-        return tuple(map(_hashable, label))
-    if isinstance(label, dict):
-        return frozenset((key, _hashable(value)) for key, value in label.items())
-    return frozenset(label) if isinstance(label, set) else label
 
 
 def _is_missing(label: Any) -> bool:

@@ -81,7 +81,7 @@ class Supplies:
             text = f"even_ranks has waited {waited:.0f} s for batch {step} of {who}."
             advice = "Every rank must iterate over this loader, the same number of times."
             if timeout and waited > timeout:
-                raise LoaderTimeoutError(f"DataLoader timed out: {text}", seconds=timeout)
+                raise LoaderTimeoutError(f"DataLoader timed out: {text}")
             if waited > stall_seconds() and open_ranks and supplies[open_ranks[0]].has_left:
                 raise StokerError(f"{text} That rank broke off its pass. {advice}")
             if waited > stall_seconds() and not is_reported:
