@@ -17,6 +17,7 @@ from stoker._inspect.objects import fields, is_a, is_library
 
 _SAMPLE_BYTES = 256 << 20  # A sample may refer to its whole dataset.
 _PIECE_BYTES = 16 << 20
+_Piece = ctypes.c_char * _PIECE_BYTES  # Making a type for each size would cost more than the hash.
 
 
 class LimitReached(Exception):
@@ -73,8 +74,7 @@ class Hasher(pickle.Pickler):
         if count and not address:  # A subclass that only wraps other tensors.
             return self._unreadable(tensor)
         for start in range(0, count, _PIECE_BYTES):
-            size = min(_PIECE_BYTES, count - start)
-            self._sink.write((ctypes.c_char * size).from_address(address + start))
+            self._sink.write(memoryview(_Piece.from_address(address + start))[: count - start])
         return int, (str(tensor.dtype), *tensor.shape)
 
     def reduce_array(self, array: np.ndarray) -> Any:

@@ -239,14 +239,16 @@ class MapSource(BatchSource):
         reuse = self._guards.reuse
         if self._seeder or self._threads or self.spec.skips_errors:
             return super().fetch(task)
-        reuse.begin()
-        if reuse.wants_all and task.size > 1:
-            return super().fetch(task)
         samples: list[Any] = []
         keys = iter(task.keys if self.spec.batched else [task.keys])
-        if task.size > 1:
-            self._extend(samples, [next(keys)])
-            reuse.see(samples[0])
+        if task.size < 2 or reuse.is_resting():
+            self._extend(samples, keys)
+            return samples, None
+        reuse.begin()
+        if reuse.wants_all:
+            return super().fetch(task)
+        self._extend(samples, [next(keys)])
+        reuse.see(samples[0])
         self._extend(samples, keys)
         return reuse.intact(samples, task.keys), None
 

@@ -35,10 +35,17 @@ class ReusedBuffers:
 
     def begin(self) -> None:
         """Call before a batch. `wants_all` then says whether `see` needs more than its first."""
-        self.wants_all = self._repairs and (self._is_reused or self._batches < _BATCHES_COPIED)
+        self.wants_all = self._copies_all()
         self._first: SampleCopy | None = None
         self._copies: list[SampleCopy] = []
         self._nbytes = 0
+
+    def _copies_all(self) -> bool:
+        return self._repairs and (self._is_reused or self._batches < _BATCHES_COPIED)
+
+    def is_resting(self) -> bool:
+        """Whether the next batch needs no call here at all."""
+        return not self._copies_all() and time.monotonic() <= self._next_check
 
     def see(self, sample: Any) -> None:
         """Call with a sample as soon as it is loaded."""
@@ -48,7 +55,8 @@ class ReusedBuffers:
                 self._nbytes < _MOST_BYTES or len(self._copies) < 2 or self._has_reuse()
             )
             self._copies += [SampleCopy(sample)] if self.wants_all else []
-        elif time.monotonic() > self._next_check:
+        elif (now := time.monotonic()) > self._next_check:
+            self._next_check = now + _PAUSE_SECONDS
             self._first = SampleCopy(sample, only_to_check=True)
 
     def _has_reuse(self) -> bool:
@@ -62,14 +70,12 @@ class ReusedBuffers:
         self._batches += len(samples) > 1
         first = self._first
         self.begin()
-        if first is not None:
-            self._next_check = time.monotonic() + _PAUSE_SECONDS
-            if not first.is_intact():
-                self._is_reused = True
-                if not self._repairs:
-                    self._tell("reuse", self._text)
-                elif not _is_drawn_twice(samples, keys):
-                    raise StokerError(self._text)
+        if first is not None and not first.is_intact():
+            self._is_reused = True
+            if not self._repairs:
+                self._tell("reuse", self._text)
+            elif not _is_drawn_twice(samples, keys):
+                raise StokerError(self._text)
         return samples
 
 

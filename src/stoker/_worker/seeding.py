@@ -5,6 +5,7 @@ import functools
 import hashlib
 import random
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from stoker._rng import generators, twisters
 from stoker._rng.generators import States, capture_globals
 from stoker._rng.seeds import key_number, mix
 from stoker._transport.segment import address_of
+from stoker._util.patching import attribute_set
 from stoker._worker.held_generators import HeldGenerators
 
 _LOW_WORD = (1 << 32) - 1
@@ -24,7 +26,9 @@ _MASK = (1 << 64) - 1
 
 def seed_as_stock_does(base_seed: int, worker: int) -> None:
     random.seed(base_seed + worker)
-    torch.manual_seed(base_seed + worker)
+    # torch notes the caller's stack for each accelerator, and would read every file in it.
+    with attribute_set(sys, "tracebacklimit", 0):
+        torch.manual_seed(base_seed + worker)
     entropy = [worker, base_seed & _LOW_WORD, base_seed >> 32, 0]
     np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
 
