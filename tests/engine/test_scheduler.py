@@ -13,7 +13,7 @@ from stoker._protocol.messages import Done, Failure, Mode, Sized
 from stoker._sampling.sampler_iterator import IndexBatch
 
 MB = 1 << 20
-FAILURE = Failure(None, "ValueError", "bad sample")
+FAILURE = Failure(None, "bad sample")
 
 
 def schedule(policy, budget, batches, **options):

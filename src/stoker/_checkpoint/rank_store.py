@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from stoker._system.host import has_joined
 from stoker._util.torch_private import default_store
 
 _PIECE_BYTES = 4 << 20  # The store drops a client that sends over 8 MiB at once.
@@ -19,8 +20,7 @@ _stores: "weakref.WeakKeyDictionary[Any, RankStore | None]" = weakref.WeakKeyDic
 
 
 def has_other_ranks() -> bool:
-    is_joined = dist.is_available() and dist.is_initialized() and dist.group.WORLD is not None
-    return is_joined and dist.get_world_size() > 1
+    return has_joined() and dist.group.WORLD is not None and dist.get_world_size() > 1
 
 
 def rank_store() -> "RankStore | None":

@@ -173,12 +173,6 @@ def _skip_to(order: SamplerIterator, saved: Saved, same_rank: bool) -> IndexBatc
 
 def withdraw(order: SamplerIterator, numbers: list[int]) -> dict[int, IndexBatch]:
     """Take out the batches that had been delivered out of turn."""
-    gone = {
-        index_batch.number: index_batch
-        for index_batch in order.waiting
-        if index_batch.number in numbers
-    }
-    order.waiting = deque(
-        index_batch for index_batch in order.waiting if index_batch.number not in gone
-    )
+    gone = {one.number: one for one in order.waiting if one.number in numbers}
+    order.waiting = deque(one for one in order.waiting if one.number not in gone)
     return gone

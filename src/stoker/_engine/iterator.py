@@ -145,7 +145,7 @@ class BatchIterator:
 
     def __next__(self, observed: bool = False) -> Any:
         if events.observers and not observed:  # A second method would cost every batch a call.
-            return events.around_next(_next_observed, self)
+            return events.around_next(lambda iterator: iterator.__next__(observed=True), self)
         if self._spent:
             raise StopIteration
         if self._interrupted:
@@ -336,7 +336,3 @@ def _may_load_here(settings: LoaderSettings) -> bool:
     if is_guarded or not (is_copied and spec.is_stateless and twisters.can_set_aside()):
         return False
     return not holds_generators(spec)
-
-
-def _next_observed(iterator: BatchIterator) -> Any:
-    return iterator.__next__(observed=True)

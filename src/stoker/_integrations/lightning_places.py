@@ -4,12 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
 from stoker._checkpoint.rank_records import RankRecords
 from stoker._integrations.adoption import is_adopted, resumes_unasked
 from stoker._loader.data_loader import DataLoader
 from stoker._loader.zip import Zip
+from stoker._system.host import has_joined
 
 Places = dict[int, dict[str, Any]]  # By the loader's number among the training loaders.
 _BYTES_A_STEP = 1 << 18  # Larger places are posted less often.
@@ -55,7 +54,7 @@ class PositionTracker:
         self._before_reading_ahead: Places = {}
         self._next_post = -behind
         self._records = None
-        if loop.trainer.world_size > 1 and dist.is_available() and dist.is_initialized():
+        if loop.trainer.world_size > 1 and has_joined():
             # Ranks meet at each step of the optimizer, and may drift apart in between.
             self._records = RankRecords(depth=loop.trainer.accumulate_grad_batches + 2)
         self._latest: _Mark | None = None

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from stoker._guards.repeats import digest
 from stoker._sampling.passes import REPEAT, PassLog, Places
+from stoker._system.host import has_joined
 from stoker._transport.serialization import SerializedBatch, deserialize, serialize
 from stoker._util.errors import StokerError, warn
 
@@ -21,7 +22,7 @@ class _RankValues(NamedTuple):
 
 
 def gather(log: PassLog | None, values: Any) -> Any:
-    if not (dist.is_available() and dist.is_initialized()):
+    if not has_joined():
         return _alone(log, values)
     share: _RankValues | str
     try:

@@ -125,9 +125,7 @@ class Failure(NamedTuple):
     """An exception in a form that always travels."""
 
     kind: SerializedBatch | None  # Its class.
-    name: str
     text: str
-    row: int = 0
 
 
 class Skip(NamedTuple):

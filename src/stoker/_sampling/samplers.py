@@ -15,6 +15,7 @@ from torch.utils.data import (
 )
 
 from stoker._rng import generators
+from stoker._system.host import has_joined
 from stoker._util.protocols import DealsBatches, offers
 
 _TORCH_SAMPLERS = (
@@ -150,7 +151,7 @@ def rank_and_world(index_sampler: Any = None) -> tuple[int, int]:
     sharding: Any = sharder(index_sampler)
     if hasattr(sharding, "rank") and hasattr(sharding, "num_replicas"):
         return int(sharding.rank), int(sharding.num_replicas)
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if has_joined():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     return (int(rank), int(world)) if rank.isdigit() and world.isdigit() else (0, 1)

@@ -28,6 +28,12 @@ def usable_cores() -> int:
     return _within_quota(len(allowed_cores()))
 
 
+def has_joined() -> bool:
+    """Whether this process has a default process group. It does not import torch."""
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and distributed.is_available() and distributed.is_initialized())
+
+
 def ranks_on_host() -> int:
     """Count the training processes of this job that run on this host."""
     for name in _LAUNCHERS:
@@ -35,9 +41,8 @@ def ranks_on_host() -> int:
             return count
     if (tasks := _slurm_tasks()) > 1:
         return tasks
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        world = distributed.get_world_size()
+    if has_joined():
+        world = sys.modules["torch.distributed"].get_world_size()
     else:
         world = _count("WORLD_SIZE") if {"LOCAL_RANK", "RANK"} & os.environ.keys() else 1
     world = max(1, world // (_count("SLURM_STEP_NUM_NODES") or 1))

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import itertools
 import os
-import sys
 from collections.abc import Callable
 from multiprocessing import util
 from typing import TypeVar
@@ -16,6 +15,7 @@ from typing import TypeVar
 from filelock import FileLock
 
 from stoker._system.files import SharedFile
+from stoker._system.host import has_joined
 from stoker._system.places import own_folder, remove
 
 _Held = TypeVar("_Held")
@@ -24,9 +24,7 @@ _RANK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 
 def job() -> str | None:
     """What the ranks of one launch have in common. None if this is no rank, or they cannot meet."""
-    distributed = sys.modules.get("torch.distributed")
-    joined = distributed and distributed.is_available() and distributed.is_initialized()
-    if not joined and all(os.environ.get(name, "1") == "1" for name in _RANK_COUNTS):
+    if not has_joined() and all(os.environ.get(name, "1") == "1" for name in _RANK_COUNTS):
         return None
     if not os.path.isdir("/proc/self/fd"):
         return None

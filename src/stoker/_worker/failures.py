@@ -31,20 +31,20 @@ def summary(error: BaseException) -> str:
     return f"{text} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else text
 
 
-def capture(error: BaseException, place: str, note: str, row: int = 0) -> Failure:
+def capture(error: BaseException, place: str, note: str) -> Failure:
     kind = type(error)
     if kind.__name__ == "BdbQuit":
         note += " A debugger cannot read the terminal in a worker: use num_workers=0 to debug."
     original = "".join(traceback.format_exception(kind, error, error.__traceback__))
     text = f"Caught {kind.__name__} {place}.\n{note}\nOriginal {original}"
     try:
-        return Failure(serialize(kind)[0], kind.__name__, text, row)
+        return Failure(serialize(kind)[0], text)
     except Exception:
-        return Failure(None, kind.__name__, text, row)
+        return Failure(None, text)
 
 
 def failure_of(kind: type[Exception], text: str) -> Failure:
-    return Failure(serialize(kind)[0], kind.__name__, text)
+    return Failure(serialize(kind)[0], text)
 
 
 class _Verbatim(str):

@@ -157,7 +157,7 @@ class LogicalWorker:
             with source.speedups:
                 done, segment = self._produce(task, space, slot)
         except SampleError as failed:
-            failure = capture(failed.error, self._place, failed.note, failed.row)
+            failure = capture(failed.error, self._place, failed.note)
             done = Done(task.id, None, failure=failure)
         except Exception as error:
             note = "It was raised while the batch was put together."

@@ -33,21 +33,16 @@ class VitalsWatch:
 
     def __init__(self) -> None:
         self.allowance: int | None = None
-        self._growth = PrivateGrowth()
+        self.growth = PrivateGrowth()
         self._settled: int | None = None  # Growth once the first batch was done.
         self._reported_growth = 0
         self._busy = 0.0
         self._not_blocked = seconds_not_blocked()
         self._next_pressure_check = 0
 
-    @property
-    def copied_bytes(self) -> int:
-        """Of the pages that this worker has from its parent."""
-        return self._growth.copied
-
     def after_task(self, seconds: float, may_retire: bool) -> Vitals | Retiring | None:
         self._busy += seconds
-        growth = self._growth.bytes()
+        growth = self.growth.bytes()
         if self._is_too_large(growth):
             before = anonymous_bytes()
             release_free_heap()

@@ -148,7 +148,7 @@ class WorkerLoop:
             release_free_heap()
         if report := self._vitals.after_task(seconds, self._may_retire):
             self.retired = isinstance(report, Retiring)
-            worker.guards.after_growth(task.keys, self._vitals.copied_bytes, self.retired)
+            worker.guards.after_growth(task.keys, self._vitals.growth.copied, self.retired)
             self._connection.send(report)
 
     def _upcoming_tasks(self) -> Iterator[Task]:

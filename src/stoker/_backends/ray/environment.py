@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from stoker._backends.local.wire import InheritedState
+from stoker._system.host import has_joined
 from stoker._util.patching import items_set
 
 _RANK_VARIABLES = (
@@ -44,9 +45,8 @@ def here(reads_s3: bool) -> ActorEnvironment:
     """Of the shell's variables only the rank travels, and the keys to a pack that is on S3."""
     variables = _picked(_RANK_VARIABLES) | _set_by_script()
     storage = [_picked(group) for group in _STORAGE_VARIABLES if reads_s3]
-    joined = dist.is_available() and dist.is_initialized()
     _, folder, path = InheritedState.here()
-    group = (dist.get_rank(), dist.get_world_size()) if joined else None
+    group = (dist.get_rank(), dist.get_world_size()) if has_joined() else None
     return ActorEnvironment(variables, storage, folder, path, group, torch.get_default_dtype())
 
 

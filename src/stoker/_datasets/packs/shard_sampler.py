@@ -5,17 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch.distributed
 from torch.utils.data import DistributedSampler
 
+from stoker._system.host import has_joined
 from stoker._util.errors import StokerError
 
 _WINDOW = 8
 _Run = tuple[int, int, int]  # shard, first index, index after the last
-
-
-def _has_joined() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 class ShardSampler(DistributedSampler[int]):
@@ -36,7 +32,7 @@ class ShardSampler(DistributedSampler[int]):
         window: int | None = None,
     ) -> None:
         self._is_given_ranks = num_replicas is not None or rank is not None
-        self._alone = not (self._is_given_ranks or _has_joined())
+        self._alone = not (self._is_given_ranks or has_joined())
         if self._alone:
             num_replicas, rank = 1, 0
         super().__init__(dataset, num_replicas, rank, True, seed, drop_last)
@@ -50,7 +46,7 @@ class ShardSampler(DistributedSampler[int]):
 
     def _adopt_process_group(self) -> None:
         """A trainer may start the process group after the sampler was made."""
-        if self._alone and _has_joined():
+        if self._alone and has_joined():
             self._split(None, None)
 
     def _split(self, rank: int | None, num_replicas: int | None) -> None:
