@@ -35,8 +35,6 @@ from stoker._util.errors import StokerError
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 _Self = TypeVar("_Self", bound="DataLoader[Any]")
-# An older torch has no `in_order`.
-_STOCK_KEYWORDS = inspect.signature(StockLoader.__init__).parameters.keys() - {"self", "dataset"}
 
 
 class DataLoader(StockLoader[_Sample_co]):
@@ -102,7 +100,7 @@ class DataLoader(StockLoader[_Sample_co]):
     ) -> None:
         given = locals()
         options = Options(**{name: given[name] for name in FIELDS})
-        stock = {name: value for name, value in given.items() if name in _STOCK_KEYWORDS}
+        stock = {name: given[name] for name in _STOCK_KEYWORDS}
         del given  # It refers to this loader.
         choose_options(self, options)
         # Lightning rebuilds a loader from the arguments of the outermost `__init__` that it has
@@ -207,6 +205,11 @@ class DataLoader(StockLoader[_Sample_co]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+# The arguments that go on to torch's loader. An older one has no `in_order`.
+_STOCK_KEYWORDS = DataLoader.__init__.__annotations__.keys() - {"dataset", "return", *FIELDS}
+_STOCK_KEYWORDS -= {"in_order"} - inspect.signature(StockLoader.__init__).parameters.keys()
 
 
 def choose_options(loader: DataLoader[Any], options: Options) -> None:
