@@ -7,6 +7,8 @@ import re
 import sys
 from pathlib import Path
 
+import psutil
+
 from stoker._system.affinity import allowed_cores
 
 _PROC = Path("/proc/self")
@@ -26,6 +28,12 @@ def usable_cores() -> int:
     return _within_quota(len(allowed_cores()))
 
 
+def has_joined() -> bool:
+    """Whether this process has a default process group. It does not import torch."""
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and distributed.is_available() and distributed.is_initialized())
+
+
 def ranks_on_host() -> int:
     """Count the training processes of this job that run on this host."""
     for name in _LAUNCHERS:
@@ -33,9 +41,8 @@ def ranks_on_host() -> int:
             return count
     if (tasks := _slurm_tasks()) > 1:
         return tasks
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        world = distributed.get_world_size()
+    if has_joined():
+        world = sys.modules["torch.distributed"].get_world_size()
     else:
         world = _count("WORLD_SIZE") if {"LOCAL_RANK", "RANK"} & os.environ.keys() else 1
     world = max(1, world // (_count("SLURM_STEP_NUM_NODES") or 1))
@@ -78,8 +85,6 @@ def _cores_of_job() -> int:
 
 def _cores_of_launcher(rank_variable: str | None) -> int:
     """The launcher is the nearest ancestor that is no wrapper script of this one rank."""
-    import psutil
-
     cores: set[int] = set()
     with contextlib.suppress(psutil.Error, AttributeError):  # macOS has no affinity.
         for ancestor in psutil.Process().parents():
@@ -101,15 +106,11 @@ def _within_quota(cores: int) -> int:
 
 def memory_limit() -> int:
     """Return the least of the host's memory and the limits of this cgroup and its ancestors."""
-    import psutil
-
     return min([psutil.virtual_memory().total, *(limit for _, limit in _memory_limits())])
 
 
 def available_memory() -> int:
     """Return how much more can be allocated before the host or a cgroup runs out."""
-    import psutil
-
     host = psutil.virtual_memory()
     available = host.available
     for folder, limit in _memory_limits():

@@ -1,7 +1,7 @@
 """The record of what a store's samples were made from, and the check of what has changed since.
 
 The record is a file of JSON lines: a head with the digests of the dataset's data, and then a line
-for each file that a sample read.
+for each file that a sample read. The head begins with the file's size, so that a cut shows.
 """
 
 import contextlib
@@ -24,8 +24,10 @@ from stoker._datasets.fingerprint.opened_files import (
 )
 from stoker._datasets.fingerprint.plain_data import MEMO, PlainData
 from stoker._rng.generators import globals_preserved
+from stoker._system.files import replace_file
 
 _FORMAT = {"format": "stoker-sources", "version": 1}
+_SIZE_KEY, _SIZE_DIGITS = b'{"size":', 20  # The number is padded, to be rewritten in place.
 UNSEEN = b"[]\n"  # The line which says that samples read files whose names are not known.
 _PACKS_FILES = {"manifest.json", "sources.jsonl"}
 _FEW = 64
@@ -88,17 +90,17 @@ class Survey:
         for path in filter(None, map(users_file_of, after.not_imported)):  # Other samples may.
             self._files[path] = stamp_of(path) or ABSENT
         for name, text in self._data.lone_texts.items():
-            if (
-                self._written and os.path.abspath(text) in self._written
-            ):  # A log of one run or rank.
+            if self._written and os.path.abspath(text) in self._written:  # One run's or rank's log.
                 self.digests[name] = None
 
-    def record(self, lines: Iterable[bytes] = (), owner: str = "") -> Iterator[bytes]:
-        """The lines of a record of this survey, with these further ones."""
+    def save(self, path: str, lines: Iterable[bytes] = (), owner: str = "") -> None:
+        """Write a record of this survey, with these further lines. A cache's is private."""
         head = {"owner": owner, "since": self._since, "data": self.digests, "files": self._files}
-        yield b"%s\n" % json.dumps(_FORMAT | head).encode()
-        yield from dict.fromkeys(self.lines)
-        yield from lines
+        other_keys = json.dumps(_FORMAT | head).encode()[1:]
+        first = b"%s%*d, %s\n" % (_SIZE_KEY, _SIZE_DIGITS, 0, other_keys)
+        pieces = itertools.chain([first], dict.fromkeys(self.lines), lines)
+        replace_file(path, pieces, 0o600 if owner else 0o666)
+        extend_record(path, b"")
 
     def adopted(self) -> list[bytes]:
         """The lines for samples that were stored without a record."""
@@ -111,6 +113,8 @@ class Survey:
                 head = json.loads(next(lines))
                 if head | _FORMAT != head or head["owner"] != owner:
                     raise ValueError("it is another store's")
+                if os.fstat(lines.fileno()).st_size < head["size"]:
+                    raise ValueError("it was cut short")
                 if name := _other_data(head["data"], self._memos | self.digests):
                     return SourceChanges(f"{name} has changed")
                 return self._file_changes(head, lines)
@@ -170,9 +174,8 @@ class Survey:
         endings = {"." + text.rpartition(".")[2][:16].lower() for text in texts} | {""}
         named = _stamps([t for t in texts if t.strip("./\\") and len(t) < 4096 and is_unseen(t)])
         paths = set(self._data.literals)
-        for run in map(
-            set, self._data.texts
-        ):  # A word of a vocabulary may name a folder by chance.
+        # A word of a vocabulary may name a folder by chance.
+        for run in map(set, self._data.texts):
             is_of_paths = _FEW * sum(named.get(text) != ABSENT for text in run) >= len(run)
             paths.update(run if is_of_paths else (text for text in run if "." in text))
         named = {path: stamp for path, stamp in named.items() if path in paths}
@@ -188,6 +191,15 @@ class Survey:
         for path, stamp in (named | _stamps(list(filter(is_unseen, inside)))).items():
             if stamp and stamp[0] >= 0 and stamp[2] > since and not NO_SOURCE.search(path):
                 yield path
+
+
+def extend_record(path: str, lines: bytes) -> None:
+    """Add lines to a record, and then to its size. One that was cut short stays so."""
+    with open(path, "r+b") as record, contextlib.suppress(ValueError):  # Its head is damaged.
+        size = int(record.read(len(_SIZE_KEY) + _SIZE_DIGITS).removeprefix(_SIZE_KEY))
+        size = max(size, record.seek(0, os.SEEK_END)) + record.write(lines)
+        record.seek(len(_SIZE_KEY))
+        record.write(b"%*d" % (_SIZE_DIGITS, size))
 
 
 def kept_lines(path: str, changes: SourceChanges) -> Iterator[bytes]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
+from stoker._datasets.fingerprint.sources import extend_record
 from stoker._datasets.packs import manifest
 from stoker._datasets.packs.fields import Schema
 from stoker._datasets.packs.layout import (
@@ -26,6 +27,7 @@ from stoker._datasets.packs.layout import (
 from stoker._datasets.packs.manifest import Manifest, ShardInfo
 from stoker._datasets.packs.plain import from_json, to_json, to_plain
 from stoker._datasets.packs.shard import Shard, verify, write_shard
+from stoker._system.places import remove
 from stoker._util.errors import StokerError
 
 SHARD_BYTES = 1 << 27
@@ -106,9 +108,7 @@ class Draft:
     def remove(self) -> None:
         """The folder stays if somebody else has put a file into it."""
         self._keep_only()
-        for name in (_UPLOADS, MARK):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._path(name))
+        remove(self._path(_UPLOADS), self._path(MARK))
         with contextlib.suppress(OSError):
             os.rmdir(self.folder)
 
@@ -124,8 +124,7 @@ class Draft:
     def add(self, frame: bytes, lines: bytes = b"") -> int:
         """Journal a frame, after the lines of its sources, and return how many samples it has."""
         if lines:
-            with open(self.sources, "ab") as sources:
-                sources.write(lines)
+            extend_record(self.sources, lines)
         _, _, count, layout_size = _FRAME.unpack_from(frame)
         with open(self._journal, "ab") as journal:
             journal.write(frame)
