@@ -17,6 +17,10 @@ LIBRARIES = {
     "transformers.image_processing_backends": "transformers",
     "cv2": "opencv",
     "soundfile": "soundfile",
+    "librosa.core.audio": "librosa",
+    "torchcodec": "torchcodec",
+    "decord": "decord",
+    "av": "av.decoding",
     "torchaudio": "torchaudio",
     "transformers.models.whisper.feature_extraction_whisper": "whisper",
 }

@@ -1,0 +1,1 @@
+"""PyAV's video decoders through the cache."""

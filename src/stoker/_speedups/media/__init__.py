@@ -1,0 +1,1 @@
+"""What the cached readers of video and sound have in common."""
