@@ -48,12 +48,20 @@ def test_the_loader_races_another_checkout(tmp_path):
 
 
 def test_the_chart_compares_with_the_best_of_stock(command, tmp_path, capsys):
-    rates = {"stoker-2": 900, "stock-2": 300, "stock-4": 450, "ffcv-2": 675, "limit": 999}
+    rates = {"stoker-2": 900, "stock-2": 300, "stock-4": 450, "simd-2": 675, "limit": 999}
     runs = {name: [{"rate": rate}] for name, rate in rates.items()} | {"dali-2": [{"failed": "x"}]}
     (tmp_path / "in").write_text(json.dumps({"results": {"imagenet": runs}}))
     command("chart", tmp_path / "in", "--jobs", "imagenet")
     texts = [shape.text for shape in ElementTree.fromstring(capsys.readouterr().out) if shape.text]
-    assert texts[2:] == ["imagenet", "stoker", "900 (2.0x)", "torch", "450", "FFCV", "675 (1.5x)"]
+    assert texts[2:] == [
+        "imagenet",
+        "stoker",
+        "900 (2.0x)",
+        "torch",
+        "450",
+        "Pillow-SIMD",
+        "675 (1.5x)",
+    ]
 
 
 def test_every_command_has_its_help(command, capsys):

@@ -19,9 +19,10 @@ BARS = {
     "torchdata": ("torchdata", "#868e96"),
     "spdl": ("SPDL", "#868e96"),
     "simd": ("Pillow-SIMD", "#adb5bd"),
-    "ffcv": ("FFCV", "#adb5bd"),
     "dali": ("DALI", "#adb5bd"),
     "opencv": ("OpenCV", "#adb5bd"),
+    "opencvpng": ("OpenCV", "#adb5bd"),
+    "pyspng": ("pyspng", "#adb5bd"),
 }
 TOP, LEFT, WIDTH, BAR, GAP = 52, 200, 380, 15, 12
 
@@ -66,8 +67,8 @@ def run(bench: Bench) -> None:
         'font-family="sans-serif" font-size="12"><rect width="100%" height="100%" fill="#fff"/>',
         '<text x="10" y="18">Samples a second, each job on its own scale.',
         "Each loader has its best number of workers.</text>",
-        '<text x="10" y="35" fill="#495057">FFCV, DALI and OpenCV need a rewritten dataset.',
-        "They and Pillow-SIMD give other pixels.</text>",
+        '<text x="10" y="35" fill="#495057">DALI, OpenCV and pyspng need a rewritten dataset.',
+        "They and Pillow-SIMD may give other pixels.</text>",
         *shapes,
         "</svg>",
         sep="\n",

@@ -34,20 +34,22 @@ KINDS = {
     "stateless": ("stoker", "DataLoader"),
     "baseline": ("stoker", "DataLoader"),
     "dali": ("benchmarks.loader.peers.dali", "make_loader"),
-    "ffcv": ("benchmarks.loader.peers.ffcv", "make_loader"),
-    "ffcvraw": ("benchmarks.loader.peers.ffcv", "make_raw_loader"),
+    "pyspng": ("benchmarks.loader.peers.png", "make_pyspng_loader"),
+    "opencvpng": ("benchmarks.loader.peers.png", "make_opencv_loader"),
     "opencv": ("benchmarks.loader.peers.opencv", "make_loader"),
     "simd": ("benchmarks.loader.peers.pillow_simd", "measure"),
     "torchdata": ("torchdata.stateful_dataloader", "StatefulDataLoader"),
     "spdl": ("spdl.dataloader", "get_pytorch_dataloader"),
 }
 STOKERS = ("stoker", "plain", "cached", "auto", "stateless", "baseline")
-REWRITTEN = (
-    "dali",
-    "ffcv",
-    "ffcvraw",
-    "opencv",
-)  # They need another dataset, and give other pixels.
+_ON_JPEG, _ON_PNG = ("imagenet", "imagenet-val"), ("segmentation", "cifar-png")
+# The peers that need another dataset, and the jobs that are rewritten for each.
+REWRITTEN = {
+    "dali": (*_ON_JPEG, "albumentations", "tensor-transforms", "processor", "segmentation"),
+    "opencv": _ON_JPEG,
+    "opencvpng": _ON_PNG,
+    "pyspng": (*_ON_PNG, "super-resolution"),
+}
 STOKER_OPTIONS = {"features-slow": {"threads": 32}}
 KIND_OPTIONS = {
     "plain": {"speedups": False},

@@ -28,7 +28,8 @@ from benchmarks.loader.contenders import (
 )
 
 USUAL = ["stoker-2", "stock-0", "stock-2", "stock-4", "torchdata-2", "spdl-2", "limit"]
-ON_IMAGES = [*USUAL, "plain-2", "simd-2", *(f"{kind}-2" for kind in REWRITTEN)]
+USUAL += [f"{kind}-2" for kind in REWRITTEN]
+ON_IMAGES = [*USUAL, "plain-2", "simd-2"]
 CONTENDERS = {
     "imagenet": ON_IMAGES,
     "imagenet-val": ON_IMAGES,
@@ -80,7 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _can_run(name: str, job: str) -> bool:
     """Import a peer here, once, instead of in every measurement."""
     kind = name.split("-")[0]
-    if kind in REWRITTEN and not job.startswith("imagenet"):
+    if kind in REWRITTEN and job not in REWRITTEN[kind]:
         return False
     if job == "webdataset" and kind in ("limit", "spdl"):  # They need an index.
         return False
