@@ -3,7 +3,6 @@
 import os
 import pathlib
 import random
-import shutil
 import signal
 import sys
 
@@ -17,7 +16,7 @@ from speedups_kit import picture, write_folder
 from stream_kit import on_ranks
 
 import stoker
-from stoker._file_cache.hash_table import HashTable
+from stoker._file_cache.hash_table import HashTable, write_header
 from stoker._system.files import UnnamedFile
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="there is no cache on Windows")
@@ -40,6 +39,14 @@ def write_picture(path, rng):
     picture(random.Random(rng.random()), 40, 30).save(path)
 
 
+def tensor(path):
+    return pytest.importorskip("torchvision.io").read_image(path)
+
+
+def write_tiff(path, rng):
+    picture(random.Random(rng.random()), 40, 30).save(path, compression="tiff_lzw")
+
+
 def write_sound(path, rng):
     pytest.importorskip("soundfile").write(path, rng.random(500) - 0.5, 8000)
 
@@ -60,6 +67,9 @@ KINDS = {
     ),
     "jpeg": ("jpg", write_picture, lambda path: np.array(Image.open(path).convert("RGB"))),
     "png": ("png", write_picture, lambda path: np.array(Image.open(path))),
+    "webp": ("webp", write_picture, lambda path: np.array(Image.open(path))),
+    "tiff": ("tiff", write_tiff, lambda path: np.array(Image.open(path))),
+    "torchvision": ("jpg", write_picture, tensor),
     "opencv": ("jpg", write_picture, opencv),
     "soundfile": ("flac", write_sound, sound),
 }
@@ -76,13 +86,16 @@ def files(folder, kind, count=8):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("options", [{}, {"num_workers": 0, "speedups": False}, {"threads": 3}])
 @pytest.mark.many_cases
-def test_a_second_epoch_needs_no_file(load, tmp_path, kind, options):
+def test_a_second_epoch_opens_no_file(load, tmp_path, kind, options):
+    inotify = pytest.importorskip("inotify_simple")
     dataset = files(tmp_path, kind)
     expected = list(torch.utils.data.DataLoader(dataset, 4))
     loader = load(dataset, cache="auto", **options)
     assert_same(list(loader), expected)
-    shutil.rmtree(tmp_path / "data")
-    assert_same(list(loader), expected)
+    with inotify.INotify() as observer:
+        observer.add_watch(tmp_path / "data", inotify.flags.OPEN)
+        assert_same(list(loader), expected)
+        assert observer.read(timeout=0) == []
     cache = loader.stats().cache
     assert (cache.hits, cache.misses, cache.bytes > 0) == (8, 8, True)
 
@@ -138,10 +151,11 @@ def test_a_file_that_loading_writes_is_read_anew(load, tmp_path):
 def test_damage_costs_only_reads(load, reports, tmp_path, seed):
     dataset, rng = files(tmp_path, ["np.load", "jpeg"][seed % 2]), np.random.default_rng(seed)
     expected = list(load(dataset, cache_path=tmp_path / "cache", num_workers=0))
-    data = bytearray((file := tmp_path / "cache/files.stoker-cache").read_bytes())
-    for at in rng.choice(np.flatnonzero(np.frombuffer(data, np.uint8)), 9):
-        data[at] ^= 1 << rng.integers(8)
-    file.write_bytes(data[: len(data) - 5000 * (seed > 3)])
+    for file in (tmp_path / "cache").iterdir():
+        if data := bytearray(file.read_bytes()):
+            for at in rng.choice(np.flatnonzero(np.frombuffer(data, np.uint8)), 2):
+                data[at] ^= 1 << rng.integers(8)
+            file.write_bytes(data[: len(data) - 5000 * (seed > 3)])
     loader = load(dataset, cache_path=tmp_path / "cache", num_workers=0)
     assert_same([list(loader), list(loader)], [expected, expected])
 
@@ -151,23 +165,25 @@ def test_a_full_disk_costs_only_reads(load, tmp_path):
 
     def fill_disk(_):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2_300_000, 2_300_000))
+        resource.setrlimit(
+            resource.RLIMIT_FSIZE, (400_000, 400_000)
+        )  # Room for one entry in each table.
 
-    dataset = files(tmp_path, "np.load")
+    dataset = files(tmp_path, "np.load", 12)
     loader = load(dataset, cache_path=tmp_path / "cache", worker_init_fn=fill_disk)
     assert_same([list(loader), list(loader)], [list(torch.utils.data.DataLoader(dataset, 4))] * 2)
-    assert 0 < loader.stats().cache.hits < 8
+    assert 0 < loader.stats().cache.hits <= 8
 
 
 def test_killed_writers_leave_only_whole_entries():
-    HashTable.format(file := UnnamedFile.in_memory())
+    write_header(file := UnnamedFile.in_memory())
     table, keys = HashTable(file, on_disk=True), [os.urandom(16) for _ in range(3000)]
     for run in range(8):
         if not (child := os.fork()):
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.setitimer(signal.ITIMER_REAL, 0.003)
             for key in keys[run::8]:
-                table.add(key, data=key * 2000)
+                table.add(key, b"", key * 2000)
             os._exit(0)
         os.waitpid(child, 0)
     found = {key: entry for key in keys if (entry := table.find(key))}

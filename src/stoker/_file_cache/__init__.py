@@ -1,1 +1,1 @@
-"""The store behind `DataLoader(cache=)`, for small files and decoded pixels."""
+"""The store behind `DataLoader(cache=)`, for small files and whatever is decoded."""

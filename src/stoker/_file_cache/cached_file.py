@@ -1,11 +1,15 @@
 """The file object that `open` gives for a file in the cache."""
 
+import contextlib
 import io
 import operator
 import os
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from stoker._file_cache.hash_table import HashTable, TableEntry
+from stoker._file_cache.versions import FileSource
 from stoker._system.files import UnnamedFile
 
 # Modules that want a descriptor only to read from it, so that a copy in RAM serves them.
@@ -20,11 +24,14 @@ class CachedFile(io.RawIOBase):
 
     mode, closefd = "rb", True
     _real: io.FileIO | None = None
+    _pinned: io.FileIO | None = None
     _position = 0
 
-    def __init__(self, name: str | bytes, path: str, store: HashTable, entry: TableEntry) -> None:
-        self.name, self.entry = name, entry
-        self._path, self._store = path, store
+    def __init__(
+        self, name: str | bytes, source: FileSource, table: HashTable, entry: TableEntry
+    ) -> None:
+        self.name, self.source, self._table, self._entry = name, source, table, entry
+        source.ends_with(self)
 
     def _is_open(self) -> bool:
         if self.closed:
@@ -44,15 +51,50 @@ class CachedFile(io.RawIOBase):
         return self.write(b"")
 
     def read(self, size: int | None = -1) -> bytes:
-        if self._real is None and not self.closed:
-            start, stop = self._position, self.entry.size
+        if self._real is None and not self.closed and self._is_entry_right():
+            start, stop = self._position, self._entry.size
             if size is not None and 0 <= size < stop - start:
                 stop = start + size
-            data = self._store.read(self.entry, start, stop) if start < stop else b""
+            data = self._table.read(self._entry, start, stop) if start < stop else b""
             if data is not None:
                 self._position += len(data)
                 return data
         return self._take_over().read(size)
+
+    def _is_entry_right(self) -> bool:
+        """Whether the real file has the entry's bytes. Without a guard, only opening it asks."""
+        is_guarded = self.source.guard is not None
+        return self._pinned is None and (not is_guarded or self._is_same_or_unlinked())
+
+    def _is_same_or_unlinked(self) -> bool:
+        """A file that has lost its name stays as it was for those who have it open."""
+        try:
+            return self.source.is_current() or (
+                os.stat(self.source.path).st_ino != self.source.stamp.inode
+            )
+        except OSError:
+            return True
+
+    def pin(self) -> None:
+        """Open the real file now, and leave later reads to it. Any thread may call this."""
+        with contextlib.suppress(OSError):
+            if self._real is None and not self.closed:
+                self._pinned = self._open_real()
+
+    def _open_real(self) -> io.FileIO:
+        if not self.source.is_current() and self._is_same_or_unlinked():
+            return self._open_copy() or io.FileIO(self.source.path)
+        return io.FileIO(self.source.path)
+
+    def _open_copy(self) -> io.FileIO | None:
+        if (data := self.contents()) is None:
+            return None
+        (copy := UnnamedFile.in_memory().open()).write_at(0, data)
+        return io.FileIO(os.dup(copy.fd))
+
+    def contents(self) -> bytes | None:
+        """All the bytes that the file had when it was opened, also once it is closed."""
+        return self._table.read(self._entry)
 
     def readall(self) -> bytes:
         return self.read()
@@ -67,8 +109,9 @@ class CachedFile(io.RawIOBase):
         return self._position if self._real is None and not self.closed else self.seek(0, 1)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if self._real is None and not self.closed and whence in (0, 1, 2):
-            position = operator.index(offset) + (0, self._position, self.entry.size)[whence]
+        is_known = whence in (0, 1) or (whence == os.SEEK_END and self._is_entry_right())
+        if self._real is None and not self.closed and is_known:
+            position = operator.index(offset) + (0, self._position, self._entry.size)[whence]
             if 0 <= position < 1 << 40:
                 self._position = position
                 return position
@@ -82,24 +125,20 @@ class CachedFile(io.RawIOBase):
 
     def copy_fileno(self) -> int:
         """The descriptor of a copy in RAM, for native code that only reads."""
-        if self._real is None and self._is_open():
-            data = self._store.read(self.entry, 0, self.entry.size)
-            if data is not None:
-                copy = UnnamedFile.in_memory().open()
-                copy.write_at(0, data)
-                return self._take_over(os.dup(copy.fd)).fileno()
-        return self._take_over().fileno()
+        is_copied = self._real is None and self._is_open() and self._is_entry_right()
+        return self._take_over(self._open_copy() if is_copied else None).fileno()
 
-    def _take_over(self, descriptor: int | None = None) -> io.FileIO:
+    def _take_over(self, copy: io.FileIO | None = None) -> io.FileIO:
         self._is_open()
         if self._real is None:
-            self._real = io.FileIO(self._path if descriptor is None else descriptor)
+            self._real = copy or self._pinned or self._open_real()
             self._real.seek(self._position)
         return self._real
 
     def close(self) -> None:
-        if self._real is not None:
-            self._real.close()
+        for file in (self._real, self._pinned):
+            if file is not None:
+                file.close()
         super().close()
 
     def __repr__(self) -> str:
@@ -108,6 +147,21 @@ class CachedFile(io.RawIOBase):
 
     def __reduce__(self) -> str:
         raise TypeError("cannot pickle '_io.FileIO' object")
+
+
+def rereader(file: Any, source: Any) -> Callable[[], bytes]:
+    """A way to get the bytes of a file object that has this source, after it is closed."""
+    raw = file.raw if type(file) is io.BufferedReader else file
+    if type(raw) is io.BytesIO:
+        return io.BytesIO(raw.getvalue()).getvalue
+
+    def reread() -> bytes:
+        if type(raw) is CachedFile and (data := raw.contents()) is not None:
+            return data
+        with io.FileIO(source.path) as real:
+            return real.readall()
+
+    return reread
 
 
 def descriptor_of(file: CachedFile | io.FileIO) -> int:

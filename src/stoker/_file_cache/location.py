@@ -12,14 +12,18 @@ from typing import NamedTuple
 from filelock import FileLock
 from xxhash import xxh3_128_digest
 
+from stoker._file_cache import migration, reports
 from stoker._file_cache.file_cache import FileCache
-from stoker._file_cache.hash_table import HashTable
+from stoker._file_cache.hash_table import VERSION, HashTable, Tables, version_of, write_header
+from stoker._file_cache.room import Room
+from stoker._file_cache.versions import Versions
 from stoker._system import host, meeting
 from stoker._system.files import UnnamedFile
 from stoker._system.places import make_private, refuse_if_others_can_write
 from stoker._util.errors import warn
 
 FILE_NAME = "files.stoker-cache"
+_ENTRY_TABLES, _RECORD_TABLES = 8, 4
 _made: "collections.Counter[CacheOptions]" = collections.Counter()
 
 
@@ -53,16 +57,25 @@ def _open(options: CacheOptions, job: str | None = None) -> FileCache | None:
     size, folder, _ = options
     _made[options] += 1
     name = f"{options} {job or _made[options]}"
-    in_memory = functools.partial(_in_memory, job or meeting.job())
+    job = job or meeting.job()
+
+    def in_memory(purpose: str, count: int) -> Tables:
+        files = (_in_memory(job, f"{name} {purpose} {number}") for number in range(count))
+        return Tables(HashTable(file, on_disk=False) for file in files)
+
     try:
         if folder is None:
-            entries, checked = in_memory(f"{name} entries"), None
+            stored, (outdated, *tables) = None, in_memory("entries", 1 + _ENTRY_TABLES)
             free = host.available_memory()
         else:
-            entries, checked = _in_folder(folder), in_memory(f"{name} checked")
+            stored, outdated, *tables = _in_folder(folder)
             free = shutil.disk_usage(folder).free
+        entries, known = Tables(tables), in_memory("known", _RECORD_TABLES)
         limit = (entries.used() + free) // 2 if size == "auto" else int(size)
-        return FileCache(entries, limit, in_memory(f"{name} written"), checked)
+        versions = Versions(
+            reports.join(_in_memory(job, f"{name} reports")), known, stored, outdated
+        )
+        return FileCache(entries, versions, Room(entries, limit, _in_memory(job, f"{name} room")))
     except OSError as error:
         warn(f"The DataLoader runs without its cache, since none could be made: {error}.")
         return None
@@ -71,39 +84,60 @@ def _open(options: CacheOptions, job: str | None = None) -> FileCache | None:
 _open_once = functools.cache(_open)
 
 
-def _in_memory(job: str | None, purpose: str) -> HashTable:
-    """A store that vanishes with its last user, even by a kill."""
+def _in_memory(job: str | None, purpose: str) -> UnnamedFile:
+    """A file that vanishes with its last user, even by a kill."""
     name = xxh3_128_digest(os.fsencode(f"{job} {purpose}"))
 
-    def make() -> HashTable:
-        HashTable.format(file := UnnamedFile.in_memory(), name)
-        return HashTable(file, on_disk=False)
+    def make() -> UnnamedFile:
+        write_header(file := UnnamedFile.in_memory(), name)
+        return file
 
-    def join(address: str, start: int) -> HashTable | None:
+    def join(address: str, start: int) -> UnnamedFile | None:
         file = UnnamedFile.reopen(address)
-        return None if HashTable.fault(file, name) else HashTable(file, on_disk=False)
+        return file if version_of(file, name) == VERSION else None
 
     if job is None or not os.path.isdir("/proc/self/fd"):
         return make()
-    return meeting.meet(name.hex(), join, make, lambda store: (store.file, 0))
+    return meeting.meet(name.hex(), join, make, lambda file: (file, 0))
 
 
-def _in_folder(folder: str) -> HashTable:
+def _in_folder(folder: str) -> list[HashTable]:
+    """The tables of the records, of the outdated identities, and of the entries."""
     path = os.path.join(folder, FILE_NAME)
-    make_private(path)
+    paths = [path, f"{path}.outdated", *(f"{path}.{number}" for number in range(_ENTRY_TABLES))]
+    make_private(path, *paths, older := f"{path}.version-1")
     with FileLock(f"{path}.lock", mode=0o600):
-        # Workers get the descriptor, so it is no matter to them what becomes of the name.
-        with contextlib.suppress(FileNotFoundError):
-            file = UnnamedFile(os.open(path, os.O_RDWR))
-            refuse_if_others_can_write(path)  # It may have appeared since the first look.
-            if (fault := HashTable.fault(file)) is None:
-                return HashTable(file, on_disk=True)
-            warn(f"The cache in {folder} {fault}. It is not used, and is filled anew.")
-        descriptor, draft = tempfile.mkstemp(prefix=f"{FILE_NAME}.", dir=folder)  # For one user.
-        try:
-            HashTable.format(file := UnnamedFile(descriptor))
-            os.replace(draft, path)
-        except OSError:
-            os.unlink(draft)
-            raise
-    return HashTable(file, on_disk=True)
+        if (file := _opened(path)) is not None and version_of(file) == 1:
+            os.replace(path, older)
+        tables = [HashTable(_table_at(one), on_disk=True) for one in paths]
+        if (file := _opened(older)) is not None:
+            migration.move(HashTable(file, True, version=1), tables[0], Tables(tables[2:]))
+            os.unlink(older)
+    return tables
+
+
+def _opened(path: str) -> UnnamedFile | None:
+    """Workers get the descriptor, so it is no matter to them what becomes of the name."""
+    with contextlib.suppress(FileNotFoundError):
+        file = UnnamedFile(os.open(path, os.O_RDWR))
+        refuse_if_others_can_write(path)  # It may have appeared since the first look.
+        return file
+    return None
+
+
+def _table_at(path: str) -> UnnamedFile:
+    folder = os.path.dirname(path)
+    if (file := _opened(path)) is not None:
+        if (version := version_of(file)) == VERSION:
+            return file
+        fault = f"has format version {version}, and this stoker reads {VERSION}"
+        fault = "has a damaged header" if version is None else fault
+        warn(f"The cache in {folder} {fault}. It is not used, and is filled anew.")
+    descriptor, draft = tempfile.mkstemp(prefix=f"{FILE_NAME}.", dir=folder)  # For one user.
+    try:
+        write_header(file := UnnamedFile(descriptor))
+        os.replace(draft, path)
+    except OSError:
+        os.unlink(draft)
+        raise
+    return file

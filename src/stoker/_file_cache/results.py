@@ -28,7 +28,7 @@ def _span(layout: Layout) -> int:
     return sum((n - 1) * step for n, step in steps) + _itemsize(layout) if all(layout.shape) else 0
 
 
-def packed(value: Any, meta: Any) -> tuple[bytes, Any] | None:
+def packed(value: Any, meta: Any = None) -> tuple[bytes, Any] | None:
     """A result's description and its memory; None if it is not of a kind that can be kept."""
     if type(value) is bytes:
         layout, memory = Layout(None, (len(value),), (1,)), value
@@ -41,10 +41,17 @@ def packed(value: Any, meta: Any) -> tuple[bytes, Any] | None:
     elif type(value) is torch.Tensor and value.is_cpu and not value.requires_grad:
         size = value.itemsize
         layout = Layout(value.dtype, tuple(value.shape), tuple(n * size for n in value.stride()))
-        memory = _memory_of(value, _span(layout))
+        memory = memory_of(value, _span(layout))
     else:
         return None
-    return pickle.dumps((tuple(layout), meta), 4), memory
+    fields = _name_of(layout.dtype), *layout[1:]
+    return pickle.dumps((fields, meta), 4), memory
+
+
+def _name_of(dtype: Any) -> Any:
+    """A plain dtype of numpy's as text, which is quick to load and outlasts numpy's versions."""
+    is_plain = isinstance(dtype, np.dtype) and np.dtype(dtype.str) is dtype
+    return dtype.str if is_plain else dtype
 
 
 def _empty(layout: Layout) -> tuple[Any, Any]:
@@ -53,7 +60,7 @@ def _empty(layout: Layout) -> tuple[Any, Any]:
     if isinstance(dtype, torch.dtype):
         steps = [stride // dtype.itemsize for stride in strides]
         tensor = torch.empty_strided(shape, steps, dtype=dtype, device="cpu")
-        return tensor, _memory_of(tensor, _span(layout))
+        return tensor, memory_of(tensor, _span(layout))
     array = np.empty(shape, dtype, "F" if strides[:1] < strides[-1:] else "C")
     if array.strides == strides:
         return array, array.reshape(-1, order="A").view(np.uint8)
@@ -61,7 +68,7 @@ def _empty(layout: Layout) -> tuple[Any, Any]:
     return np.ndarray(shape, dtype, memory, 0, strides), memory
 
 
-def _memory_of(tensor: torch.Tensor, size: int) -> Any:
+def memory_of(tensor: torch.Tensor, size: int) -> Any:
     """A tensor's bytes, while it lives. Its `numpy` would forbid the caller to resize it."""
     interface = {"data": (tensor.data_ptr(), False), "shape": (size,), "typestr": "|u1"}
     return np.asarray(SimpleNamespace(__array_interface__=interface)) if size else bytearray()
@@ -71,14 +78,15 @@ class Kept:
     """A result in the cache. Each read makes a new copy, or fails if the entry is lost by now."""
 
     def __init__(self, description: bytes, read_into: Callable[[Any, int], bool]) -> None:
-        layout, self.meta = pickle.loads(description)
-        self._layout, self._read_into = Layout(*layout), read_into
-        self.dtype, self.shape, self.strides, _ = layout
+        (dtype, self.shape, self.strides, is_writeable), self.meta = pickle.loads(description)
+        self.dtype = np.dtype(dtype) if type(dtype) is str else dtype
+        self._layout = Layout(self.dtype, self.shape, self.strides, is_writeable)
+        self._read_into = read_into
 
     def read_into(self, buffer: Any, start: int = 0) -> bool:
         """Fill a contiguous array, tensor or buffer with the result's memory from byte `start`."""
         if isinstance(buffer, torch.Tensor):
-            memory = _memory_of(buffer, buffer.nbytes)
+            memory = memory_of(buffer, buffer.nbytes)
             return buffer.is_contiguous() and self.read_into(memory, start)
         view = memoryview(buffer)
         if not 0 <= start <= _span(self._layout) - view.nbytes:

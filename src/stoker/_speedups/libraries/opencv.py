@@ -1,9 +1,7 @@
-"""OpenCV's `imread` and `imdecode` through the cache, which `imwrite` tells of its file."""
+"""OpenCV's `imread` and `imdecode` through the cache."""
 
 import functools
 import os
-import struct
-from collections.abc import Callable
 from typing import Any
 
 import cv2
@@ -12,9 +10,8 @@ import numpy as np
 from stoker._file_cache.cached_file import descriptor_of
 from stoker._file_cache.client import CacheClient
 from stoker._speedups.libraries import opencv_png  # noqa: F401
-from stoker._speedups.runtime import hooks, scope
+from stoker._speedups.runtime import hooks
 
-_LABEL = struct.Struct("<8sqqq")  # The array's dtype and shape. A flat image has 0 channels.
 _BUILD = cv2.__version__, cv2.__file__
 # `imdecode` and `imread` differ on a truncated file, so a copy is read by a path of its own.
 _HAS_PROC = os.path.isdir("/proc/self/fd")
@@ -25,17 +22,6 @@ def _flags(arguments: tuple[Any, ...], options: dict[str, Any]) -> int | None:
     given = (*arguments, *options.values()) or (cv2.IMREAD_COLOR,)
     is_plain = len(given) == 1 and type(given[0]) is int and options.keys() <= {"flags"}
     return given[0] if is_plain else None
-
-
-def _decoded(cache: CacheClient, key: bytes | None, decode: Callable[[], Any]) -> Any:
-    if key is not None and (found := cache.pixels(key)) is not None:
-        dtype, *shape = _LABEL.unpack(found[1])
-        values = np.frombuffer(found[0], dtype.rstrip(b"\0").decode())
-        return values.reshape(shape if shape[2] else shape[:2]).copy()
-    image = decode()
-    if key is not None and image is not None and cache.admits_pixels(image.nbytes):
-        cache.keep_pixels(key, image, _LABEL.pack(image.dtype.str.encode(), *(*image.shape, 0)[:3]))
-    return image
 
 
 def _imread(cache: CacheClient, original: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -49,7 +35,7 @@ def _imread(cache: CacheClient, original: Any, /, *arguments: Any, **options: An
         return by_library() if image is None else image  # Its complaint then names the real file.
 
     with file:
-        return _decoded(cache, cache.pixel_key(file, ("imread", flags, _BUILD)), decode)
+        return cache.result(cache.source(file), ("imread", flags, _BUILD), decode)
 
 
 def _imdecode(cache: CacheClient, original: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -58,14 +44,9 @@ def _imdecode(cache: CacheClient, original: Any, /, *arguments: Any, **options: 
     data = arguments[0] if flags is not None and arguments else None
     if type(data) is not np.ndarray or (data.dtype, data.strides) != (np.uint8, (1,)):
         return by_library()
-    return _decoded(cache, cache.pixel_key(data.data, ("imdecode", flags, _BUILD)), by_library)
-
-
-def _imwrite(cache: CacheClient, original: Any, /, *arguments: Any, **options: Any) -> Any:
-    scope.announce_write(arguments[0] if arguments else options.get("filename"))
-    return original(*arguments, **options)
+    return cache.result(cache.source(data), ("imdecode", flags, _BUILD), by_library)
 
 
 hooks.reader(cv2, "imread", _imread)
 hooks.reader(cv2, "imdecode", _imdecode)
-hooks.reader(cv2, "imwrite", _imwrite, wraps_any=True)
+hooks.encoder(cv2, "imencode")

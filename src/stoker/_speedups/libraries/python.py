@@ -1,28 +1,18 @@
-"""Python's own `open`, which pathlib, Pillow, `np.load` and `torch.load` all go through.
-
-Its writes are seen as audit events, which cover `os.open` and the rest too, in every thread.
-"""
+"""Python's own `open`, which pathlib, Pillow, `np.load` and `torch.load` all go through."""
 
 import builtins
-import functools
 import io
 import os
 import pathlib
 import sys
+import time
+import weakref
 from typing import Any
 
 from stoker._file_cache.client import CacheClient
 from stoker._speedups.runtime import hooks, scope
 
 _BINARY, _TEXT = ("rb", "br"), ("r", "rt", "tr")
-_WRITING = os.O_WRONLY | os.O_RDWR
-# For each event, which of its arguments is a path that gets new contents, and which one vanishes.
-_EVENTS = {
-    **dict.fromkeys(("open", "os.truncate"), (0, None)),
-    **dict.fromkeys(("os.link", "os.symlink"), (1, None)),
-    "os.rename": (1, 0),
-    "os.remove": (None, 0),
-}
 
 
 def _open(
@@ -45,10 +35,13 @@ def _open(
     is_plain = is_plain and type(buffering) is int and closefd and opener is None
     name = os.fspath(file) if is_plain and isinstance(file, (str, bytes, os.PathLike)) else None
     if name is None or (raw := cache.find_file(name)) is None:
+        start = time.perf_counter()
         real = original(file, mode, buffering, encoding, errors, newline, closefd, opener)
         if name is not None and isinstance(real, io.IOBase):  # Else `open` is a mock.
-            cache.missed(name, real.fileno())
+            cache.missed(name, real.fileno(), start)
         return real
+    opened = weakref.ref(raw)
+    scope.current.sample.defer(lambda: opened() is None or cache.left_open.append(opened))
     if not buffering:
         return raw
     buffered = io.BufferedReader(raw, buffering if buffering > 1 else io.DEFAULT_BUFFER_SIZE)
@@ -59,16 +52,6 @@ def _open(
     return text
 
 
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _EVENTS and (event != "open" or arguments[2] & _WRITING):
-        changed, removed = _EVENTS[event]
-        if changed is not None:
-            scope.announce_write(arguments[changed])
-        if removed is not None and scope.current.sample.cache is not None:
-            scope.announce_write(arguments[removed])
-
-
-hooks.WRITE_WATCHES.append(functools.cache(lambda: sys.addaudithook(_audit)))
 hooks.reader(builtins, "open", _open)
 hooks.reader(io, "open", _open)
 if hasattr(pathlib, "_normal_accessor"):  # Python 3.10 took `open` on import,

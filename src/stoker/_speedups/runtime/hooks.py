@@ -21,8 +21,8 @@ from stoker._util.patching import Patch, code_for, copy_of, unwrapped, wrapper_o
 class PatchSet:
     """Patches that are all applied while anyone holds them. Threads may do so side by side."""
 
-    def __init__(self) -> None:
-        self._patches = list(threads.PATCHES)
+    def __init__(self, *patches: Patch) -> None:
+        self._patches = list(patches)
         self._holders: set[object] = set()
         self._is_applied = False  # Apart from the holders, since Ctrl-C can come between the two.
         self._lock = threading.RLock()
@@ -54,32 +54,34 @@ class PatchSet:
 
 
 FAST_PATHS, READERS = PatchSet(), PatchSet()
-# Each makes a library tell the caches of its writes from then on. They run before a cache is used.
-WRITE_WATCHES: list[Callable[[], None]] = []
+SHARED = PatchSet(*threads.PATCHES)  # Held with either of those.
 # Each gives the steps whose result `dataset[key]` only hands on, if it knows that dataset.
 LAST_STEP_FINDERS: list[Callable[[Any, Any], Any]] = []
 
 
-def hook(module: types.ModuleType, name: str, fast: Callable[..., Any]) -> Any:
+def hook(module: types.ModuleType, name: str, fast: Callable[..., Any], reads: bool = False) -> Any:
     """Call `fast` ahead of the Python function at a dotted `name`, which runs on NotImplemented.
 
     `fast` names the parameters that it handles. A call that sets another goes to the library.
     The result is a copy of the function that is never hooked, or None if it cannot be hooked.
+    With `reads`, `fast` is also called under a cache while the fast paths are off.
     """
     if (function := _own_function(module, name)) is None:
         return None
     handled, parameters = (inspect.signature(one).parameters for one in (fast, function))
     if handled.keys() - parameters.keys():
         return None
-    conditions = ["_current.sample.is_fast", "not _is_traced()"]
+    is_on = "(_current.sample.is_fast or _cache())" if reads else "_current.sample.is_fast"
+    conditions = [is_on, "not _is_traced()"]
     for key, each in parameters.items():
         if key not in handled:
             conditions.append(f"not {key}" if _stars(each) else f"{key} is _default({key!r})")
     conditions.append(f"(_result := _fast({', '.join(handled)})) is not NotImplemented")
     result = f"_result if {' and '.join(conditions)} else _original({{}})"
     default = {key: each.default for key, each in parameters.items()}.get
-    values = {"_current": current, "_is_traced": is_dynamo_compiling}
-    return _swap_code(FAST_PATHS, function, result, **values, _fast=fast, _default=default)
+    values = {"_current": current, "_cache": scope.cache, "_is_traced": is_dynamo_compiling}
+    patches = SHARED if reads else FAST_PATHS
+    return _swap_code(patches, function, result, **values, _fast=fast, _default=default)
 
 
 def _own_function(module: types.ModuleType, name: str) -> Any:
@@ -87,6 +89,8 @@ def _own_function(module: types.ModuleType, name: str) -> Any:
     function: Any = module
     for part in name.split("."):
         function = getattr(function, part, None)
+    if type(function).__name__ == "cython_function_or_method":  # A decorator, as h5py's lock is.
+        function = getattr(function, "__wrapped__", None)
     if type(function) is not types.FunctionType or function.__globals__ is not vars(module):
         return None  # Someone has replaced it with theirs.
     is_fit = function.__qualname__ == name and is_own(function) and not function.__closure__
@@ -148,11 +152,21 @@ def code_reader(module: types.ModuleType, name: str, around: Callable[..., Any])
     return function is not None
 
 
+def encoder(owner: Any, name: str) -> None:
+    """Declare a function that encodes, since what a sample decodes after it is read only once."""
+
+    def encode(cache: Any, original: Any, /, *arguments: Any, **options: Any) -> Any:
+        cache.note_encoding()
+        return original(*arguments, **options)
+
+    reader(owner, name, encode, wraps_any=True)
+
+
 def _wrapping(owner: Any, name: str, around: Callable[..., Any], wraps_any: bool = False) -> Patch:
     def make(found: Any) -> Any:
         is_native = type(function := unwrapped(found)) is types.BuiltinFunctionType
         home = getattr(function, "__globals__", {}).get("__name__", "")
-        is_librarys = is_native or home == getattr(owner, "__module__", None)
+        is_librarys = is_native or home == getattr(owner, "__module__", owner.__name__)
         return wrapper_of(found, around) if wraps_any or is_librarys else found
 
     return Patch(owner, name, make)

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from stoker._file_cache import file_cache
 from stoker._file_cache.client import CacheClient
 from stoker._transport.rows import RowWriter
 
@@ -87,11 +86,3 @@ def libraries_alone(uses_cache: bool = True) -> Iterator[None]:
         yield
     finally:
         current.sample = outer
-
-
-def announce_write(path: Any) -> None:
-    """Tell the caches that a file is about to change.
-
-    Code outside a sample may be making the files to be loaded, so those may still be cached.
-    """
-    file_cache.drop_from_all(path, only_if_held=current.sample.cache is None)

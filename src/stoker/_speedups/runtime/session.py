@@ -35,12 +35,11 @@ def are_allowed() -> bool:
 
 
 def prepare(speedups: bool = True, cache: FileCache | None = None) -> None:
-    """Make the hooks now, so that forked workers need not, and a cache sees every write."""
+    """Make the hooks now, so that forked workers need not, and have a cache begin an epoch."""
     if speedups or cache is not None:
         registry.declare_hooks()
     if cache is not None:
-        for start in hooks.WRITE_WATCHES:
-            start()
+        cache.begin_epoch()
 
 
 def adopt(switched_off: Iterable[tuple[str, str]]) -> None:
@@ -71,7 +70,10 @@ class Speedups:
         self.rows: RowWriter | None = None  # Of the batch that is being collated in place.
         self._enabled, self._dataset = bool(enabled), dataset
         readers = () if cache is None else (hooks.READERS,)
-        self._patches = {False: readers, True: (hooks.FAST_PATHS, *readers)}
+        self._patches = {
+            False: readers and (hooks.SHARED, *readers),
+            True: (hooks.SHARED, hooks.FAST_PATHS, *readers),
+        }
         self._is_fast = False  # Whether this batch has the hooks.
         self._idle_batches = 0
         self._light_samples = 0
@@ -88,6 +90,8 @@ class Speedups:
         for patches in reversed(self._patches[self._is_fast]):
             patches.release(self)
         self.rows, self._is_fast = None, False
+        if self._cache is not None:
+            self._cache.end_batch()
 
     def around(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """`load` of `function`, to be called for each sample of this batch."""

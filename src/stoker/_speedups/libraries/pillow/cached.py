@@ -1,39 +1,98 @@
-"""Pillow's own decoding of JPEG and PNG files, through the cache.
+"""Pillow's pixels through the cache: those of a deferred plan, and those of its own decoders.
 
-Pillow loads the image as ever, with all that this does to `info` and to the file. Only its decoder
-is exchanged, for one that remembers.
+For the latter, Pillow loads the image as ever, with all that this does to `info` and to the file.
+Only its decoder is exchanged, for one that remembers.
 """
 
+import contextlib
+import io
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageFile, features
 
+from stoker._file_cache.cached_file import READING_MODULES, rereader
 from stoker._file_cache.client import CacheClient
+from stoker._file_cache.results import Kept
+from stoker._speedups.libraries.pillow.rendering import packed_pixels
 from stoker._speedups.libraries.pillow.state import is_plain
-from stoker._speedups.runtime import hooks
+from stoker._speedups.pixels.plans import Box, Costly, Plan, Stored
+from stoker._speedups.runtime import hooks, scope
+from stoker._speedups.runtime.paths import FastPath
 
-_NAME = "stoker"
 _BUILD = Image.__version__, features.version("jpg"), features.version("libjpeg_turbo")
+_DECODERS = {"JPEG": "jpeg", "PNG": "zip", "TIFF": "libtiff"}  # By format.
+_this_thread = threading.local()
 
 
-def key_of(cache: CacheClient, image: Any, decoder: str) -> bytes | None:
+def _key_of(image: Any, decoder: str) -> Any:
     """The key of an unloaded image's pixels. The tile and the configuration show a `draft`."""
     settings = image.mode, image.size, tuple(image.tile[0]), image.decoderconfig
-    return cache.pixel_key(image.fp, (decoder, settings, ImageFile.LOAD_TRUNCATED_IMAGES, _BUILD))
+    return decoder, settings, ImageFile.LOAD_TRUNCATED_IMAGES, _BUILD
+
+
+def plan_through_cache(
+    image: Any, paths: tuple[FastPath, ...], make: Callable[[], Plan | None]
+) -> Plan | None:
+    """The plan that `make` gives for an unloaded image of any format, or its pixels in the cache.
+
+    A hit does not call `make`, and only moves the file to where that left it. An image that fits
+    is decoded whole, for later crops.
+    """
+    if (cache := scope.cache()) is None or (source := cache.source(file := image.fp)) is None:
+        return make()
+    if (kept := cache.find(source, key := _key_of(image, "stoker"))) is not None:
+        file.seek(*(0, io.SEEK_END) if kept.meta is None else (kept.meta,))
+        return _CachedPixels(image, kept, rereader(file, source), paths)
+    start = time.perf_counter()
+    if (plan := make()) is None or not cache.admits(source, math.prod(plan.size) * plan.channels):
+        return plan
+    pixels = packed_pixels(plan)
+    cache.keep(
+        source, key, pixels, time.perf_counter() - start, None if file.closed else file.tell()
+    )
+    return Stored(pixels, paths)
+
+
+class _CachedPixels(Costly):
+    """Decoded pixels in a cache, of which only the rows that are kept are read."""
+
+    def __init__(
+        self, image: Any, kept: Kept, reread: Callable[[], bytes], paths: tuple[FastPath, ...]
+    ) -> None:
+        self.size, self.paths = image.size, paths
+        self.channels = math.prod(kept.shape) // math.prod(image.size)
+        self._pixels, self._reread, self._kind = kept, reread, type(image)
+
+    def compute(self, box: Box) -> np.ndarray:
+        left, top, right, bottom = box
+        rows = np.empty((bottom - top, self.size[0], self.channels), np.uint8)
+        if not self._pixels.read_into(rows, top * self.size[0] * self.channels):
+            with scope.libraries_alone(uses_cache=False):
+                data = self._kind(io.BytesIO(self._reread())).tobytes()
+            rows = np.frombuffer(data, np.uint8).reshape(-1, *rows.shape[1:])[top:bottom]
+        return rows[:, left:right]
 
 
 def _load_prepare(cache: CacheClient, original: Any, image: Any) -> None:
-    """Exchange the tile's decoder. `load` calls this just before it looks at the tiles."""
+    """Note the image. `load` calls this just before it asks for a decoder."""
     original(image)
-    if image.format not in ("JPEG", "PNG") or not is_plain(image):
-        return
-    if len(image.tile) != 1 or getattr(image, "is_animated", False):
-        return
-    name, box, offset, _ = tile = image.tile[0]
-    is_whole = name in ("jpeg", "zip") and box == (0, 0, *image.size)
-    if is_whole and (key := key_of(cache, image, "Pillow")) is not None:
-        fields = _NAME, box, offset, (_CachingDecoder(cache, key, image),)
-        image.tile = [tile._make(fields) if hasattr(tile, "_make") else fields]
+    is_single = len(image.tile) == 1 and image.tile[0][0] == _DECODERS.get(image.format)
+    is_blended = image.format == "PNG" and image.is_animated
+    if is_single and not is_blended and is_plain(image):
+        _this_thread.loading = weakref.ref(image)
+
+
+def _getdecoder(cache: CacheClient, original: Any, mode: str, name: str, *more: Any) -> Any:
+    decoder = original(mode, name, *more)
+    image = vars(_this_thread).pop("loading", lambda: None)()
+    is_its = image is not None and image.tile and image.tile[0][0] == name
+    return _CachingDecoder(cache, image, decoder) if is_its else decoder
 
 
 class _CachingDecoder:
@@ -41,37 +100,65 @@ class _CachingDecoder:
 
     pulls_fd = False
 
-    def __init__(self, cache: CacheClient, key: bytes, image: Any) -> None:
-        self._cache, self._key, self._image, self._tiles = cache, key, image, image.tile
-        self._real: Any = None
+    def __init__(self, cache: CacheClient, image: Any, real: Any) -> None:
+        self._cache, self._image, self._real = cache, image, real
+        self._key, self._is_done, self.cleanup = _key_of(image, "Pillow"), False, real.cleanup
 
     def setimage(self, core: Any, box: Any) -> None:
-        image = self._image
-        image.tile = self._tiles  # As an error would leave them.
+        self._real.setimage(core, box)
+        is_whole = core is self._image.im and box == (0, 0, *core.size)
+        self._source = self._cache.source(self._image.fp) if is_whole else None
         self._target = Image.Image()._new(core)
         self._target.palette = None  # Or `tobytes` would put it on the image's own pixels.
-        if (found := self._cache.pixels(self._key)) is not None:
-            self._target.frombytes(found[0])
-        else:
-            name, _, _, arguments = image.tile[0]
-            self._real = Image._getdecoder(image.mode, name, arguments, image.decoderconfig)
-            self._real.setimage(core, box)
+        kept = self._cache.find(self._source, self._key)
+        if kept is not None and kept.read_into(data := np.empty(kept.shape, np.uint8)):
+            self._target.frombytes(data.data)
+            self._is_done = True
+        self._start = time.perf_counter()
 
     def decode(self, data: bytes) -> tuple[int, int]:
         """The bytes consumed, which are negative at the end, and an error code."""
-        if self._real is None:
+        if self._is_done:
             return -1, 0
         consumed, error = self._real.decode(data)
         if consumed < 0 <= error:
-            width, height = self._target.size
-            if self._cache.admits_pixels(width * height * len(self._target.getbands())):
-                self._cache.keep_pixels(self._key, self._target.tobytes())
+            seconds, target = time.perf_counter() - self._start, self._target
+            if self._cache.admits(self._source, math.prod(target.size) * len(target.getbands())):
+                self._cache.keep(self._source, self._key, target.tobytes(), seconds)
         return consumed, error
 
-    def cleanup(self) -> None:
-        if self._real is not None:
-            self._real.cleanup()
+
+class _WebPDecoder:
+    """The decoder of a WebP file that has one frame."""
+
+    def __init__(self, real: Any, source: Any) -> None:
+        self._real, self._source = real, source
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def get_next(self) -> Any:
+        if (cache := scope.cache()) is None:
+            return self._real.get_next()
+        kept = cache.find(self._source, key := ("WebP", _BUILD))
+        if kept is not None and (data := kept.value()) is not None:
+            return data, kept.meta
+        start = time.perf_counter()
+        if (frame := self._real.get_next()) is not None:
+            cache.keep(self._source, key, frame[0], time.perf_counter() - start, frame[1])
+        return frame
 
 
-Image.register_decoder(_NAME, lambda mode, decoder, *configuration: decoder)  # type: ignore[arg-type]
+def _open_webp(cache: CacheClient, original: Any, data: Any) -> Any:
+    decoder = original(data)
+    return _WebPDecoder(decoder, cache.source(data)) if decoder.get_info()[-2] == 1 else decoder
+
+
+READING_MODULES.add("PIL.TiffImagePlugin")
 hooks.reader(ImageFile.ImageFile, "load_prepare", _load_prepare)
+hooks.reader(Image, "_getdecoder", _getdecoder)
+hooks.encoder(Image.Image, "save")
+with contextlib.suppress(ImportError):  # Pillow can be built without WebP.
+    from PIL import _webp
+
+    hooks.reader(_webp, "WebPAnimDecoder", _open_webp)

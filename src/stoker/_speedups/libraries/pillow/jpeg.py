@@ -4,17 +4,15 @@ import functools
 import io
 import itertools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from stoker._file_cache.client import CacheClient
 from stoker._native import native
-from stoker._speedups.libraries.pillow.cached import key_of
-from stoker._speedups.libraries.pillow.rendering import CHANNELS, is_exact, packed_pixels
-from stoker._speedups.pixels.plans import Box, Costly, Plan, Stored, Unsupported, noise
+from stoker._speedups.libraries.pillow.cached import plan_through_cache
+from stoker._speedups.libraries.pillow.rendering import CHANNELS, is_exact
+from stoker._speedups.pixels.plans import Box, Costly, Plan, Unsupported, noise
 from stoker._speedups.runtime import scope
 from stoker._speedups.runtime.paths import FastPath
 
@@ -56,21 +54,6 @@ def _by_pillow(kind: type, attributes: dict[str, Any], data: bytes) -> Any:
     return image
 
 
-class _CachedPixels(Costly):
-    """Decoded pixels in a cache, of which only the rows that are kept are read."""
-
-    def __init__(self, image: Any, reader: Callable[..., Any], paths: tuple[FastPath, ...]) -> None:
-        self.channels, self.size, self.paths = CHANNELS[image.mode], image.size, paths
-        self._read = reader
-
-    def compute(self, box: Box) -> np.ndarray:
-        left, top, right, bottom = box
-        shape = bottom - top, self.size[0], self.channels
-        row_bytes = shape[1] * shape[2]
-        rows = self._read(top * row_bytes, bottom * row_bytes)
-        return np.ndarray(shape, np.uint8, rows)[:, left:right]
-
-
 def is_unloaded(image: Any) -> bool:
     plugin = sys.modules.get("PIL.JpegImagePlugin")
     return type(image) is getattr(plugin, "JpegImageFile", None) and bool(image.tile and image.fp)
@@ -83,27 +66,12 @@ def read(image: Any, paths: tuple[FastPath, ...]) -> Plan | None:
         return None
     if not JPEG.is_on():
         return None
-    file, cache = image.fp, None if scope.current.skips_cache else scope.current.sample.cache
-    plan = _plan(image, paths) if cache is None else _cached_plan(cache, image, paths)
+    file, plan = image.fp, plan_through_cache(image, paths, lambda: _plan(image, paths))
     if plan is not None:
         image.tile, image.readonly, image.map, image.fp = [], 0, None, None
         if image._exclusive_fp:
             file.close()
     return plan
-
-
-def _cached_plan(cache: CacheClient, image: Any, paths: tuple[FastPath, ...]) -> Plan | None:
-    """The plan under a cache. An image that fits is decoded whole, for later crops."""
-    nbytes = image.height * image.width * CHANNELS[image.mode]
-    if (key := key_of(cache, image, "stoker")) is None:
-        return _plan(image, paths)
-    if (reader := cache.pixel_reader(key)) is not None:
-        image.fp.seek(0, io.SEEK_END)
-        return _CachedPixels(image, reader, paths)
-    if (plan := _plan(image, paths)) is None or not cache.admits_pixels(nbytes):
-        return plan
-    cache.keep_pixels(key, pixels := packed_pixels(plan))
-    return Stored(pixels, paths)
 
 
 def _plan(image: Any, paths: tuple[FastPath, ...]) -> Jpeg | None:

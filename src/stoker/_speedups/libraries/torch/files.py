@@ -22,7 +22,6 @@ from stoker._speedups.libraries.torch.state import calls_are_redirected, loading
 from stoker._speedups.runtime import hooks, scope
 from stoker._speedups.runtime.paths import FastPath
 from stoker._speedups.runtime.watches import Calls, CodeWatch, Entry
-from stoker._util.patching import wrap
 
 _MOST_OUTLINES = 256
 _DTYPES = {
@@ -163,13 +162,7 @@ def _load(f: Any, map_location: Any, weights_only: Any) -> Any:
     return result
 
 
-def _save(original: Any, obj: Any, f: Any, *arguments: Any, **options: Any) -> Any:
-    scope.announce_write(f)  # It opens its file in C++, which raises no audit event.
-    return original(obj, f, *arguments, **options)
-
-
 READING_MODULES.add("torch.serialization")
-hooks.WRITE_WATCHES.append(lambda: wrap(torch, "save", _save, everywhere=True))
 _PATH = FastPath("torch.load", "torch")  # It is tested on the first file of each outline.
 _LOAD = hooks.hook(torch.serialization, "load", _load)
 _WATCH = CodeWatch(
