@@ -7,6 +7,7 @@ import random
 import shutil
 import subprocess
 import sys
+import weakref
 
 import media_kit
 import pytest
@@ -148,6 +149,17 @@ def test_an_open_decoder_outlives_its_file(videos, video):
     os.unlink(video)
     expected = attempt(lambda: VideoDecoder(videos["b-frames.mp4"])[55])
     assert cached(lambda: attempt(lambda: decoder[55])) == expected
+
+
+def test_a_decoder_is_freed_with_its_last_reference(video):
+    def is_freed():
+        (decoder := VideoDecoder(video)).get_frames_at([3, 4])
+        handle = weakref.ref(decoder._decoder)
+        del decoder
+        return handle() is None
+
+    cached = Cached()
+    assert [cached(is_freed) for _ in range(2)] == [True, True]
 
 
 def test_a_closed_file_raises(tmp_path):

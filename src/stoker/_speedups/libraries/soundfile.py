@@ -37,7 +37,7 @@ def _open(
     source, handle = files.source_of(cache, file) if is_wanted else None, None
     if source is not None and hasattr(file, "read") and file.tell():
         source = None
-    if (opened := cache.open_raw(file)) is not None:
+    if (opened := files.hold(cache, file)) is not None:
         with contextlib.suppress(RuntimeError):  # libsndfile tells a few formats by their names.
             if isinstance(opened, CachedFile):
                 handle = original(self, opened, mode_int, closefd)

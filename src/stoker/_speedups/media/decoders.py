@@ -59,7 +59,7 @@ class LazyDecoder:
     def _may_wait(self, cache: CacheClient) -> bool:
         """Whether the real decoder can still be opened later, whatever the program does."""
         if files.is_path(self.file):
-            self._pinned = cache.open_raw(self.file)
+            self._pinned = files.hold(cache, self.file)
             return self._pinned is not None
         is_object = hasattr(self.file, "read")
         return not is_object or files.FileView(self.file).seek(0, os.SEEK_END) > _BUFFERED_BYTES

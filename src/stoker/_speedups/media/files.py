@@ -5,10 +5,12 @@ import io
 import os
 import re
 import sys
+import weakref
 from typing import Any
 
 import torch
 
+from stoker._file_cache.cached_file import CachedFile
 from stoker._file_cache.client import CacheClient
 from stoker._file_cache.sources import Source
 
@@ -34,6 +36,13 @@ def source_of(cache: CacheClient, file: Any) -> Source | None:
     if type(file) is getattr(local_files, "LocalFileOpener", None):
         file = file.f
     return cache.source(file)
+
+
+def hold(cache: CacheClient, path: Any) -> Any:
+    """`open_raw` for a decoder that may be kept, and then outlive the file's entry."""
+    if isinstance(file := cache.open_raw(path), CachedFile):
+        cache.left_open.append(weakref.ref(file))
+    return file
 
 
 def head_of(file: Any) -> bytes:

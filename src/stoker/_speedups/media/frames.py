@@ -9,6 +9,7 @@ kept only as far as the two agree. Where they do not, the library's decoder does
 import bisect
 import itertools
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -86,7 +87,8 @@ class LazyVideo(LazyDecoder):
             except NotKept:
                 pass
         if ours is not None and not (self._has_filled or self.path.is_due()):
-            self.skip(call, lambda real: self.decode(real, indices[-1]), indices[-1])
+            this = weakref.proxy(self)  # A cycle would keep its file open after its last use.
+            self.skip(call, lambda real: this.decode(real, indices[-1]), indices[-1])
             return ours
         if indices and all(
             self._seeks(at, indices[0]) for at in (self._position, self._real_position)
