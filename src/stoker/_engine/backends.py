@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from stoker._backends.local.pool import LocalPool, PoolResources, StartMethod, start_method_for
 from stoker._backends.ray.pool import make_pool as make_ray_pool
+from stoker._engine import piles
 from stoker._engine.budget import budget_for
 from stoker._engine.engine import Engine
 from stoker._engine.loader_state import LoaderState
@@ -29,4 +30,7 @@ def make_engine(members: Sequence[LoaderSettings], loader_state: LoaderState) ->
         for spec in specs:
             if not spec.has_users_init():  # That may well give each worker its own handle.
                 loader_state.notices.once("handles", fragile_handles(spec.roots()))
-    return Engine(LocalPool(specs, size, context, resources), budget)
+    engine = Engine(LocalPool(specs, size, context, resources), budget)
+    if first.persistent:
+        piles.add(engine, loader_state)
+    return engine

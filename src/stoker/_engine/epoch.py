@@ -11,6 +11,7 @@ from stoker._engine.skipping import Skipping
 from stoker._engine.stats import SourceStats
 from stoker._engine.turns.turn import Turn
 from stoker._guards.dataset_changes import Changes
+from stoker._launch import exit_report
 from stoker._protocol.messages import Skip
 from stoker._sampling.passes import PassLog
 from stoker._sampling.reader import Reader
@@ -20,6 +21,7 @@ from stoker._speedups.runtime import session
 from stoker._util.errors import StokerError
 
 END = object()  # In the place of a batch, once the epoch has none left.
+_ENOUGH_TIMED = 5.0  # Seconds of loading.
 _NO_ROWS: frozenset[int] = frozenset()
 
 
@@ -54,6 +56,10 @@ class Epoch:
             self.spec.node_cache = settings.cache, loader_state.name
         else:
             self.spec.cache = loader_state.cache_for(settings.cache)
+        is_advised = exit_report.is_wanted() and not settings.cache
+        self.spec.times_reads = (
+            is_advised and loader_state.notices.read_times["timed"] < _ENOUGH_TIMED
+        )
         session.prepare(self.spec.speedups, self.spec.cache)  # Not in each forked worker.
 
     def reader(self, worker: int) -> Reader:
@@ -75,6 +81,8 @@ class Epoch:
         iterates = getattr(self.spec.dataset, "__iter__", None) if self.order is None else None
         if not self.spec.workers and inspect.isgeneratorfunction(iterates):
             self.position.note_stream_epoch()  # Only now does that stream begin.
+        if self.turn.moves_sampler and self.turn.epoch:
+            self.loader_state.notices.repairs.add("set_epoch was not called")
         if not (self.turn.moves_sampler or self.settings.is_restart):  # Or no `set_epoch` is due.
             watch = self.loader_state.guards.set_epoch
             text = watch.begin_epoch(sharder(self.settings.index_sampler))

@@ -13,6 +13,7 @@ from stoker._engine.notices import Notices
 from stoker._engine.stats import WorkerTime
 from stoker._guards.cloned_generators import RepeatedRandomness
 from stoker._guards.leaks import KeptBatches, LeakWatch
+from stoker._guards.nested_lists import nested_lists_text
 from stoker._guards.repeated_items import FirstItems, RepeatedItems
 from stoker._guards.repeats import RepeatedStream, SetEpochWatch, are_varied, repeated_items_text
 from stoker._protocol.messages import Note, WorkerSpec
@@ -58,6 +59,8 @@ class Guards:
         self.disagreement = None
         self._tables.clear()
         self._source_names = spec.dataset._names if isinstance(spec.dataset, StreamMix) else []
+        if self._epochs == 1:
+            self._notices.once("nested lists", nested_lists_text(spec.dataset))
         if spec.is_stream and spec.threads > 1:
             self._notices.once(
                 "stream threads",
@@ -70,6 +73,10 @@ class Guards:
         text = None
         if topic == "keeps state":
             self.stream_keeps_state = True
+        elif topic == "repaired":
+            self._notices.repairs.add(note.content)
+        elif topic == "read times":
+            self._notices.read_times.update(note.content)
         elif topic == "drawn table":
             name, number, error = note.content
             if self._tables.setdefault(name, number) != number:

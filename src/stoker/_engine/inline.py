@@ -117,12 +117,12 @@ class InlinePool:
         for observer in events.observers:
             observer.on_task_begin(epoch.spec.name, index_batch.keys)
         try:
-            with speedups:
+            with self._source:
                 while (batch := self._deliver(index_batch)) is NotImplemented:
                     pass  # Every item of a stream's batch was skipped.
                 return batch
         except INTERRUPTS:
-            speedups.__exit__()  # It may have come just as the hooks were put in or taken out.
+            self._source.__exit__()  # It may have come just as the hooks were put in or taken out.
             raise
         except SampleError as failed:
             error = failed.error

@@ -58,11 +58,12 @@ class InlineStalls:
         self._seconds += waited
         if self._seconds >= self.limit and not self._is_reported:
             self._is_reported = True
-            stack = traceback.format_stack(self._busy_frame(frames, doing), _FRAMES_SHOWN)
+            busy = self._busy_frame(frames, doing)
+            stack, files = traceback.format_stack(busy, _FRAMES_SHOWN), _files(_stack(busy))
             self._loader_state.notices.report_at_once(
                 "stall",
                 f"The DataLoader has stalled: no progress for {self._seconds:.0f} s. It keeps "
-                f"waiting.\nThe training process (num_workers=0) is {doing}.\n"
+                f"waiting.\nThe training process (num_workers=0) is {doing}{files}.\n"
                 + without_plumbing("".join(stack)),
             )
 
@@ -90,6 +91,19 @@ class InlineStalls:
                 (top for top in others if self._describe(_stack(top))[0] == doing), frames[0]
             )
         return frames[0]
+
+
+def _files(frames: list[FrameType]) -> str:
+    """Those that the innermost sample on this stack has opened."""
+    for frame in frames:
+        if frame.f_code in _READING:
+            return str(frame.f_locals["self"].reads.latest())
+        if frame.f_code in _LOADING:
+            reads, names = frame.f_locals["self"].reads, frame.f_locals
+            return str(
+                reads.of(names["task"].id, names["row"]) if "row" in names else reads.current()
+            )
+    return ""
 
 
 def _stack(frame: FrameType | None) -> list[FrameType]:

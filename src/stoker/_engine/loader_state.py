@@ -39,6 +39,7 @@ class LoaderState:
 
     def __init__(self, owner: int = 0) -> None:
         self.owner = owner, os.getpid()
+        self.made = time.monotonic()
         self.setup = Setup()
         self.stand_in: weakref.ref[Any] | None = None  # A framework's copy, which it runs instead.
         self.stats = Stats()

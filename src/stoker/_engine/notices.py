@@ -1,7 +1,7 @@
 """A loader's warnings. Each is raised once, at a point where an exception would lose nothing."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable
 
 from stoker._util.errors import warn
@@ -15,6 +15,12 @@ class Notices:
     def __init__(self) -> None:
         self.pending: deque[str] = deque()
         self._topics: set[Hashable] = set()
+        # For the summary at exit: the mistakes that were mended, and the sums of `ReadTimer`.
+        self.repairs: set[str] = set()
+        self.read_times: Counter[str] = Counter()
+
+    def has_told(self, topic: Hashable) -> bool:
+        return topic in self._topics
 
     def once(self, topic: Hashable, text: str | None) -> None:
         if text and topic not in self._topics:

@@ -15,6 +15,8 @@ def needs_new_workers(watch: ChangeWatch, spec: WorkerSpec, loader_state: Loader
     """Whether the workers must be replaced. If not, `watch.changes` has what to tell them."""
     watch.look(spec.roots())
     found = watch.differences
+    if spec.repairs and not all(one.is_stokers or one.may_be_cache for one in found):
+        loader_state.notices.repairs.add("the dataset changed while workers persisted")
     if not spec.repairs:
         carried, reason = (
             [one for one in found if one.is_epoch and one.is_stokers],

@@ -99,7 +99,7 @@ class Skipping:
             index = index.tolist() if hasattr(index, "tolist") else index
             name, identity = f"sample {show_key(index)}", hashable(index)
         cause = _cause_of(skip.reason) if len(self._causes) < _MOST_CAUSES else ""
-        self._causes.setdefault(cause, _Cause(skip.reason)).add(name)
+        self._causes.setdefault(cause, _Cause(skip.reason)).add(name + skip.files)
         if identity in loader_state.skipped_before and identity not in self._new:
             return
         if self._spec.is_stream and skip.key is None:
@@ -107,8 +107,8 @@ class Skipping:
         self._is_summary_due |= bool(loader_state.skipped_before)
         loader_state.skipped_before.add(identity)
         loader_state.stats.skipped.append(index)
-        text = f"Skipped {skip.where}: {skip.reason}\nFurther skips are summed up after the epoch."
-        loader_state.notices.once("skip", text)
+        text = f"Skipped {skip.where}{skip.files}: {skip.reason}"
+        loader_state.notices.once("skip", f"{text}\nFurther skips are summed up after the epoch.")
 
     def sum_up(self, may_warn: bool) -> None:
         """Report the epoch's skips so far, if one of them has not been reported yet."""

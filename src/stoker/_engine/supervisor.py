@@ -14,6 +14,7 @@ from stoker._system.stacks import without_plumbing
 from stoker._util.errors import StokerError
 from stoker._worker import wrappers
 from stoker._worker.failures import failure_of
+from stoker._worker.reads import files_text
 
 _STRIKES = 3  # Deaths on one sample, or while starting, before the loader stops trying.
 _DEATHS_IN_A_ROW = 10  # Of one worker, on whatever, with no task finished in between.
@@ -65,21 +66,25 @@ class Supervisor:
 
     def describe(self, activity: Iterable[tuple[int, int]]) -> str:
         """Such as "loading sample 7 of Photos"."""
-        for task_id, row in activity:
+        for one in activity:
+            task_id, row = one
             if row == worker_status.STARTING:
                 return "starting up"
             if (found := self._task(task_id)) is None:
                 continue
             spec, task = found[0].spec, found[1]
+            file = getattr(one, "last_file" if spec.is_stream else "file", "")
+            files = files_text([file] if file else [])
             if spec.is_stream and row >= 0:
-                return f"reading item {row} of a batch from {type(spec.dataset).__name__}"
+                return f"reading item {row} of a batch from {type(spec.dataset).__name__}{files}"
             if row >= 0:
                 key = task.keys[row - task.first_row] if spec.batched else task.keys
-                return f"loading {wrappers.describe_sample(spec.dataset, key)}"
+                return f"loading {wrappers.describe_sample(spec.dataset, key)}{files}"
             verb = {worker_status.WHOLE_BATCH: "loading", worker_status.COLLATING: "collating"}.get(
                 row, "sending"
             )
-            return f"{verb} {'a batch' if spec.is_stream else wrappers.describe_batch(task.keys)}"
+            batch = "a batch" if spec.is_stream else wrappers.describe_batch(task.keys)
+            return f"{verb} {batch}{files}"
         return "between batches"
 
     def judge(self, process: int, died: Died, doing: str) -> None:

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from stoker._inspect.objects import closure, fields
+from stoker._inspect.objects import closure, fields, is_a
 
 _SEARCH_SECONDS = 10
 
@@ -17,6 +17,8 @@ def item_path(path: str, key: Any) -> str:
 
 
 def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if is_a(value, "h5py", "HLObject"):  # A file is a mapping, but what it holds is not at fault.
+        return
     if isinstance(value, Mapping):
         yield from ((item_path(path, key), item) for key, item in value.items())
     elif isinstance(value, list | tuple | set | frozenset):

@@ -1,6 +1,7 @@
 """The way from torch's `Subset` and `ConcatDataset` to the dataset inside."""
 
 import bisect
+import contextlib
 from typing import Any
 
 from stoker._inspect.objects import is_a
@@ -20,6 +21,16 @@ def step_inside(dataset: Any, key: Any = None) -> tuple[str, Any, Any] | None:
         key = key + ends[-1] if key < 0 else key
         part = bisect.bisect_right(ends, key)
     return f".datasets[{part}]", dataset.datasets[part], key - ends[part - 1] if part else key
+
+
+def dataset_name(dataset: Any) -> str:
+    """Its class, or that of the dataset inside torch's wrappers, as in "Subset of Photos"."""
+    inner = dataset
+    with contextlib.suppress(Exception):  # A subclass may have other attributes.
+        while step := step_inside(inner):
+            inner = step[1]
+    name = type(dataset).__name__
+    return name if inner is dataset else f"{name} of {type(inner).__name__}"
 
 
 def shown_dataset(loader: Any) -> Any:

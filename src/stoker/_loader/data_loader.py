@@ -139,7 +139,7 @@ class DataLoader(StockLoader[_Sample_co]):
 
     def _stoker_begin_epoch(self) -> Any:
         settings, length = read_settings(self), torch_private.reported_stream_length(self)
-        summary.follow(self, settings.spec.workers, options_of(self))
+        summary.follow(self, options_of(self))
         if settings.persistent and isinstance(self._iterator, BatchIterator):
             self._iterator.restart(settings, length)
             return self._iterator

@@ -16,20 +16,28 @@ from typing import Any
 from stoker._engine.loader_state import LoaderState, loader_state_of
 from stoker._engine.settings import cache_and_memory, options_of
 from stoker._file_cache.file_cache import FileCache
+from stoker._launch import exit_report
 from stoker._launch.options import is_disabled
 from stoker._loader import summary
 from stoker._speedups.runtime import session
 from stoker._util import torch_private
 from stoker._util.patching import wrap
+from stoker._worker.read_timer import ReadTimer
 
 
 class _Collate:
     """A loader's `collate_fn`, with the settings and a socket for the workers' counts."""
 
     def __init__(
-        self, function: Any, speedups: bool, cache: FileCache | None, outbox: socket.socket | None
+        self,
+        function: Any,
+        speedups: bool,
+        cache: FileCache | None,
+        outbox: socket.socket | None,
+        times_reads: bool,
     ) -> None:
-        self._settings = function, speedups, cache, outbox
+        self._settings = function, speedups, cache, outbox, times_reads
+        self._timer = ReadTimer() if times_reads else None
         self._speedups: session.Speedups | None = None
 
     def __call__(self, samples: Any) -> Any:
@@ -39,16 +47,17 @@ class _Collate:
         return _arrive, self._settings
 
     def fetch(self, original: Callable[[Any, Any], Any], fetcher: Any, keys: Any) -> Any:
-        _, enabled, cache, outbox = self._settings
+        _, enabled, cache, outbox, _ = self._settings
         speedups = self._speedups = self._speedups or session.Speedups(
             enabled, cache, fetcher.dataset
         )
         count = len(keys) if fetcher.auto_collation and type(keys) is list else 1
-        with speedups:
+        with speedups, self._timer or contextlib.nullcontext():
             batch = speedups.load(functools.partial(original, fetcher), keys, count)
         if outbox is not None:
             with contextlib.suppress(OSError):  # A lost count is better than a wait.
-                outbox.send(pickle.dumps((count, speedups.take_usage())), socket.MSG_DONTWAIT)
+                counts = count, speedups.take_usage(), self._timer and self._timer.take()
+                outbox.send(pickle.dumps(counts), socket.MSG_DONTWAIT)
         return batch
 
 
@@ -78,8 +87,9 @@ class _IteratorCounts:
         self._returned = now
         with contextlib.suppress(OSError):
             while self._inbox is not None:
-                count, usage = pickle.loads(self._inbox.recv(1 << 16))
+                count, usage, times = pickle.loads(self._inbox.recv(1 << 16))
                 stats.samples += count
+                self._loader_state.notices.read_times.update(times)
                 if usage is not None:
                     self._loader_state.add_speedups(usage)
         self._loader_state.notices.flush()
@@ -117,10 +127,11 @@ def attach(iterator: Any, loader: Any) -> None:
     session.prepare(speedups, cache)
     loader_state.stats._begin_epoch()
     loader_state.stats.workers = loader.num_workers
-    summary.follow(loader, loader.num_workers, chosen)
+    summary.follow(loader, chosen)
+    times_reads = exit_report.is_wanted() and cache is None
     account = iterator._stoker_account = _IteratorCounts(loader_state)
     torch_private.swap_collate_fn(
-        iterator, lambda function: _Collate(function, speedups, cache, account.outbox)
+        iterator, lambda function: _Collate(function, speedups, cache, account.outbox, times_reads)
     )
 
 

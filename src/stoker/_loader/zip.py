@@ -72,7 +72,7 @@ class Zip:
         )
         iterator.begin(self._progress)
         for loader in filter(_is_ours, self._loaders):
-            summary.follow(loader, loader.num_workers, options_of(loader))
+            summary.follow(loader, options_of(loader))
         self._iterator = iterator if iterator.persistent else None
         return iterator
 

@@ -38,6 +38,7 @@ class WorkerSpec:
     repairs: bool = False  # Whether to mend the mistakes that torch's loader lets pass.
     persists: bool = False  # Whether the workers are to serve further epochs.
     is_shuffled: bool = False  # Whether the sampler is known to draw each epoch's order.
+    times_reads: bool = False  # For the advice in `stoker run`'s summary.
     cache: FileCache | None = None  # Set as an epoch begins.
     node_cache: tuple[CacheOptions, str] | None = None  # In its place on Ray, with a job's name.
 
@@ -135,6 +136,7 @@ class Skip(NamedTuple):
     where: str
     reason: str
     key: Any = None  # Where a stream can tell: the shard, and the position in it.
+    files: str = ""  # Those that it had opened, as words to follow its name.
 
 
 class Sized(NamedTuple):

@@ -1,5 +1,7 @@
 """A few shared integers that tell the trainer what a worker is doing, even once it is dead."""
 
+import os
+
 from stoker._native import native
 from stoker._util.events import row_observers
 
@@ -9,33 +11,57 @@ TASK_IDS = 1 << 31  # Ids wrap around here.
 _ROW_BIAS = 8
 _OFFERS = 64
 _STOP, _REST, _FIRST_OFFER, _FIRST_THREAD = 0, 1, 2, 2 + _OFFERS
+# A thread's cells: its mark, then the mark at which it last opened a file, and that file's path.
+_FILE_MARK, _PATH_LENGTH, _PATH, _THREAD_CELLS = 1, 2, 3, 64
 
 
 class Stopped(BaseException):
     """The trainer wants no more batches. Not an Exception, so that no dataset catches it."""
 
 
+class BusyRow(tuple[int, int]):
+    """The task and the row that a thread is busy with."""
+
+    file = ""  # The last that it has opened for this row,
+    last_file = ""  # and for any.
+
+
 class WorkerStatus:
-    """One worker's cells: a stop flag, the rows and tasks on offer, then one for each thread."""
+    """One worker's cells: a stop flag, the rows and tasks on offer, then each thread's."""
 
     def __init__(self, memory: memoryview) -> None:
-        self._cells = memory.cast("q")
+        self._bytes, self._cells = memory, memory.cast("q")
 
     @staticmethod
     def size(threads: int) -> int:
-        return 8 * (_FIRST_THREAD + 1 + threads)
+        return 8 * (_FIRST_THREAD + (1 + threads) * _THREAD_CELLS)
+
+    @staticmethod
+    def mark(task: int, row: int) -> int:
+        return task << 32 | row + _ROW_BIAS
+
+    def current_mark(self) -> int:
+        return self._cells[_FIRST_THREAD]
+
+    def note_file(self, path: str, thread: int) -> int:
+        """Note the end of a path that a thread opens, and return the thread's mark."""
+        cells, at = self._cells, _FIRST_THREAD + thread * _THREAD_CELLS
+        text, start = os.fsencode(path)[8 * (_PATH - _THREAD_CELLS) :], 8 * (at + _PATH)
+        self._bytes[start : start + len(text)] = text
+        cells[at + _PATH_LENGTH], cells[at + _FILE_MARK] = len(text), cells[at]
+        return cells[at]
 
     def enter(self, task: int, row: int, thread: int = 0) -> None:
         cells = self._cells
         if cells[_STOP]:
             raise Stopped
-        cells[_FIRST_THREAD + thread] = task << 32 | row + _ROW_BIAS
+        cells[_FIRST_THREAD + thread * _THREAD_CELLS] = task << 32 | row + _ROW_BIAS
         if row_observers:
             for observer in row_observers:
                 observer.on_row_begin(task, row, thread)
 
     def leave(self, thread: int = 0) -> None:
-        self._cells[_FIRST_THREAD + thread] = 0
+        self._cells[_FIRST_THREAD + thread * _THREAD_CELLS] = 0
         for observer in row_observers:
             observer.on_thread_idle(thread)
 
@@ -63,6 +89,12 @@ class WorkerStatus:
         self._cells[_STOP] = 1
 
     def activity(self) -> list[tuple[int, int]]:
-        """The (task, row) of each busy thread."""
-        marks = self._cells[_FIRST_THREAD:].tolist()
-        return sorted((mark >> 32, (mark & 0xFFFFFFFF) - _ROW_BIAS) for mark in marks if mark)
+        """The `BusyRow` of each busy thread."""
+        found: list[tuple[int, int]] = []
+        for at in range(_FIRST_THREAD, len(self._cells), _THREAD_CELLS):
+            mark, file_mark, length = self._cells[at : at + _PATH]
+            if mark:
+                found.append(one := BusyRow((mark >> 32, (mark & 0xFFFFFFFF) - _ROW_BIAS)))
+                one.last_file = os.fsdecode(bytes(self._bytes[8 * (at + _PATH) :][:length]))
+                one.file = one.last_file if file_mark == mark else ""
+        return sorted(found)

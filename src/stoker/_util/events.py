@@ -75,6 +75,13 @@ class Observer:
 observers: list[Observer] = []
 # Those of them that want `on_row_begin` and `on_thread_idle` now, which every sample pays for.
 row_observers: list[Observer] = []
+# Each is given the arguments of every call that a library's module has declared as a reader.
+read_observers: list[Callable[[tuple[Any, ...]], None]] = []
+
+
+def on_read(*arguments: Any, **options: Any) -> None:
+    for observer in read_observers:
+        observer((*arguments, *options.values()) if options else arguments)
 
 
 def around_iter(begin: Callable[[Any], Any], loader: Any) -> Any:

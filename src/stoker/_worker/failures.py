@@ -1,6 +1,7 @@
 """Carry an exception from a worker to the loop, saying which sample it came from."""
 
 import contextlib
+import re
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +10,8 @@ from typing import Any
 from stoker._inspect.unpicklable import item_path
 from stoker._protocol.messages import Failure
 from stoker._transport.serialization import deserialize, serialize
+
+_HOOKS = re.compile(r"stoker[/\\](_speedups|_util|_worker[/\\]sideways)")
 
 
 class SampleError(Exception):
@@ -28,6 +31,8 @@ def summary(error: BaseException) -> str:
     """The type, the message and the line that raised it."""
     text = traceback.format_exception_only(type(error), error)[0].strip()[:300]
     frames = traceback.extract_tb(error.__traceback__)
+    while len(frames) > 1 and _HOOKS.search(frames[-1].filename):
+        frames.pop()
     return f"{text} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else text
 
 

@@ -77,6 +77,9 @@ class HeldGenerators:
                 if hasattr(type(holder), "__getitem__") and fields(holder):
                     self._idle.add(one)
 
+    def seeds_any(self) -> bool:
+        return not all(one.is_left_alone for one in self._holders)
+
     def __bool__(self) -> bool:
         return bool(self._all)
 

@@ -86,6 +86,8 @@ class LogicalWorker:
                     spec.worker_init_fn(begin.worker)
         except Exception as error:
             self._setup_failure = capture(error, self._place, "It was raised by worker_init_fn.")
+        if held.seeds_any():
+            self._tell("repaired", "workers had copies of a random generator")
         seeds = begin.base_seed, before
         self._seeder = SeederWithHeld(*seeds, held) if held else Seeder(*seeds)
         self.guards = SampleGuards(spec, self._tell, None)
@@ -154,7 +156,7 @@ class LogicalWorker:
         if self._epoch_failure is not None:
             return Done(task.id, None, failure=self._epoch_failure), None
         try:
-            with source.speedups:
+            with source:
                 done, segment = self._produce(task, space, slot)
         except SampleError as failed:
             failure = capture(failed.error, self._place, failed.note)

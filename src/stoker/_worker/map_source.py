@@ -161,6 +161,7 @@ class MapSource(BatchSource):
 
     def _get_in_thread(self, task: Task, row: int, key: Any, thread: int) -> Any:
         self._status.enter(task.id, row, thread)
+        self.reads.on_thread(thread)
         try:
             return self.speedups.load_in_thread(self._getter, key, 1)
         finally:
@@ -182,7 +183,7 @@ class MapSource(BatchSource):
         self._status.enter(task.id, 0)
         key = next(self._rows(task))[1]
         try:
-            with self.speedups:
+            with self:
                 sample = self._load(self.speedups.around(self._getter), task.position, key)
         except Exception as error:  # It is raised again in its turn.
             self._probed[task.batch] = functools.partial(_raise, error)
@@ -222,7 +223,7 @@ class MapSource(BatchSource):
                     sample = load(get, position + row, key)
             except Exception as error:
                 if not self.spec.skips_errors:
-                    raise SampleError(error, self._while_loading(key), row) from None
+                    raise self._error(error, key, task, row) from None
                 self._skip(row, key, summary(error))
                 continue
             if sample is None and self.misfits is not None:
@@ -259,7 +260,8 @@ class MapSource(BatchSource):
         if self._threads is not None:
             self._planned.discard(task.id)
             self._threads.drop(lambda name: name[0] == task.id)
-        return super().finish(task) if self.skips else ()
+        skips = super().finish(task) if self.skips else ()
+        return skips and tuple(one._replace(files=self.reads.of(task.id, one.row)) for one in skips)
 
     def close(self, wait: bool) -> None:
         if self._threads is not None:
@@ -268,22 +270,29 @@ class MapSource(BatchSource):
     def _extend(self, samples: list[Any], keys: Iterable[Any]) -> None:
         """For the trainer, where no seed, status or skip is needed: as fast as a bare loop."""
         get, append = self.speedups.around(self._getter), samples.append
+        self.reads.progress = samples
         for observer in events.observers:
             keys = observer.track_keys(keys)
         try:
             for key in keys:
                 append(get(key))
         except Exception as error:
-            raise SampleError(error, self._while_loading(key)) from None
+            raise SampleError(error, self._while_loading(key, self.reads.current())) from None
 
-    def _while_loading(self, key: Any) -> str:
-        return f"It was raised while loading {wrappers.describe_sample(self.spec.dataset, key)}."
+    def _error(self, error: Exception, key: Any, task: Task, row: int) -> SampleError:
+        return SampleError(error, self._while_loading(key, self.reads.of(task.id, row)), row)
+
+    def _while_loading(self, key: Any, files: str) -> str:
+        sample = wrappers.describe_sample(self.spec.dataset, key)
+        return f"It was raised while loading {sample}{files}."
 
     def _skip(self, row: int, key: Any, reason: str) -> None:
         self.skips.append(Skip(row, wrappers.describe_sample(self.spec.dataset, key), reason))
 
     def _get_all(self, task: Task, keys: Any, thread: int = 0, row: int = WHOLE_BATCH) -> Any:
         self._status.enter(task.id, row, thread)
+        if thread:
+            self.reads.on_thread(thread)
         if self.seeds_samples and self._seeder is not None:
             self._seeder.seed_batch(task.position, keys, 0)
         load = self.speedups.load_in_thread if thread else self.speedups.load
@@ -329,7 +338,7 @@ class MapSource(BatchSource):
                 good.append(key)
             except Exception as error:
                 if not self.spec.skips_errors:
-                    raise SampleError(failure or error, self._while_loading(key), row) from None
+                    raise self._error(failure or error, key, task, row) from None
                 self._skip(row, key, summary(error))
         if failure is not None and not self.spec.skips_errors:
             raise self._batch_error(failure, task.keys)

@@ -29,7 +29,7 @@ class ReusedBuffers:
         self._text = _REUSED.format(name=type(spec.dataset).__name__)
         self._repairs, self._tell = spec.repairs, tell
         self._batches = 0
-        self._is_reused = False
+        self._is_reused = self._is_told = False
         self._next_check = 0.0
         self.begin()
 
@@ -66,6 +66,9 @@ class ReusedBuffers:
     def intact(self, samples: list[Any], keys: Any = None) -> list[Any]:
         """The batch's samples as they were when each was loaded."""
         if self._copies and self._has_reuse():
+            if not self._is_told:
+                self._is_told = True
+                self._tell("repaired", "samples shared a buffer")
             samples[: len(self._copies)] = [one.restored() for one in self._copies]
         self._batches += len(samples) > 1
         first = self._first

@@ -42,7 +42,7 @@ class SampleGuards:
     ) -> None:
         """With no `leaks` of the trainer's own, it runs in a worker."""
         self._spec = spec
-        self._tell = tell
+        self.tell = tell
         self._generators = None if leaks else GeneratorWatch(spec.roots())
         self.leaks = leaks or LeakWatch(spec.roots(), in_worker=True)
         self.reuse = ReusedBuffers(spec, tell)
@@ -87,7 +87,7 @@ class SampleGuards:
         is_random = self._resamples or self._states != capture_globals()
         if not is_final and self._items == STREAM_DIGESTS:  # The next item shows if it ends here.
             hashes = {source: one[: STREAM_DIGESTS - 1] for source, one in hashes.items()}
-        self._tell("items", FirstItems(hashes, is_final, is_random, has_ended))
+        self.tell("items", FirstItems(hashes, is_final, is_random, has_ended))
 
     @functools.cached_property
     def _resamples(self) -> bool:
@@ -103,7 +103,7 @@ class SampleGuards:
         if self._state_checks > (0 if is_last else 1):
             self._state_checks = 0 if is_last else 1
             if self._outline is None or self._outline != attributes.outline(self._spec.roots()):
-                self._tell("keeps state", None)
+                self.tell("keeps state", None)
 
     def before_threads(self) -> None:
         if self._threaded_checks:
@@ -117,7 +117,7 @@ class SampleGuards:
                 self._threaded_checks = 0
                 name, threads = type(self._spec.dataset).__name__, self._spec.threads
                 text = _THREADED_DRAWS.format(name=name, generators=moved[0], threads=threads)
-                self._tell("threaded draws", text)
+                self.tell("threaded draws", text)
 
     def after_batch(self, keys: Any) -> None:
         if self._has_news:
@@ -125,16 +125,16 @@ class SampleGuards:
         if self._state_checks:
             self._check_state(is_last=False)
         if text := self.leaks.check(keys if type(keys) is list else ()):
-            self._tell("leak", text)
+            self.tell("leak", text)
         if self._generators is not None and (evidence := self._generators.observe()):
-            self._tell("generators", evidence)
+            self.tell("generators", evidence)
 
     def after_growth(self, keys: Any, copied_bytes: int, is_recycled: bool) -> None:
         """In a worker that has reported on its memory."""
         if is_recycled and (text := self.leaks.last_look(keys if type(keys) is list else ())):
-            self._tell("leak", text)
+            self.tell("leak", text)
         if copied_bytes >= _NOTABLE_COPIES and not self._has_weighed_objects:
             self._has_weighed_objects = True
             path, nbytes = object_pages({"dataset": self._spec.dataset})
             if nbytes >= _NOTABLE_COPIES:
-                self._tell("copies", _COPIED.format(path=path, size=format_bytes(nbytes)))
+                self.tell("copies", _COPIED.format(path=path, size=format_bytes(nbytes)))

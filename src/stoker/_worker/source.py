@@ -11,8 +11,10 @@ from stoker._protocol.messages import Begin, Skip, Task, WorkerSpec
 from stoker._protocol.worker_status import COLLATING, WorkerStatus
 from stoker._speedups.runtime.session import Speedups
 from stoker._util import events
-from stoker._worker import collation
+from stoker._worker import collation, sideways
 from stoker._worker.misfits import Misfits
+from stoker._worker.read_timer import ReadTimer
+from stoker._worker.reads import Reads
 from stoker._worker.sample_guards import SampleGuards
 from stoker._worker.seeding import Seeder
 
@@ -33,12 +35,34 @@ class BatchSource:
         """With no `seeder` it runs in the training process."""
         self.spec = spec
         self.speedups = Speedups(spec.speedups, spec.cache, spec.dataset)
+        self.reads = Reads(status, spec.speedups or spec.cache is not None, seeder is not None)
+        self._timer = ReadTimer() if spec.times_reads else None
         self.skips: list[Skip] = []  # Of the batch that is loading, by row.
         self.stacks_rows = spec.batched and spec.collate_fn is default_collate
         self.misfits = Misfits() if self.stacks_rows and spec.skips_errors else None
         self._status = status
         self._guards = guards
         self._seeder = seeder
+
+    def __enter__(self) -> None:
+        """Put the hooks in place for a batch."""
+        self.speedups.__enter__()
+        sideways.watch()
+        self.reads.__enter__()
+        if self._timer is not None:
+            self._timer.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        reads, timer = self.reads, self._timer
+        if timer is not None:
+            timer.__exit__()
+        reads.__exit__()
+        self.speedups.__exit__()
+        if timer is not None and (times := timer.take()):
+            self._guards.tell("read times", times)
+        if reads.sideways and not reads.has_read_tags:
+            reads.has_read_tags = True  # Once is enough.
+            self._guards.tell("sideways", reads.sideways)
 
     def begin(self, begin: Begin) -> None:
         """Start an epoch in a worker."""

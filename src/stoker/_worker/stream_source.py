@@ -184,7 +184,8 @@ class StreamSource(BatchSource):
                     raise SampleError(error, self._where(error)) from None
                 failure, skip = error, self._skip(self._items, summary(error))
                 where, key = getattr(error, PLACE, (skip.where, None))
-                self._failed.append(skip._replace(where=where, key=key))
+                files = self.reads.latest() if key is None else ""
+                self._failed.append(skip._replace(where=where, key=key, files=files))
                 self._items += 1
                 continue
             failure = None
@@ -288,7 +289,9 @@ class StreamSource(BatchSource):
         if place := getattr(error, PLACE, None):
             return f"It was raised while reading {place[0]}."
         name = type(self.spec.dataset).__name__
-        return f"It was raised by {name} after {self._items} items of this epoch."
+        return (
+            f"It was raised by {name} after {self._items} items of this epoch{self.reads.latest()}."
+        )
 
     def is_whole(self, task: Task, count: int) -> bool:
         return count > 0 and not (self.spec.drop_last and count < self._size)

@@ -15,7 +15,7 @@ from stoker._guards.leaks import KeptBatches
 from stoker._guards.nested_lists import nested_lists_text
 from stoker._guards.repeats import SetEpochWatch
 from stoker._inspect.objects import is_a
-from stoker._inspect.wrappers import shown_dataset
+from stoker._inspect.wrappers import dataset_name, shown_dataset
 from stoker._launch.options import Options
 from stoker._system.host import usable_cores
 
@@ -91,14 +91,13 @@ def describe(state: State, watched: WatchedLoader, loader: Any) -> None:
     length = None
     with contextlib.suppress(Exception):
         length = None if stream else len(dataset)  # A stream may count by reading itself.
-    name = type(dataset).__name__
     options = options_of(loader) if hasattr(loader, "_stoker_is_adopted") else Options()
     state.send(
         "loader",
         loader=watched.number,
         rank=state.loop.rank,
         place=_made_at[id(loader)],
-        dataset=name if leaf is dataset else f"{name} of {type(leaf).__name__}",
+        dataset=dataset_name(dataset),
         length=length,
         stream=stream,
         keeps_workers=stream and not most_workers(dataset),  # Under `stoker run --workers`.

@@ -18,6 +18,7 @@ from stoker._doctor import trace
 from stoker._doctor.trials import lightning
 from stoker._doctor.trials.old_files import OldFiles
 from stoker._inspect.callers import calling_line
+from stoker._inspect.wrappers import dataset_name
 from stoker._launch.exit_report import say
 from stoker._launch.hooks import after_import
 from stoker._util.patching import wrap
@@ -187,7 +188,7 @@ def _distinct(loaders: list[Any]) -> list[Any]:
 def _name(loader: Any, loaders: list[Any]) -> str:
     def plain(one: Any) -> str:
         file, line = _made.get(one) or calling_line()
-        return f"{type(one.dataset).__name__} ({os.path.basename(file)}:{line})"
+        return f"{dataset_name(one.dataset)} ({os.path.basename(file)}:{line})"
 
     alike = [one for one in loaders if plain(one) == plain(loader)]
     return plain(loader) + (f" #{alike.index(loader) + 1}" if len(alike) > 1 else "")

@@ -1,0 +1,125 @@
+"""Timing the share of some batches that goes to calls which a cache would serve.
+
+It is a profile function, since a library that is handed its file in one call may decode it in
+another. Its figures only choose the advice in `stoker run`'s summary.
+"""
+
+import dataclasses
+import io
+import math
+import sys
+import threading
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from stoker._speedups.runtime import hooks
+from stoker._transport.layout import weigh
+from stoker._util import events
+from stoker._worker.reads import QUICK_BATCH
+from stoker._worker.vitals import seconds_not_blocked
+
+# All that these do is read, so each call counts, and not only those that are declared as readers.
+_READING_PACKAGES = "torchcodec.", "decord.", "nibabel.", "h5py.", "soundfile"
+_MOST_EVENTS = 20_000
+_EVENT_SECONDS = 0.4e-6  # What watching a call or a return adds.
+_COST_RATIO = 200
+_HIT_SECONDS, _HIT_BYTES_PER_SECOND = 200e-6, 2e9  # What a cache takes in place of the call.
+
+
+class ReadTimer:
+    """A context for each batch. It times a few, for at most a two-hundredth of the time."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, float] = {}
+        self._began = self._not_blocked = 0.0
+        self._next = float("inf")  # A first batch has the self-checks.
+        self._is_timing = False
+        self._events = 0
+        self._open: dict[int, tuple[Any, float, int]] = {}  # By thread: call, start, events then.
+        self._served = self._reading = self._nbytes = 0.0
+
+    def __enter__(self) -> None:
+        self._began = perf_counter()
+        self._is_timing = self._began > self._next and not (
+            sys.getprofile() or threading.getprofile()
+        )
+        if self._is_timing:
+            self._events, self._served, self._reading, self._nbytes = 1, 0.0, 0.0, 0.0
+            self._not_blocked = seconds_not_blocked()
+            hooks.READERS.hold(self)
+            threading.setprofile(self._see)
+            sys.setprofile(self._see)
+
+    def __exit__(self, *exception: object) -> None:
+        now = perf_counter()
+        if self._is_timing:
+            self._stop()
+        if self._events:
+            self._events = 0
+            hooks.READERS.release(self)
+        elif self._next == float("inf") and now - self._began > QUICK_BATCH:
+            self._next = now
+
+    def take(self) -> dict[str, float]:
+        """Of a timed batch: the seconds `timed`, those `served`, and the bytes `decoded`."""
+        totals, self._totals = self._totals, {}
+        return totals
+
+    def _stop(self) -> None:
+        self._is_timing = False
+        sys.setprofile(None)
+        threading.setprofile(None)
+        self._open.clear()
+        now, cost = perf_counter(), self._events * _EVENT_SECONDS
+        self._next = now + _COST_RATIO * cost
+        blocked = max(0.0, now - self._began - (seconds_not_blocked() - self._not_blocked))
+        if (timed := now - self._began - cost) > 0:
+            # A file that is in memory already is read no faster from a cache.
+            served = min(timed, self._served + min(self._reading, blocked))
+            self._totals = {"timed": timed, "served": served, "decoded": self._nbytes}
+
+    def _see(self, frame: FrameType, event: str, value: Any) -> None:
+        if not self._is_timing:
+            return sys.setprofile(None)
+        self._events += 1
+        thread = threading.get_ident()
+        if (call := self._open.get(thread)) is not None:
+            if call[0] is (frame if event == "return" else value) and event != "c_call":
+                self._end(self._open.pop(thread), frame, value if event == "return" else None)
+        elif self._events > _MOST_EVENTS:
+            self._stop()
+        elif event == "call":
+            module = str(frame.f_globals.get("__name__"))
+            if module.startswith("torch._dynamo"):  # It would try to compile this function.
+                self._stop()
+            elif frame.f_code is events.on_read.__code__:
+                self._open[thread] = frame.f_back, perf_counter(), self._events
+            elif module.startswith(_READING_PACKAGES) or _decodes_image(frame, module):
+                self._open[thread] = frame, perf_counter(), self._events
+        elif event == "c_call" and isinstance(getattr(value, "__self__", None), io.IOBase):
+            self._open[thread] = value, perf_counter(), self._events
+        return None
+
+    def _end(self, call: tuple[Any, float, int], frame: FrameType, result: Any) -> None:
+        seconds = perf_counter() - call[1] - (self._events - call[2]) * _EVENT_SECONDS
+        if call[0] is not frame or isinstance(result, io.IOBase):
+            self._reading += seconds
+            return
+        nbytes = copied = weigh(vars(result) if dataclasses.is_dataclass(result) else result)
+        if _decodes_image(frame, str(frame.f_globals.get("__name__"))):  # It is kept whole.
+            nbytes = 3 * math.prod(frame.f_locals["self"].size)
+            copied = copied if isinstance(result, np.ndarray) else nbytes
+        if (saved := seconds - _HIT_SECONDS - copied / _HIT_BYTES_PER_SECOND) > 0:
+            self._served += saved
+            self._nbytes += nbytes
+
+
+def _decodes_image(frame: FrameType, module: str) -> bool:
+    """Whether it is Pillow's loading of a file, or a fast path's plan that has no earlier step."""
+    name = frame.f_code.co_name
+    if name == "compute" and module.startswith("stoker."):
+        return getattr(frame.f_locals.get("self"), "parent", True) is None
+    return name == "load" and module == "PIL.ImageFile"

@@ -1,0 +1,129 @@
+"""Noting the files that each sample opens, so that an error, a stall or a crash can name them.
+
+It sees the calls that the libraries' modules declare as readers, Python's `open` among them.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Sized
+from time import perf_counter
+from typing import Any
+
+from stoker._protocol.worker_status import WorkerStatus
+from stoker._speedups.runtime import hooks
+from stoker._util import events
+from stoker._util.patching import Patch, wrapper_of
+
+_REMEMBERED = 1024  # Threads may be many samples ahead of the one that fails.
+_NAMED = 3
+# Quick batches would notice the cost of hooks that see nothing.
+QUICK_BATCH, _IDLE_BATCHES, _IDLE_RETRY = 0.002, 8, 16
+_SYSTEM = ("/proc/", "/sys/")
+# By library: the class and the function that open a file, where the cache needs no hook on those.
+_waiting = {"av": ("", "open"), "h5py": ("File", "__init__")}
+
+
+class _Listener(threading.local):
+    """Whose batch a thread is loading, and its number in the worker's status."""
+
+    reads: "Reads | None" = None  # In a worker, the class's value serves the samples' own threads.
+    thread = 0
+
+
+listener = _Listener()
+
+
+class Reads:
+    """The files that a loader has lately opened in this process. As a context, it spans a batch."""
+
+    def __init__(self, status: WorkerStatus, is_on: bool, in_worker: bool) -> None:
+        self.progress: Sized = ()  # Grows with each sample, in a loop that sets no status.
+        self.sideways: str | None = None  # The warning for a photograph that needs turning,
+        self.has_read_tags = False  # unless the dataset looks at EXIF tags.
+        self._status, self._is_on, self._in_worker = status, is_on, in_worker
+        self._opened: deque[tuple[int, int, str]] = deque(maxlen=_REMEMBERED)
+        self._latest = ""
+        self._idle_batches, self._began, self._is_held = 0, 0.0, False
+        self._outer: Reads | None = None
+
+    def __enter__(self) -> None:
+        idle, self._idle_batches = self._idle_batches, self._idle_batches + 1
+        self._began = perf_counter()
+        if self._is_on and (idle < _IDLE_BATCHES or not idle % _IDLE_RETRY):
+            self._outer, self._is_held, listener.reads = listener.reads, True, self
+            if self._in_worker:
+                _Listener.reads = self
+            _declare_openers()
+            hooks.READERS.hold(self)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_held:
+            hooks.READERS.release(self)
+            listener.reads, self._outer, self._is_held = self._outer, None, False
+            if not self._in_worker:
+                self._opened.clear()  # Each of the trainer's tasks has the same id.
+        if perf_counter() - self._began > QUICK_BATCH:
+            self._idle_batches = 0
+        self.progress = ()
+
+    def on_thread(self, thread: int) -> None:
+        """Call from one of the loader's own threads, ahead of a sample."""
+        listener.reads, listener.thread = self, thread
+
+    def note(self, path: str) -> None:
+        self._idle_batches, self._latest = 0, path
+        mark = self._status.note_file(path, listener.thread)
+        self._opened.append((mark, len(self.progress), path))
+
+    def of(self, task: int, row: int) -> str:
+        """Such as ", after opening a.jpg" for a row of a task, or "" if it has opened nothing."""
+        return self._named(WorkerStatus.mark(task, row))
+
+    def current(self) -> str:
+        """The same for the sample that the batch's own thread is loading."""
+        return self._named(self._status.current_mark())
+
+    def latest(self) -> str:
+        """For a stream, whose item may come from a file that an earlier one opened."""
+        return files_text([self._latest] if self._latest else [])
+
+    def _named(self, mark: int) -> str:
+        place = mark, len(self.progress)
+        paths = [path for *noted, path in list(self._opened) if tuple(noted) == place]
+        return files_text(list(dict.fromkeys(paths))[-_NAMED:])
+
+
+def files_text(paths: list[str]) -> str:
+    return f", after opening {' and '.join(paths)}" if paths else ""
+
+
+def _on_read(arguments: tuple[Any, ...]) -> None:
+    """A method's source comes after its object. Bytes are more often data than a path."""
+    if (reads := listener.reads) is not None:
+        for source in arguments[:2]:
+            if isinstance(source, str | os.PathLike):
+                path = os.fsdecode(source)
+                if ("." in path or os.sep in path) and not path.startswith(_SYSTEM):
+                    reads.note(path)
+                return
+
+
+def _opening(original: Any, /, *arguments: Any, **options: Any) -> Any:
+    _on_read((*arguments, *options.values()))
+    return original(*arguments, **options)
+
+
+def _declare_openers() -> None:
+    for library in [one for one in _waiting if one in sys.modules]:
+        with contextlib.suppress(AttributeError, KeyError):  # It may be of any version.
+            owner, name = _waiting.pop(library)
+            holder = getattr(sys.modules[library], owner) if owner else sys.modules[library]
+            getattr(holder, name)
+            hooks.READERS.add(Patch(holder, name, functools.partial(wrapper_of, around=_opening)))
+
+
+events.read_observers.append(_on_read)

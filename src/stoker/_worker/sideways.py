@@ -1,0 +1,56 @@
+"""Noticing photographs that are upright only by an EXIF tag, which the dataset never reads."""
+
+import functools
+import re
+import sys
+from typing import Any
+
+from stoker._speedups.runtime import hooks
+from stoker._util.patching import Patch, wrapper_of
+from stoker._worker.reads import listener
+
+# The first entry for the orientation, in either byte order. Parsing could warn of a damaged block.
+_ORIENTATION = re.compile(
+    rb"\x01\x12\x00\x03\x00\x00\x00\x01\x00(.)|\x12\x01\x03\x00\x01\x00\x00\x00(.)\x00", re.DOTALL
+)
+_FIRST_DIRECTORY_BYTES = 512
+_TURNED = {b"\3": "upside down", **dict.fromkeys((b"\5", b"\6", b"\7", b"\10"), "on their side")}
+_TEXT = (
+    "Some photographs reach the batch {how}, such as {name}. They are upright only by their EXIF "
+    "orientation, which Pillow does not apply. Call PIL.ImageOps.exif_transpose(image) after "
+    "Image.open, unless the labels were made for the stored pixels."
+)
+
+
+def watch() -> None:
+    """From now on, look at each image that is opened while the readers' hooks are in place."""
+    if "PIL.Image" in sys.modules:
+        _declare()
+
+
+@functools.cache
+def _declare() -> None:
+    from PIL import Image
+
+    for owner, name, around in ((Image, "open", _open), (Image.Image, "getexif", _getexif)):
+        hooks.READERS.add(Patch(owner, name, functools.partial(wrapper_of, around=around)))
+
+
+def _open(original: Any, /, *arguments: Any, **options: Any) -> Any:
+    if (reads := listener.reads) is None or reads.has_read_tags:
+        return original(*arguments, **options)
+    image = original(*arguments, **options)
+    exif = getattr(image, "info", {}).get("exif")
+    found = type(exif) is bytes and _ORIENTATION.search(exif, 0, _FIRST_DIRECTORY_BYTES)
+    if found and (how := _TURNED.get(found[1] or found[2])):
+        name = image.filename or getattr(image.fp, "name", "one that was read from memory")
+        reads.sideways = _TEXT.format(how=how, name=name)
+    return image
+
+
+def _getexif(original: Any, image: Any) -> Any:
+    """A JPEG file's plugin reads the tags for itself, to learn the resolution."""
+    if (reads := listener.reads) is not None:
+        caller = sys._getframe(2).f_code.co_name
+        reads.has_read_tags |= caller not in ("_read_dpi_from_exif", "APP", "_open")
+    return original(image)

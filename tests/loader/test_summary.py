@@ -1,0 +1,98 @@
+"""The summary that `stoker run` prints at exit."""
+
+import os
+import runpy
+import signal
+import time
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from loader_kit import Calls, Items, Numbers, first_time
+from torch.utils.data import DistributedSampler, Subset
+
+import stoker
+from stoker._launch.options import LAUNCHER_VARIABLE
+from stoker._loader import summary
+
+
+@pytest.fixture
+def said(monkeypatch, capsys):
+    """Gives the summary of the loaders that have been read, as if under `stoker run`."""
+
+    def said():
+        summary._print_all()
+        return capsys.readouterr().err
+
+    monkeypatch.setenv(LAUNCHER_VARIABLE, "1")
+    monkeypatch.setattr(summary, "_summaries", {})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", stoker.StokerWarning)
+        yield said
+
+
+def test_ready_made_batches_are_not_called_samples(said):
+    list(stoker.DataLoader(Items(lambda: torch.zeros(10, 32, 3)), batch_size=None))
+    assert ": 10 batches, " in (text := said()) and "sample" not in text
+
+
+@pytest.mark.parametrize(("rate", "shown"), [(0.04, "0.04"), (2.54, "2.5"), (1234.5, "1,234")])
+def test_a_slow_rate_is_not_rounded_to_nothing(rate, shown):
+    assert summary.rate(rate, "sample") == f"{shown} samples/s"
+
+
+def test_a_loader_is_named_by_its_dataset_and_the_line_that_asked_a_factory_for_it(said, tmp_path):
+    source = "import stoker\ndef build(dataset): return stoker.DataLoader(dataset)"
+    (tmp_path / "__init__.py").write_text(source)
+    list(runpy.run_path(str(tmp_path / "__init__.py"))["build"](Subset(Numbers(), [0, 1])))
+    assert "stoker: Subset of Numbers (test_summary.py:" in said()
+
+
+def test_slow_paths_replaced_workers_and_repairs_are_told(said, tmp_path):
+    def sample(index):
+        if index == 5 and first_time(tmp_path / "died"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        buffer[:] = np.load(tmp_path / "row.npy", mmap_mode="r") + index
+        return buffer
+
+    np.save(tmp_path / "row.npy", buffer := np.zeros(4))
+    dataset = Calls(sample, 8)
+    dataset.rng = np.random.default_rng(0)
+    sampler = DistributedSampler(dataset, 1, 0)
+    loader = stoker.DataLoader(dataset, 4, sampler=sampler, num_workers=1, collate_fn=np.stack)
+    list(loader), list(loader)
+    text = said()
+    assert "left to the libraries: np.load with mmap_mode" in text and "replaced: 1" in text
+    assert all(one in text for one in ("set_epoch", "shared a buffer", "a random generator")), text
+
+
+def test_a_leak_is_told(said):
+    loader = stoker.DataLoader(Numbers())
+    loader._loader_state.notices.once("leak", "dataset.rows grows")
+    next(iter(loader))
+    assert "memory grew in loading" in said()
+
+
+def advice(said, sample):
+    """The clock that counts is the loader's, so a short run can stand for a long one."""
+    loader = stoker.DataLoader(Calls(sample, 16), 2)
+    list(loader)
+    stats = loader._loader_state.stats
+    stats.wait_seconds, stats.elapsed_seconds = 99, 100
+    return said()
+
+
+def test_the_cache_is_advised_for_time_in_a_decoder(said, tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    noise = np.random.default_rng(0).integers(0, 32, (900, 900, 3), np.uint8)
+    image.fromarray(noise).save(tmp_path / "0.jpg", progressive=True)
+    text = advice(said, lambda _: image.open(tmp_path / "0.jpg").getpixel((0, 0)))
+    assert "--cache auto would be about" in text
+
+
+def test_it_is_not_advised_for_time_elsewhere(said, tmp_path):
+    np.save(tmp_path / "row.npy", np.zeros(4))
+    assert "--cache" not in advice(
+        said, lambda _: time.sleep(0.05) or np.load(tmp_path / "row.npy")
+    )
