@@ -9,6 +9,8 @@ import threading
 import weakref
 from typing import Protocol
 
+from stoker._util.interrupts import INTERRUPTS
+
 _LONGEST_TICK = 1.0
 
 
@@ -26,7 +28,12 @@ def add(watch: Watched) -> None:
 
 def keep_running() -> None:
     if not _watchdogs:
-        _Watchdog().start()
+        try:
+            _Watchdog().start()
+        except RuntimeError as error:  # Ctrl-C can make `start` release a lock that it has lost.
+            if isinstance(error.__context__, INTERRUPTS):
+                raise error.__context__ from None
+            raise
 
 
 def remove(watch: Watched) -> None:
