@@ -199,3 +199,9 @@ def test_decord_gives_what_it_gives_alone(videos):
     """In a process of its own, since decord's FFmpeg replaces other packages' in a process."""
     script = os.path.join(os.path.dirname(media_kit.__file__), "decord_job.py")
     subprocess.run([sys.executable, script, videos["b-frames.mp4"].parent], check=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_decoder_is_served_in_the_sample_that_imports_its_library(video):
+    script = os.path.join(os.path.dirname(media_kit.__file__), "late_import_job.py")
+    subprocess.run([sys.executable, script, video], check=True)

@@ -28,6 +28,7 @@ class Usage(NamedTuple):
     declined: dict[str, int]  # Samples by reason.
     switched_off: dict[str, str]
     cache: CacheStats | None = None
+    missed_imports: tuple[tuple[str, int], ...] = ()
 
 
 def are_allowed() -> bool:
@@ -54,6 +55,7 @@ def switched_off() -> tuple[tuple[str, str], ...]:
 def new_warnings(usage: Usage) -> list[str]:
     """In the training process: one text for each path that has not been warned of yet."""
     adopt(usage.switched_off.items())
+    registry.import_for_workers(usage.missed_imports)
     texts = [text for name, text in usage.switched_off.items() if name not in _announced]
     _announced.update(usage.switched_off)
     return texts
@@ -146,7 +148,7 @@ class Speedups:
         if not self._uses and self._cache is None:
             return None
         cache = None if self._cache is None else self._cache.take_stats()
-        usage = Usage({}, {}, dict(paths.switched_off), cache)
+        usage = Usage({}, {}, dict(paths.switched_off), cache, tuple(registry.missed_imports))
         uses = Counter(self._uses.popleft() for _ in range(len(self._uses)))
         for (taken, declined, samples), calls in uses.items():
             for totals, names in ((usage.taken, taken), (usage.declined, declined)):
