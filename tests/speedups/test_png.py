@@ -9,6 +9,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from cache_kit import Cached
 from PIL import Image, ImageFile
 from png_kit import any_png, chunk
 from speedups_kit import encoded, outcome, picture, same_with_speedups, side
@@ -164,3 +165,12 @@ def test_image_folders_loader_on_tiny_files(tmp_path, monkeypatch):
     assert "small png" in same_with_speedups(lambda: default_loader(str(path)))
     monkeypatch.setattr(Image, "open", lambda file, real=Image.open: real(file).rotate(90))
     assert "small png" not in same_with_speedups(lambda: default_loader(str(path)))
+
+
+def test_chains_under_a_cache(tmp_path):
+    cached = Cached()
+    for seed in SEEDS[:200]:
+        rng = random.Random(seed)
+        data = any_png(rng, side(rng), side(rng), is_damaged=seed % 5 == 0)
+        cached.assert_as_library(lambda: chain(data, seed), seed)  # noqa: B023
+    assert cached.counts().pixel_hits > 80

@@ -33,9 +33,12 @@ LIBRARIES = {
     "transformers.models.whisper.feature_extraction_whisper": "whisper",
 }
 _waiting = dict(LIBRARIES)
-# Samples often import these themselves, and at once open a decoder that they keep. True for those
-# that are slow to import and harmless in the training process, from which workers can inherit them.
-_IMPORTED_LATE = {"torchcodec": True, "librosa.core.audio": True, "decord": False, "av": False}
+# Samples often import these themselves, and may at once open a decoder that they keep. True if the
+# import is slow, and harmless in the training process, from which workers can inherit it.
+_IMPORTED_LATE = {
+    **dict.fromkeys(("torchvision", "torchcodec", "librosa.core.audio"), True),
+    **dict.fromkeys(("decord", "av"), False),
+}
 # Each of those that a fork has imported, with the process that it could have inherited it from.
 missed_imports: list[tuple[str, int]] = []
 
@@ -66,7 +69,7 @@ def _follow_imports() -> None:
         if _IMPORTED_LATE[library] and process != os.getpid():
             missed_imports.append((library, process))
 
-    for library in _IMPORTED_LATE.keys() & _waiting.keys():
+    for library in _IMPORTED_LATE.keys() - sys.modules.keys():
         after_import(library, functools.partial(imported, library))
 
 

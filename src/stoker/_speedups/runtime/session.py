@@ -145,10 +145,11 @@ class Speedups:
         return self.load(function, argument, samples, Sample(self._is_fast, self._cache))
 
     def take_usage(self) -> Usage | None:
-        if not self._uses and self._cache is None:
+        if not (self._uses or registry.missed_imports) and self._cache is None:
             return None
         cache = None if self._cache is None else self._cache.take_stats()
         usage = Usage({}, {}, dict(paths.switched_off), cache, tuple(registry.missed_imports))
+        registry.missed_imports.clear()
         uses = Counter(self._uses.popleft() for _ in range(len(self._uses)))
         for (taken, declined, samples), calls in uses.items():
             for totals, names in ((usage.taken, taken), (usage.declined, declined)):

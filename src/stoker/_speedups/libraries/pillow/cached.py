@@ -19,7 +19,7 @@ from PIL import Image, ImageFile, features
 from stoker._file_cache.cached_file import READING_MODULES, rereader
 from stoker._file_cache.client import CacheClient
 from stoker._file_cache.results import Kept
-from stoker._speedups.libraries.pillow.rendering import packed_pixels
+from stoker._speedups.libraries.pillow.rendering import array_of, packed_pixels
 from stoker._speedups.libraries.pillow.state import is_plain
 from stoker._speedups.pixels.plans import Box, Costly, Plan, Stored
 from stoker._speedups.runtime import hooks, scope
@@ -74,8 +74,7 @@ class _CachedPixels(Costly):
         rows = np.empty((bottom - top, self.size[0], self.channels), np.uint8)
         if not self._pixels.read_into(rows, top * self.size[0] * self.channels):
             with scope.libraries_alone(uses_cache=False):
-                data = self._kind(io.BytesIO(self._reread())).tobytes()
-            rows = np.frombuffer(data, np.uint8).reshape(-1, *rows.shape[1:])[top:bottom]
+                rows = array_of(self._kind(io.BytesIO(self._reread())))[top:bottom]
         return rows[:, left:right]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from PIL import Image
 
 from stoker._speedups.libraries.pillow import deferred
+from stoker._speedups.libraries.pillow.cached import plan_through_cache
 from stoker._speedups.libraries.pillow.rendering import CHANNELS, as_image, is_exact
 from stoker._speedups.pixels.plans import Plan, noise
 from stoker._speedups.pixels.png import Png, read_stream
@@ -43,7 +44,9 @@ def read(image: Any, paths: tuple[FastPath, ...]) -> Plan | None:
     if reason := _reason_to_leave(image):
         scope.decline(reason)
         return None
-    if not PNG.is_on() or (plan := _plan(image, paths)) is None:
+    if not PNG.is_on():
+        return None
+    if (plan := plan_through_cache(image, paths, lambda: _plan(image, paths))) is None:
         return None
     if image.mode not in CHANNELS:
         image.im = plan.blank = Image.core.new(image.mode, (1, 1))
