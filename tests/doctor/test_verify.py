@@ -157,6 +157,7 @@ def test_a_fast_path_that_is_wrong_between_its_sampled_checks_is_found(workers, 
         ),
         ([2, 2.1, 1.9], [3, 3.1, 2.9], "1.5x more"),
         ([2, 2.1, 1.9], [2, 2.2, 1.9], "about the same"),
+        ([0.01] * 3, [0.03] * 3, "less than 1 ms a batch apart"),
         ([6, 6], [2, 2], "too noisy"),
         ([6, 2, 9], [2, 1, 4], "too noisy"),
         ([6, 6, 6], [0, 1, 2], "too noisy"),
@@ -164,7 +165,7 @@ def test_a_fast_path_that_is_wrong_between_its_sampled_checks_is_found(workers, 
 )
 def test_a_ratio_is_given_only_where_the_spread_allows_it(theirs, ours, said):
     sides = ([cpu_time.Stretch(1, ms, 1000) for ms in side] for side in (theirs, ours))
-    assert said in cpu_time.comparison(*sides)
+    assert said in cpu_time.comparison(*sides, 32)
 
 
 class Unsplit(torch.utils.data.IterableDataset):

@@ -58,7 +58,7 @@ def samples_per_second(stretches: list[Stretch]) -> float | None:
     return sum(one.samples for one in stretches) / seconds if seconds else None
 
 
-def comparison(theirs: list[Stretch], ours: list[Stretch]) -> str:
+def comparison(theirs: list[Stretch], ours: list[Stretch], batch_size: int) -> str:
     """Each side's median and range, and a ratio only if every stretch bears it out."""
     sides = [sorted(1000 * one.cpu_seconds / one.samples for one in s) for s in (theirs, ours)]
     shown = [
@@ -66,7 +66,10 @@ def comparison(theirs: list[Stretch], ours: list[Stretch]) -> str:
         for name, side in zip(("torch", "stoker"), sides, strict=True)
     ]
     verdict = "too noisy to compare"
-    if all(len(side) >= _LEAST_STRETCHES and side[0] > 0 for side in sides):
+    widest = max(sides[0][-1] - sides[1][0], sides[1][-1] - sides[0][0])
+    if widest * batch_size < 1:  # A ratio of such times would only alarm.
+        verdict = "less than 1 ms a batch apart"
+    elif all(len(side) >= _LEAST_STRETCHES and side[0] > 0 for side in sides):
         # With many stretches, one stray on either side says nothing.
         first, second = (side[1:-1] if len(side) > 5 else side for side in sides)
         low, high = first[0] / second[-1], first[-1] / second[0]

@@ -197,7 +197,7 @@ def _time(trials: _Trials, result: Verification, seconds: float) -> None:
     if theirs and ours:
         result.torch_samples_per_second = cpu_time.samples_per_second(theirs)
         result.stoker_samples_per_second = cpu_time.samples_per_second(ours)
-        result.cpu_time = cpu_time.comparison(theirs, ours)
+        result.cpu_time = cpu_time.comparison(theirs, ours, trials.loader.batch_size or 1)
         result.unit = "batch" if trials.loader.batch_sampler is None else "sample"
 
 
