@@ -1,7 +1,5 @@
 """A few shared integers that tell the trainer what a worker is doing, even once it is dead."""
 
-import os
-
 from stoker._native import native
 from stoker._util.events import row_observers
 
@@ -13,6 +11,7 @@ _OFFERS = 64
 _STOP, _REST, _FIRST_OFFER, _FIRST_THREAD = 0, 1, 2, 2 + _OFFERS
 # A thread's cells: its mark, then the mark at which it last opened a file, and that file's path.
 _FILE_MARK, _PATH_LENGTH, _PATH, _THREAD_CELLS = 1, 2, 3, 64
+_PATH_BYTES = 8 * (_THREAD_CELLS - _PATH)
 
 
 class Stopped(BaseException):
@@ -40,13 +39,13 @@ class WorkerStatus:
     def mark(task: int, row: int) -> int:
         return task << 32 | row + _ROW_BIAS
 
-    def current_mark(self) -> int:
-        return self._cells[_FIRST_THREAD]
+    def current_mark(self, thread: int) -> int:
+        return self._cells[_FIRST_THREAD + thread * _THREAD_CELLS]
 
     def note_file(self, path: str, thread: int) -> int:
         """Note the end of a path that a thread opens, and return the thread's mark."""
         cells, at = self._cells, _FIRST_THREAD + thread * _THREAD_CELLS
-        text, start = os.fsencode(path)[8 * (_PATH - _THREAD_CELLS) :], 8 * (at + _PATH)
+        text, start = path.encode("utf-8", "replace")[-_PATH_BYTES:], 8 * (at + _PATH)
         self._bytes[start : start + len(text)] = text
         cells[at + _PATH_LENGTH], cells[at + _FILE_MARK] = len(text), cells[at]
         return cells[at]
@@ -95,6 +94,6 @@ class WorkerStatus:
             mark, file_mark, length = self._cells[at : at + _PATH]
             if mark:
                 found.append(one := BusyRow((mark >> 32, (mark & 0xFFFFFFFF) - _ROW_BIAS)))
-                one.last_file = os.fsdecode(bytes(self._bytes[8 * (at + _PATH) :][:length]))
+                one.last_file = str(self._bytes[8 * (at + _PATH) :][:length], "utf-8", "replace")
                 one.file = one.last_file if file_mark == mark else ""
         return sorted(found)

@@ -79,9 +79,9 @@ row_observers: list[Observer] = []
 read_observers: list[Callable[[tuple[Any, ...]], None]] = []
 
 
-def on_read(*arguments: Any, **options: Any) -> None:
+def on_read(arguments: tuple[Any, ...]) -> None:
     for observer in read_observers:
-        observer((*arguments, *options.values()) if options else arguments)
+        observer(arguments)
 
 
 def around_iter(begin: Callable[[Any], Any], loader: Any) -> Any:

@@ -21,7 +21,7 @@ from stoker._util.patching import Patch, wrapper_of
 _REMEMBERED = 1024  # Threads may be many samples ahead of the one that fails.
 _NAMED = 3
 # Quick batches would notice the cost of hooks that see nothing.
-QUICK_BATCH, _IDLE_BATCHES, _IDLE_RETRY = 0.002, 8, 16
+QUICK_BATCH, _IDLE_BATCHES, _IDLE_RETRY = 0.002, 8, 64
 _SYSTEM = ("/proc/", "/sys/")
 # By library: the class and the function that open a file, where the cache needs no hook on those.
 _waiting = {"av": ("", "open"), "h5py": ("File", "__init__")}
@@ -38,7 +38,7 @@ listener = _Listener()
 
 
 class Reads:
-    """The files that a loader has lately opened in this process. As a context, it spans a batch."""
+    """The files that a loader has lately opened in this process."""
 
     def __init__(self, status: WorkerStatus, is_on: bool, in_worker: bool) -> None:
         self.progress: Sized = ()  # Grows with each sample, in a loop that sets no status.
@@ -46,38 +46,40 @@ class Reads:
         self.has_read_tags = False  # unless the dataset looks at EXIF tags.
         self._status, self._is_on, self._in_worker = status, is_on, in_worker
         self._opened: deque[tuple[int, int, str]] = deque(maxlen=_REMEMBERED)
-        self._latest = ""
-        self._idle_batches, self._began, self._is_held = 0, 0.0, False
+        self._last = 0, 0, ""  # Of the earlier batches.
+        self._note_file = status.note_file if in_worker else None
+        self._rest = _IDLE_BATCHES  # Batches until the hooks count as idle.
+        self._began, self._is_held = 0.0, False
         self._outer: Reads | None = None
 
-    def __enter__(self) -> None:
-        idle, self._idle_batches = self._idle_batches, self._idle_batches + 1
+    def begin(self) -> bool:
+        """Begin a batch, and say whether it has the hooks."""
+        self._rest -= 1
         self._began = perf_counter()
-        if self._is_on and (idle < _IDLE_BATCHES or not idle % _IDLE_RETRY):
-            self._outer, self._is_held, listener.reads = listener.reads, True, self
-            if self._in_worker:
-                _Listener.reads = self
-            _declare_openers()
-            hooks.READERS.hold(self)
+        if not self._is_on or (self._rest < 0 and self._rest % _IDLE_RETRY):
+            return False
+        self._outer, self._is_held, listener.reads = listener.reads, True, self
+        if self._in_worker:
+            _Listener.reads = self
+        _declare_openers()
+        hooks.READERS.hold(self)
+        return True
 
-    def __exit__(self, *exception: object) -> None:
+    def end(self) -> None:
         if self._is_held:
             hooks.READERS.release(self)
             listener.reads, self._outer, self._is_held = self._outer, None, False
+            if self._opened and self._opened[-1] is not self._last:
+                self._last, self._rest = self._opened[-1], _IDLE_BATCHES
             if not self._in_worker:
                 self._opened.clear()  # Each of the trainer's tasks has the same id.
-        if perf_counter() - self._began > QUICK_BATCH:
-            self._idle_batches = 0
+        if self._rest < 1 and perf_counter() - self._began > QUICK_BATCH:
+            self._rest = 1
         self.progress = ()
 
     def on_thread(self, thread: int) -> None:
         """Call from one of the loader's own threads, ahead of a sample."""
         listener.reads, listener.thread = self, thread
-
-    def note(self, path: str) -> None:
-        self._idle_batches, self._latest = 0, path
-        mark = self._status.note_file(path, listener.thread)
-        self._opened.append((mark, len(self.progress), path))
 
     def of(self, task: int, row: int) -> str:
         """Such as ", after opening a.jpg" for a row of a task, or "" if it has opened nothing."""
@@ -85,11 +87,12 @@ class Reads:
 
     def current(self) -> str:
         """The same for the sample that the batch's own thread is loading."""
-        return self._named(self._status.current_mark())
+        return self._named(self._status.current_mark(0))
 
     def latest(self) -> str:
         """For a stream, whose item may come from a file that an earlier one opened."""
-        return files_text([self._latest] if self._latest else [])
+        path = (self._opened[-1] if self._opened else self._last)[2]
+        return files_text([path] if path else [])
 
     def _named(self, mark: int) -> str:
         place = mark, len(self.progress)
@@ -102,14 +105,18 @@ def files_text(paths: list[str]) -> str:
 
 
 def _on_read(arguments: tuple[Any, ...]) -> None:
-    """A method's source comes after its object. Bytes are more often data than a path."""
+    """A method's source comes after its object. Small files notice each call that is made here."""
     if (reads := listener.reads) is not None:
-        for source in arguments[:2]:
-            if isinstance(source, str | os.PathLike):
-                path = os.fsdecode(source)
-                if ("." in path or os.sep in path) and not path.startswith(_SYSTEM):
-                    reads.note(path)
-                return
+        for path in arguments[:2]:
+            if type(path) is not str:
+                if not hasattr(type(path), "__fspath__"):
+                    continue
+                path = os.fsdecode(path)
+            if ("." in path or "/" in path) and not path.startswith(_SYSTEM):
+                note, thread = reads._note_file, listener.thread
+                mark = note(path, thread) if note else reads._status.current_mark(thread)
+                reads._opened.append((mark, len(reads.progress), path))
+            return
 
 
 def _opening(original: Any, /, *arguments: Any, **options: Any) -> Any:

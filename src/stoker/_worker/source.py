@@ -47,8 +47,8 @@ class BatchSource:
     def __enter__(self) -> None:
         """Put the hooks in place for a batch."""
         self.speedups.__enter__()
-        sideways.watch()
-        self.reads.__enter__()
+        if self.reads.begin():
+            sideways.watch()
         if self._timer is not None:
             self._timer.__enter__()
 
@@ -56,7 +56,7 @@ class BatchSource:
         reads, timer = self.reads, self._timer
         if timer is not None:
             timer.__exit__()
-        reads.__exit__()
+        reads.end()
         self.speedups.__exit__()
         if timer is not None and (times := timer.take()):
             self._guards.tell("read times", times)
