@@ -222,6 +222,7 @@ class MapSource(BatchSource):
                     enter(task_id, row)
                     sample = load(get, position + row, key)
             except Exception as error:
+                self.reads.recover(error, WorkerStatus.mark(task_id, row))
                 if not self.spec.skips_errors:
                     raise self._error(error, key, task, row) from None
                 self._skip(row, key, summary(error))
@@ -277,6 +278,7 @@ class MapSource(BatchSource):
             for key in keys:
                 append(get(key))
         except Exception as error:
+            self.reads.recover(error, self._status.current_mark(0))
             raise SampleError(error, self._while_loading(key, self.reads.current())) from None
 
     def _error(self, error: Exception, key: Any, task: Task, row: int) -> SampleError:

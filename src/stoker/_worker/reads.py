@@ -10,9 +10,13 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Sized
+from pathlib import PurePath
 from time import perf_counter
+from traceback import walk_tb
 from typing import Any
 
+from stoker._inspect.objects import attributes
+from stoker._protocol.messages import WorkerSpec
 from stoker._protocol.worker_status import WorkerStatus
 from stoker._speedups.runtime import hooks
 from stoker._util import events
@@ -22,6 +26,7 @@ _REMEMBERED = 1024  # Threads may be many samples ahead of the one that fails.
 _NAMED = 3
 # Quick batches would notice the cost of hooks that see nothing.
 QUICK_BATCH, _IDLE_BATCHES, _IDLE_RETRY = 0.002, 8, 64
+_QUICK_FILE = 120e-6  # So would samples that open a file this often. They get `recover` instead.
 _SYSTEM = ("/proc/", "/sys/")
 # By library: the class and the function that open a file, where the cache needs no hook on those.
 _waiting = {"av": ("", "open"), "h5py": ("File", "__init__")}
@@ -40,16 +45,18 @@ listener = _Listener()
 class Reads:
     """The files that a loader has lately opened in this process."""
 
-    def __init__(self, status: WorkerStatus, is_on: bool, in_worker: bool) -> None:
+    def __init__(self, status: WorkerStatus, spec: WorkerSpec, in_worker: bool) -> None:
         self.progress: Sized = ()  # Grows with each sample, in a loop that sets no status.
         self.sideways: str | None = None  # The warning for a photograph that needs turning,
         self.has_read_tags = False  # unless the dataset looks at EXIF tags.
-        self._status, self._is_on, self._in_worker = status, is_on, in_worker
+        self._status, self._in_worker, self._is_stream = status, in_worker, spec.is_stream
+        self._is_on = spec.speedups or spec.cache is not None
         self._opened: deque[tuple[int, int, str]] = deque(maxlen=_REMEMBERED)
-        self._last = 0, 0, ""  # Of the earlier batches.
+        self._last = ""  # Of the earlier batches.
+        self._opens = self._all_opens = 0
         self._note_file = status.note_file if in_worker else None
         self._rest = _IDLE_BATCHES  # Batches until the hooks count as idle.
-        self._began, self._is_held = 0.0, False
+        self._began, self._is_held, self._is_dense = 0.0, False, False
         self._outer: Reads | None = None
 
     def begin(self) -> bool:
@@ -66,16 +73,31 @@ class Reads:
         return True
 
     def end(self) -> None:
+        seconds = perf_counter() - self._began
         if self._is_held:
             hooks.READERS.release(self)
             listener.reads, self._outer, self._is_held = self._outer, None, False
-            if self._opened and self._opened[-1] is not self._last:
-                self._last, self._rest = self._opened[-1], _IDLE_BATCHES
-            if not self._in_worker:
-                self._opened.clear()  # Each of the trainer's tasks has the same id.
-        if self._rest < 1 and perf_counter() - self._began > QUICK_BATCH:
+            opens, self._opens = self._opens, 0
+            self._all_opens += opens
+            is_dense = self._all_opens > _REMEMBERED and seconds < opens * _QUICK_FILE
+            self._is_dense = is_dense and not self._is_stream
+            self._last = self._opened[-1][2] if opens else self._last
+            # A stream that missed an opening would name the file before it.
+            if opens or (self._is_stream and self._last):
+                self._rest = 0 if self._is_dense else _IDLE_BATCHES
+        if self._opened and not self._in_worker:
+            self._opened.clear()  # Each of the trainer's tasks has the same id.
+        if self._rest < 1 and seconds > QUICK_BATCH and not self._is_dense:
             self._rest = 1
         self.progress = ()
+
+    def recover(self, error: Exception, mark: int) -> None:
+        """Where the hooks are out, note the innermost path that an error's frames have at hand."""
+        frames = [] if self._is_held else [one for one, _ in walk_tb(error.__traceback__)]
+        for value in (value for frame in frames[::-1] for value in frame.f_locals.values()):
+            path = attributes(value).get("filename", value)
+            if isinstance(path, str | PurePath) and os.path.isfile(path):
+                return self._opened.append((mark, len(self.progress), os.fspath(path)))
 
     def on_thread(self, thread: int) -> None:
         """Call from one of the loader's own threads, ahead of a sample."""
@@ -91,7 +113,7 @@ class Reads:
 
     def latest(self) -> str:
         """For a stream, whose item may come from a file that an earlier one opened."""
-        path = (self._opened[-1] if self._opened else self._last)[2]
+        path = self._opened[-1][2] if self._opened else self._last
         return files_text([path] if path else [])
 
     def _named(self, mark: int) -> str:
@@ -115,6 +137,7 @@ def _on_read(arguments: tuple[Any, ...]) -> None:
             if ("." in path or "/" in path) and not path.startswith(_SYSTEM):
                 note, thread = reads._note_file, listener.thread
                 mark = note(path, thread) if note else reads._status.current_mark(thread)
+                reads._opens += 1
                 reads._opened.append((mark, len(reads.progress), path))
             return
 

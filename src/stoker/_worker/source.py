@@ -35,7 +35,7 @@ class BatchSource:
         """With no `seeder` it runs in the training process."""
         self.spec = spec
         self.speedups = Speedups(spec.speedups, spec.cache, spec.dataset)
-        self.reads = Reads(status, spec.speedups or spec.cache is not None, seeder is not None)
+        self.reads = Reads(status, spec, seeder is not None)
         self._timer = ReadTimer() if spec.times_reads else None
         self.skips: list[Skip] = []  # Of the batch that is loading, by row.
         self.stacks_rows = spec.batched and spec.collate_fn is default_collate
