@@ -44,7 +44,7 @@ def other_chunks(rng, kind, depth):
         clear = (
             rng.choice([b"\0", rng.randbytes(colours)]) if kind == 3 else b"\0\1" * CHANNELS[kind]
         )
-        before.append(chunk(b"tRNS", clear))
+        rng.choice([before, before, after]).append(chunk(b"tRNS", clear))
     turned = b"MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0%c\0\0\0\0\0\0" % rng.randint(1, 8)
     for extra in ((b"tEXt", b"Title\0x"), (b"prVt", b"1"), (b"eXIf", turned), (b"zTXt", b"k\0\1")):
         if rng.random() < 0.06:

@@ -4,6 +4,7 @@ import io
 import random
 
 import pytest
+import torch
 from PIL import Image
 from speedups_kit import encoded, picture, same_with_speedups
 
@@ -60,3 +61,24 @@ def test_a_subclass_or_a_patch_runs(monkeypatch):
     base = transformers.image_processing_backends.TorchvisionBackend
     monkeypatch.setattr(base, "center_crop", lambda self, image, size: image[..., :9, :9])
     assert "image processor" not in same_with_speedups(lambda: process(plain, data))
+
+
+def test_a_patch_of_what_qwen_reaches_through_super_runs(monkeypatch):
+    data, processor = files(random.Random(0)), processor_of("Qwen2VL")
+    assert "image processor" in same_with_speedups(lambda: process(processor, data))
+    base = transformers.image_processing_backends.TorchvisionBackend
+    real = base.resize
+    monkeypatch.setattr(base, "resize", lambda *given, **options: real(*given, **options) // 2)
+    assert "image processor" not in same_with_speedups(lambda: process(processor, data))
+
+
+def test_means_that_print_alike_and_a_short_default_dtype():
+    data, processor = files(random.Random(0)), processor_of("Qwen2VL")
+    for mean in (0.48501, 0.48504):
+        processor.image_mean = (torch.tensor(mean),) * 3
+        same_with_speedups(lambda: process(processor, data))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        same_with_speedups(lambda: process(processor_of("Qwen2VL"), data, do_normalize=False))
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from speedups_kit import MEAN, STD, picture, same_with_speedups, side
+from torch.autograd import forward_ad
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -94,3 +95,19 @@ def test_gaussian_blur(version):
     assert (
         seen["tensor blur"] + seen["blur that torch sums in another order on this processor"] > 20
     )
+
+
+def test_vmap_and_forward_gradients_are_left_to_torch():
+    clip = torch.arange(2 * 3 * 70 * 70).reshape(2, 3, 70, 70).to(torch.uint8)
+    normalize = v2.Normalize(MEAN, STD)
+    ending = v2.Compose([v2.ToDtype(torch.float32), normalize])
+
+    def tangent():
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(clip.float(), clip.float())
+            return forward_ad.unpack_dual(normalize(dual)).tangent
+
+    tangent()  # torch warns the first time.
+    assert not same_with_speedups(tangent)
+    for transform in (ending, v1.GaussianBlur(3, 1), v2.Resize(9)):
+        assert not same_with_speedups(lambda: torch.vmap(transform, randomness="same")(clip))  # noqa: B023

@@ -39,13 +39,8 @@ _STEPS = (
 )
 _SCALING = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 _MODES = {None: "bilinear", **{number: name for name, number in resize.FILTERS.items()}}
-_INSIDE = (
-    "transformers.image_processing",
-    "transformers.image_transforms",
-    _QWEN,
-    "PIL.",
-    "torchvision.",
-)
+_INSIDE = ("transformers.image_", _QWEN, "PIL.", "torchvision.")
+_DOWNLOADERS = ("load_image", "load_image_as_tensor")
 
 PROCESSOR = FastPath("image processor", "transformers")
 
@@ -53,7 +48,9 @@ PROCESSOR = FastPath("image processor", "transformers")
 @functools.lru_cache(maxsize=64)
 def _watch(function: Any, kind: type) -> CodeWatch:
     classes = kind, Image.Image, torch.Tensor
-    return CodeWatch(Calls((function,), classes, inside=_INSIDE, kernels=kernels))
+    return CodeWatch(
+        Calls((function,), classes, inside=_INSIDE, kernels=kernels, unreached=_DOWNLOADERS)
+    )
 
 
 def _is_rgb(image: Any) -> bool:
@@ -136,10 +133,14 @@ def _patches(picture: torch.Tensor, side: int, merged: int, times: int) -> torch
     """Qwen2-VL's rows: one for each patch, with those that the model merges side by side."""
     _, height, width = picture.shape
     down, across = height // side // merged, width // side // merged
-    lines = np.from_dlpack(picture).view(f"V{side * picture.element_size()}")
+    lines = np.from_dlpack(picture.view(torch.uint8)).view(f"V{side * picture.element_size()}")
     grid = lines.reshape(3, down, merged, side, across, merged).transpose(1, 4, 2, 5, 0, 3)
     result = picture.new_empty((height * width // side**2, 3 * times * side**2))
-    target = result.numpy().view(lines.dtype).reshape(down, across, merged, merged, 3, times, side)
+    target = (
+        np.asarray(result.view(torch.uint8))
+        .view(lines.dtype)
+        .reshape(down, across, merged, merged, 3, times, side)
+    )
     target[...] = grid[..., None, :]
     return result
 
@@ -161,11 +162,14 @@ def _preprocess(self: Any, images: Any, kwargs: dict[str, Any]) -> Any:
     if not (can_defer() and PROCESSOR.is_on() and resize.TENSOR_RESIZE.is_on()):
         return NotImplemented
     scaling = tuple(kwargs[name] for name in _SCALING)
+    numbers = (one for value in scaling for one in (value if type(value) is tuple else [value]))
+    if not all(isinstance(one, float | int | None) for one in numbers):
+        return scope.decline("image processor with unusual settings")
 
     def scale(picture: Image.Image) -> Any:
         return self.rescale_and_normalize(self.process_image(picture)[None], *scaling)[0]
 
-    table = tensors.table_of([scale], (kind, repr(scaling)), 3)
+    table = tensors.table_of([scale], (kind, scaling), 3)
     if table is None or not table.values.is_floating_point():
         return NotImplemented
     plans: list[Any] = [_plan(image, kwargs, is_qwen) for image in given]

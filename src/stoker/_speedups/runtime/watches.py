@@ -74,6 +74,7 @@ class Calls(NamedTuple):
     # The modules whose code is read. A function from elsewhere only has to be the library's own.
     inside: tuple[str, ...] = ("PIL.", "torchvision.", "timm.")
     kernels: Callable[[Any], Iterable[Entry]] = lambda function: ()  # That a function hands on to.
+    unreached: tuple[str, ...] = ()  # Functions that the code names, but never calls on this path.
 
 
 class _Replaced(Exception):
@@ -122,10 +123,11 @@ class _Walk:
                     holders.append(vars(value))
 
     def _look_up(self, kind: type, name: str) -> None:
-        """Visit an attribute, and its absence from each class that could override it."""
-        found = next((base for base in kind.__mro__ if name in vars(base)), object)
+        """Visit an attribute, what it reaches by `super`, and its absence from classes between."""
+        homes = [base for base in kind.__mro__ if name in vars(base)]
+        found = next((base for base in homes if not _calls_super(vars(base)[name])), object)
         is_told = name in self._told and kind in self._calls.classes
-        is_wanted = is_told or _is_code(vars(found).get(name))
+        is_wanted = is_told or any(_is_code(vars(base)[name]) for base in homes[:1])
         for base in kind.__mro__[: kind.__mro__.index(found) + 1]:
             if not base.__flags__ & _IMMUTABLE:
                 # Behind the proxy that `vars` gives is the class's real dictionary.
@@ -150,7 +152,8 @@ class _Walk:
         inside = self._calls.inside
         if type(value) is types.FunctionType and value not in self.functions:
             self.functions.add(value)
-            if value.__globals__.get("__name__", "").startswith(inside):
+            is_inside = value.__globals__.get("__name__", "").startswith(inside)
+            if is_inside and value.__name__ not in self._calls.unreached:
                 self._codes.append(self._code_of(value))
                 for entry in self._calls.kernels(value):
                     self._visit(entry, True)
@@ -160,6 +163,11 @@ class _Walk:
                 self._classes.append(value)
             for name in ("__new__", "__init__", "__enter__", "__exit__"):
                 self._look_up(value, name)
+
+
+def _calls_super(value: Any) -> bool:
+    code = getattr(_inner(unwrapped(value)), "__code__", None) if _is_code(value) else None
+    return type(code) is types.CodeType and "super" in code.co_names
 
 
 def _is_outside_module(value: Any) -> bool:

@@ -98,8 +98,9 @@ def plan_or_copy(image: Image.Image, keeps_filler: bool = False) -> Plan | None:
         return plan
     elif is_usual(size) and is_plain(image) and can_defer():
         with scope.libraries_alone():
-            image.load()
-            if (image.mode, image.size) == (mode, size):  # A few formats settle them only now.
+            before = mode, size, "transparency" in image.info
+            image.load()  # A few formats settle those only now.
+            if (image.mode, image.size, "transparency" in image.info) == before:
                 return copied(image, PATHS) if keeps_filler else Stored(array_of(image), PATHS)
     return None
 

@@ -11,7 +11,7 @@ from stoker._speedups.libraries.pillow import deferred
 from stoker._speedups.libraries.pillow.cached import plan_through_cache
 from stoker._speedups.libraries.pillow.rendering import CHANNELS, as_image, is_exact
 from stoker._speedups.pixels.plans import Plan, noise
-from stoker._speedups.pixels.png import Png, read_stream
+from stoker._speedups.pixels.png import END, Png, read_stream
 from stoker._speedups.runtime import scope
 from stoker._speedups.runtime.paths import FastPath
 
@@ -31,6 +31,7 @@ _FORMATS: dict[tuple[str, str], tuple[Any, ...]] = {
     ("RGBA", "LA;16B"): (32, b"\0\0\0\2"),
     ("RGBA", "RGBA;16B"): (64, b"\0\2\4\6"),
 }
+_MOST_LATE_BYTES = 1 << 16  # Of the chunks after the pixels.
 _HEAD_BYTES, _CHECKSUM_BYTES = 8, 4  # Of a chunk.
 
 
@@ -79,7 +80,15 @@ def _reason_to_leave(image: Any) -> str | None:
 def _plan(image: Any, paths: tuple[FastPath, ...]) -> Png | None:
     _, _, offset, raw_mode = image.tile[0]
     image.fp.seek(offset - _HEAD_BYTES)
-    return plan_of(image.fp, image.size, image.mode, raw_mode, paths)
+    if (plan := plan_of(image.fp, image.size, image.mode, raw_mode, paths)) is None:
+        return None
+    rest = image.fp.read(_MOST_LATE_BYTES)
+    image.fp.seek(-len(rest), io.SEEK_CUR)
+    # A hook that asks for a plan has already looked for transparency in the image's `info`.
+    if END not in rest or b"tRNS" in rest or b"transparency" in rest:
+        scope.decline("PNG file with an unusual end")
+        return None
+    return plan
 
 
 def plan_of(

@@ -4,26 +4,28 @@ import sys
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 
 from stoker._speedups.runtime.watches import has_own_methods
 from stoker._transport.serialization import is_dense
 
 _ANY_TENSOR = torch.empty(0, device="cpu")
+_are_transforms_active = torch._C._are_functorch_transforms_active
 
 
 def calls_are_redirected() -> bool:
-    """Whether a mode is active, as after `set_default_device` or for fake tensors."""
-    return bool(
-        torch.overrides.has_torch_function((_ANY_TENSOR,)) or torch._C._len_torch_dispatch_stack()
-    )
+    """Whether a mode is active, as after `set_default_device`, for fake tensors or in `vmap`."""
+    has_mode = torch.overrides.has_torch_function((_ANY_TENSOR,))
+    return bool(has_mode or torch._C._len_torch_dispatch_stack() or _are_transforms_active())
 
 
 def is_plain_tensor(value: Any, dtype: torch.dtype) -> bool:
     """Whether it is a tensor of that dtype, and nothing but numbers in host memory."""
     if type(value) is not torch.Tensor or value.dtype is not dtype or not is_dense(value):
         return False
-    return not (value.requires_grad or value.is_neg() or torch._C._is_tracing())
+    is_recorded = value.requires_grad or forward_ad._current_level >= 0 or torch._C._is_tracing()
+    return not (is_recorded or value.is_neg())
 
 
 def is_customised(transform: Any) -> bool:
