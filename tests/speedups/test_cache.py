@@ -1,5 +1,6 @@
 """`DataLoader(cache=)`: the same batches, without the drive."""
 
+import contextlib
 import os
 import pathlib
 import random
@@ -189,6 +190,22 @@ def test_killed_writers_leave_only_whole_entries():
     found = {key: entry for key in keys if (entry := table.find(key))}
     assert found
     assert all(table.read(entry, 0, entry.size) == key * 2000 for key, entry in found.items())
+
+
+def test_killed_workers_change_no_batch(load, reports, tmp_path):
+    source = files(tmp_path, "jpeg", 24)
+
+    def sample(index):
+        image = source[index]
+        with contextlib.suppress(FileExistsError):
+            if index % 8 == 5 and torch.utils.data.get_worker_info():
+                os.mkdir(tmp_path / f"killed at {index}")
+                os.kill(os.getpid(), signal.SIGKILL)
+        return image
+
+    loader = load(Calls(sample, 24), cache="auto", stateless=True)
+    assert_same([list(loader), list(loader)], [list(torch.utils.data.DataLoader(source, 4))] * 2)
+    assert loader.stats().cache.pixel_hits >= 24
 
 
 def test_large_files_and_maps_pass_through(load, tmp_path):

@@ -38,17 +38,17 @@ def any_index(rng, shape):
 
 
 def any_scan(rng, folder):
-    shape = [rng.randint(1, 30) for _ in range(rng.randint(2, 4))]
+    shape = [rng.randint(1, 24) for _ in range(rng.randint(2, 4))]
     header = nibabel.Nifti1Header(endianness=rng.choice("<>"))
     header.set_data_dtype(rng.choice(["u1", "i2", "f4", "c8"]))
     data = values(rng, shape, rng.choice(["u1", "f4"])) / rng.choice([1, 7])
     plain, kind = nibabel.Nifti1Image(data, np.eye(4), header).to_bytes(), rng.randrange(9)
     cut = rng.randrange(len(plain))
     packed = [
-        gzip.compress(plain[:cut]) + gzip.compress(plain[cut:]),
-        gzip.compress(plain[:cut]),
-        gzip.compress(plain + b"more") + rng.choice([b"", b"\0\0", b"rubbish"]),
-        *[damaged(rng, gzip.compress(plain, mtime=0))] * 2,
+        gzip.compress(plain[:cut], 1) + gzip.compress(plain[cut:], 1),
+        gzip.compress(plain[:cut], 1),
+        gzip.compress(plain + b"more", 1) + rng.choice([b"", b"\0\0", b"rubbish"]),
+        *[damaged(rng, gzip.compress(plain, 1, mtime=0))] * 2,
         *[gzip.compress(plain, rng.randrange(4))] * 4,
     ][kind]
     (path := folder / f"{rng.getrandbits(32)}.nii.gz").write_bytes(packed)
@@ -202,3 +202,13 @@ def test_a_wrong_inflater_is_switched_off(tmp_path, monkeypatch, name):
     monkeypatch.setattr(paths, "CHECKED_EVERY", 1)
     assert outcome(read, True)[0] == outcome(read, False)[0]
     assert name in paths.switched_off
+
+
+@needs_cache
+def test_a_scan_of_many_blocks(tmp_path):
+    image = nibabel.Nifti1Image(values(random.Random(0), (90, 80, 70), "i2"), np.eye(4))
+    nibabel.save(image, path := tmp_path / "scan.nii.gz")
+    cache = Cached()
+    cache.assert_as_library(lambda: nibabel.load(path).get_fdata(dtype=np.float32))
+    cache.assert_as_library(lambda: nibabel.load(path).dataobj[5:60, 9:70:2, 3:66])
+    assert cache.counts().pixel_hits == 3

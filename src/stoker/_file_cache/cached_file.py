@@ -101,6 +101,12 @@ class CachedFile(io.RawIOBase):
 
     def readinto(self, buffer: object) -> int:
         view = memoryview(buffer)  # type: ignore[arg-type]
+        count = min(view.nbytes, self._entry.size - self._position)
+        if count > 0 and self._real is None and not self.closed and self._is_entry_right():
+            if self._table.read_into(self._entry, self._position, view.cast("B")[:count]):
+                self._position += count
+                return count
+            self._take_over()
         if data := self.read(view.nbytes):
             view.cast("B")[: len(data)] = data
         return len(data)

@@ -41,9 +41,13 @@ class CacheStats:
         return CacheStats(
             self.hits + later.hits,
             self.misses + later.misses,
-            later.bytes,
+            later.bytes if type(later) is _FirstOfEpoch else max(self.bytes, later.bytes),
             self.pixel_hits + later.pixel_hits,
         )
+
+
+class _FirstOfEpoch(CacheStats):
+    """Counts after which the cache may be smaller. Within an epoch it only grows."""
 
 
 class _Work(threading.local):
@@ -52,6 +56,7 @@ class _Work(threading.local):
     number = 0
     last_path: str | None = None
     has_encoded = False
+    last_kept: FileSource | None = None  # A decoder is likely to ask for it next.
 
 
 class CacheClient:
@@ -65,6 +70,7 @@ class CacheClient:
         self._entries, self._versions, self._room = cache.entries, cache.versions, cache.room
         self._dataset = dataset
         self._hits = self._misses = self._pixel_hits = 0
+        self._epoch_start = 0.0
         self._work, self._numbers = _Work(), itertools.count(int.from_bytes(os.urandom(4), "big"))
         self.left_open: list[weakref.ref[CachedFile]] = []  # By samples that have ended.
 
@@ -90,7 +96,9 @@ class CacheClient:
         self._hits -= hits
         self._misses -= misses
         self._pixel_hits -= pixel_hits
-        return CacheStats(hits, misses, min(self._entries.used(), self._room.limit), pixel_hits)
+        last, self._epoch_start = self._epoch_start, self._room.epoch_start
+        kind = CacheStats if last == self._epoch_start else _FirstOfEpoch
+        return kind(hits, misses, min(self._entries.used(), self._room.limit), pixel_hits)
 
     def source(self, data: Any) -> Source | None:
         """The present version of a path, a file object or some bytes; None if it has none."""
@@ -121,14 +129,17 @@ class CacheClient:
         return source
 
     def _of_file(self, path: str, descriptor: int | None) -> Source | None:
-        if (known := self._versions.find(path)) is not None:
+        known, self._work.last_kept = self._work.last_kept, None
+        if known is None or known.path != path or not known.is_current():
+            known = self._versions.find(path)
+        if known is not None:
             is_same = descriptor is None or known.stamp == Stamp.of(os.fstat(descriptor))
             return known if is_same else None
         source = self._new_source(path, os.stat(path if descriptor is None else descriptor))
         if source is None:
             return None
         is_large = source.stamp.size > MOST_FILE_BYTES
-        is_full = not is_large and self._entries.used() + source.stamp.size > self._room.limit
+        is_full = not is_large and self._room.used() + source.stamp.size > self._room.limit
         if is_full or not source.may_keep:  # Its refusals still tell `Room` what is wanted.
             return Unexamined(source.kind, source.may_keep)
         if self._versions.examine(source, descriptor) is None:
@@ -157,6 +168,8 @@ class CacheClient:
             return None
         source.save()
         self._pixel_hits += 1
+        if type(source) is FileSource and source.stamp.size <= MOST_FILE_BYTES:
+            self._hits += self._is_first(source.path)  # The reader may never open it.
         return Kept(description, lambda view, at: table.read_into(entry, start + at, view))
 
     def admits(self, source: Source | None, nbytes: int, seconds: float | None = None) -> bool:
@@ -243,6 +256,7 @@ class CacheClient:
             return False
         if not (data := self._versions.examine(source, descriptor)):
             return False
+        self._work.last_kept = source
         self._room.note_time(row, len(data), time.perf_counter() - start)
         return self._add(source, copy_key(source.identity, key_of(path)), row, b"", data)
 

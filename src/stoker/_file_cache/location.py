@@ -70,11 +70,10 @@ def _open(options: CacheOptions, job: str | None = None) -> FileCache | None:
         else:
             stored, outdated, *tables = _in_folder(folder)
             free = shutil.disk_usage(folder).free
-        entries, known = Tables(tables), in_memory("known", _RECORD_TABLES)
+        entries, changes = Tables(tables), reports.join(_in_memory(job, f"{name} reports"))
+        known = in_memory(f"known by {changes.name}", _RECORD_TABLES)
         limit = (entries.used() + free) // 2 if size == "auto" else int(size)
-        versions = Versions(
-            reports.join(_in_memory(job, f"{name} reports")), known, stored, outdated
-        )
+        versions = Versions(changes, known, stored, outdated)
         return FileCache(entries, versions, Room(entries, limit, _in_memory(job, f"{name} room")))
     except OSError as error:
         warn(f"The DataLoader runs without its cache, since none could be made: {error}.")

@@ -52,6 +52,7 @@ class Reports:
     def __init__(self, file: UnnamedFile, instance: Any, mailbox: Any) -> None:
         self._file, self._instance, self._mailbox = file, instance, mailbox
         self._inotify: Any = None
+        self._copies: list[UnnamedFile] = []  # Threads may each make one.
         # By slot: the tick of the last change, of the last opening, and when no writer was found.
         self._state, self.changed, self.opened, self.probed = counters(
             file, "Q", 8, _WATCHES + _NAMES, _WATCHES, _WATCHES
@@ -59,6 +60,11 @@ class Reports:
 
     def __reduce__(self) -> Any:
         return Reports, (self._file, self._instance, self._mailbox)
+
+    @property
+    def name(self) -> int:
+        """What tells these reports from all others, whose ticks and slots mean something else."""
+        return int(self._state[_ADDRESS])
 
     @property
     def last_watch(self) -> int:
@@ -105,10 +111,10 @@ class Reports:
         try:
             if self._instance is None and self._mailbox is not None:
                 self._receive()
-            if self._instance is not None:
+            if (instance := self._instance) is not None:
                 # The library cannot adopt a descriptor, so one of its own is overwritten.
-                self._own = UnnamedFile((inotify := INotify(closefd=False)).fileno())
-                os.dup2(self._instance.open().fd, inotify.fileno(), inheritable=False)
+                self._copies.append(UnnamedFile((inotify := INotify(closefd=False)).fileno()))
+                os.dup2(instance.open().fd, inotify.fileno(), inheritable=False)
                 self._inotify = inotify
         except BlockingIOError:
             pass

@@ -30,6 +30,7 @@ def _span(layout: Layout) -> int:
 
 def packed(value: Any, meta: Any = None) -> tuple[bytes, Any] | None:
     """A result's description and its memory; None if it is not of a kind that can be kept."""
+    memory: Any
     if type(value) is bytes:
         layout, memory = Layout(None, (len(value),), (1,)), value
     elif type(value) is np.ndarray and not value.dtype.hasobject and value.itemsize:

@@ -4,6 +4,7 @@ Worth is judged by kind, such as the PNG files of a drive or their pixels, as on
 The counts are shared without a lock. All of this is a guess, which can only cost time.
 """
 
+import functools
 import math
 import time
 from typing import Any
@@ -23,8 +24,10 @@ _SAMPLES, _EARLIER_SAMPLES, _ALL_WANTED, _BEGAN_AT, _EPOCH, _TRIED_LEVEL, _CLAIM
 _SIGHTINGS = 1 << 19
 _REVIEW_BYTES = 32 << 20  # The cache grows by this much between two looks at the host's memory.
 _REVIEW_SECONDS = 1.0
+_AMPLE_BYTES, _AMPLE_SECONDS = 1 << 30, 0.02  # No host writes so much in that time.
 
 
+@functools.lru_cache(maxsize=1024)
 def kind_of(*facts: Any) -> int:
     return xxh3_64_intdigest(repr(facts).encode()) % KINDS
 
@@ -37,10 +40,18 @@ class Room:
         self._state, self._rows, self._seen = counters(file, "d", 8, 8 * KINDS, _SIGHTINGS)
         self._counts = np.asarray(self._rows).reshape(-1, 4)
         self._affordable = 0  # The size up to which the host had memory to spare.
-        self._next_review = 0.0
+        self._next_review = self._ample_until = 0.0
+        self._used = 0
 
     def __reduce__(self) -> Any:
         return Room, (self._tables, self.limit, self._file)
+
+    def used(self) -> int:
+        """The bytes that are taken. Far below the limit, a recent count serves."""
+        if (now := time.monotonic()) >= self._ample_until:
+            self._used = self._tables.used()
+            self._ample_until = now + _AMPLE_SECONDS * (self.limit - self._used > _AMPLE_BYTES)
+        return self._used
 
     def begin_epoch(self, epoch: int, claimed: int) -> None:
         """Start the counts anew. In this epoch, claimed room is held for those who claimed it."""
@@ -49,12 +60,16 @@ class Room:
         state[_SAMPLES] = state[_ALL_WANTED] = self._counts[:, _WANTED:] = 0
         state[_BEGAN_AT], state[_EPOCH], state[_CLAIMED] = time.time_ns(), epoch, claimed
 
+    @property
+    def epoch_start(self) -> float:
+        return float(self._state[_BEGAN_AT])
+
     def count_samples(self, count: int) -> None:
         self._state[_SAMPLES] += count
 
     def is_new(self, changed_ns: int) -> bool:
         """Whether a file has been written in this epoch, as a scratch file is."""
-        return bool(changed_ns > self._state[_BEGAN_AT] > 0)
+        return changed_ns > self.epoch_start > 0
 
     def has_seen_all(self, length: int | None) -> bool:
         """Whether earlier epochs have been through a dataset."""
@@ -90,7 +105,7 @@ class Room:
 
     def admits(self, row: int, nbytes: int, length: int | None) -> bool:
         """Whether bytes fit beside what worthier kinds will bring in the rest of the epoch."""
-        state, used = self._state, self._tables.used()
+        state, used = self._state, self.used()
         samples = max(1, state[_SAMPLES])
         to_come = 1 if length is None else max(0, length - samples) / samples
         spare = self.limit - used - nbytes
@@ -109,7 +124,7 @@ class Room:
         self._state[_ALL_WANTED] += nbytes
 
     def is_within_limit(self) -> bool:
-        return self._tables.used() <= self.limit
+        return self.used() <= self.limit
 
     def _can_afford(self, used: int, nbytes: int) -> bool:
         """Whether the host can spare the memory."""

@@ -175,17 +175,20 @@ class Versions:
         return True
 
     def save(self, source: FileSource, is_news: bool = True) -> None:
+        """Write a source's record. Unless it is news, only its guard has changed."""
         key, facts = key_of(source.path), (source.kind, source.stamp, source.is_settled)
-        places = [(self._known.of(key), source.guard)]
-        for table, guard in [*places, (self._stored, None)] if is_news else places:
-            if table is not None and (entry := table.find(key)) is not None:
-                self._replace(table, entry, source.identity)
+        stored = self._stored if is_news else None
+        for table, guard in ((self._known.of(key), source.guard), (stored, None)):
             if table is not None:
+                if (entry := table.find(key)) is not None:
+                    self._replace(table, entry, source.identity)
                 with contextlib.suppress(struct.error):  # A time far in the future.
                     table.add(key, *record_of(source.identity, *facts, source.path, guard))
         source.is_saved = True
-        for name in (source.identity, copy_key(source.identity, key)):
-            if self._outdated.used() and (entry := self._outdated.find(name)) is not None:
+        for name in (
+            (source.identity, copy_key(source.identity, key)) if self._outdated.used() else ()
+        ):
+            if (entry := self._outdated.find(name)) is not None:
                 self._outdated.discard(entry)
 
     def _replace(self, table: HashTable, entry: TableEntry, identity: bytes) -> None:

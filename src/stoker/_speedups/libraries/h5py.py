@@ -5,9 +5,9 @@ import collections
 import contextlib
 import itertools
 import math
-import os
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -22,10 +22,12 @@ from stoker._speedups.runtime.paths import FastPath
 from stoker._speedups.runtime.watches import Calls, CodeWatch
 
 _LEAST_CHUNK = 1 << 13  # Bytes. On less, Python's overhead outweighs the gain.
-_MOST_FILES = 4096
+_MOST_REMEMBERED = 4096
 _GZIP, _SHUFFLED = [h5z.FILTER_DEFLATE], [h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE]
-# The version of each file as it was first seen, by a number that HDF5 gives no other opening.
-_sources: collections.OrderedDict[Any, Source | None] = collections.OrderedDict()
+# By a number that HDF5 gives no other opening of a file: its version, as it was first seen.
+_sources: collections.OrderedDict[Any, Any] = collections.OrderedDict()
+# By that version, or else by that number, and by a dataset's address.
+_layouts: collections.OrderedDict[Any, Any] = collections.OrderedDict()
 
 
 def _positions(index: Any, length: int) -> range | list[int] | None:
@@ -59,24 +61,47 @@ def _pieces(positions: range | list[int], side: int) -> list[tuple[int, Any, sli
     return pieces
 
 
+class _Layout(NamedTuple):
+    """How a dataset is stored."""
+
+    shape: tuple[int, ...]
+    sides: tuple[int, ...]  # Of a chunk.
+    nbytes: int  # Of a chunk.
+    dtype: np.dtype[Any]
+    is_gzip: bool
+    is_shuffled: bool
+    room: int  # For chunks, in HDF5's own memory.
+
+
+def _layout_of(dataset: Any) -> _Layout | None:
+    """None unless it has large, compressed chunks of plain numbers, in a file that is only read."""
+    settings = dataset._dcpl
+    if settings.get_layout() != h5d.CHUNKED or not (count := settings.get_nfilters()):
+        return None
+    shape, sides, dtype = dataset.shape, settings.get_chunk(), dataset.dtype
+    nbytes = math.prod(sides) * dtype.itemsize
+    if dtype.kind not in "iuf" or not dtype.isnative or dtype.itemsize > 8 or dtype.metadata:
+        return None
+    if 0 in shape or nbytes < _LEAST_CHUNK or dataset.id.get_type() != h5t.py_create(dtype):
+        return None
+    if h5i.get_file_id(dataset.id).get_intent() != h5f.ACC_RDONLY:
+        return None
+    codes, _, values, _ = zip(*map(settings.get_filter, range(count)), strict=True)
+    is_shuffled = list(codes) == _SHUFFLED and values[0] == (dtype.itemsize,)
+    room = dataset.id.get_access_plist().get_chunk_cache()[1]
+    return _Layout(
+        shape, sides, nbytes, dtype, is_shuffled or list(codes) == _GZIP, is_shuffled, room
+    )
+
+
 class _Chunks:
     """The chunks of one open dataset. It holds as many as HDF5 itself would."""
 
-    def __init__(self, dataset: Any, settings: Any, file: Any) -> None:
-        self.shape, self.sides, self.dtype = dataset.shape, settings.get_chunk(), dataset.dtype
-        self.nbytes = math.prod(self.sides) * self.dtype.itemsize
-        filters = [settings.get_filter(n) for n in range(settings.get_nfilters())]
-        codes = [one[0] for one in filters]
-        self._is_shuffled = codes == _SHUFFLED and filters[0][2] == (self.dtype.itemsize,)
-        self.is_gzip = codes == _GZIP or self._is_shuffled
-        self.room = dataset.id.get_access_plist().get_chunk_cache()[1]
+    def __init__(self, layout: _Layout, source: Source | None, address: Any) -> None:
+        self.shape, self.sides, self.nbytes, self.dtype = layout[:4]
+        self.is_gzip, self._is_shuffled, self.room = layout[4:]
+        self._source, self._key = source, ("h5py", h5py.version.hdf5_version, address)
         self._held: dict[tuple[int, ...], np.ndarray] = {}
-        self._key: Any = None
-        self._source: Source | None = None
-        if (cache := scope.cache()) is not None:
-            place = h5g.get_objinfo(dataset.id)
-            self._key = "h5py", h5py.version.hdf5_version, place.objno
-            self._source = _source_of(cache, file, place.fileno)
 
     def read(self, dataset: Any, axes: list[Any], result: np.ndarray) -> bool:
         """Fill the result, which has every axis. False leaves the selection to h5py."""
@@ -153,32 +178,31 @@ def _have_same_bits(ours: np.ndarray, theirs: Any) -> bool:
     )
 
 
-def _source_of(cache: CacheClient, file: Any, number: Any) -> Source | None:
-    """HDF5 keeps parts of an open file in memory, so a later version must not count as its own."""
-    if number not in _sources:
-        source = None
-        if file.get_access_plist().get_driver() == h5fd.SEC2:
-            source = cache.source_of_descriptor(os.fsdecode(file.name), file.get_vfd_handle())
-        _sources[number] = source
-        if len(_sources) > _MOST_FILES:
-            _sources.popitem(last=False)
-    _sources.move_to_end(number)
-    return _sources[number]
+def _remembered(memo: collections.OrderedDict[Any, Any], key: Any, make: Callable[[], Any]) -> Any:
+    memo[key] = value = memo.pop(key) if key in memo else make()
+    if len(memo) > _MOST_REMEMBERED:
+        memo.popitem(last=False)
+    return value
+
+
+def _source_of(cache: CacheClient, dataset: Any) -> Source | None:
+    file = h5i.get_file_id(dataset.id)
+    if file.get_intent() != h5f.ACC_RDONLY or file.get_access_plist().get_driver() != h5fd.SEC2:
+        return None
+    return cache.source_of_descriptor(file.name, file.get_vfd_handle())
 
 
 def _chunks_of(dataset: Any) -> _Chunks | None:
-    """None unless it has compressed chunks of plain numbers, in a file that is only read."""
-    settings = dataset._dcpl
-    if settings.get_layout() != h5d.CHUNKED or not settings.get_nfilters():
+    """HDF5 keeps parts of an open file in memory, so a later version must not count as its own."""
+    place, source = h5g.get_objinfo(dataset.id), None
+    if (cache := scope.cache()) is not None:
+        source = _remembered(_sources, place.fileno, lambda: _source_of(cache, dataset))
+    file = source.identity if source is not None and source.is_current() else place.fileno
+    if (layout := _remembered(_layouts, (file, place.objno), lambda: _layout_of(dataset))) is None:
         return None
-    dtype, file = dataset.dtype, h5i.get_file_id(dataset.id)
-    if not dataset._fast_read_ok or not dtype.isnative or dtype.itemsize > 8 or 0 in dataset.shape:
-        return None
-    if file.get_intent() != h5f.ACC_RDONLY or dataset.id.get_type() != h5t.py_create(dtype):
-        return None
-    dataset._fast_reader  # noqa: B018 (h5py would have made it, which decides a later error)
-    chunks = _Chunks(dataset, settings, file)
-    return chunks if chunks.nbytes >= _LEAST_CHUNK else None
+    # h5py would have made this reader, which decides its error once the file is closed.
+    is_usual = dataset._fast_read_ok and dataset._fast_reader
+    return _Chunks(layout, source, place.objno) if is_usual else None
 
 
 def _read(dataset: Any, chunks: _Chunks, args: Any) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from isal import igzip_lib
 from nibabel import arrayproxy, fileslice, openers
 
+from stoker._file_cache.client import CacheClient
 from stoker._file_cache.results import Kept
 from stoker._speedups.runtime import hooks, scope
 from stoker._speedups.runtime.paths import FastPath
@@ -21,6 +22,7 @@ _GZIP, _OTHERS = (".gz", ".mgz"), (".bz2", ".zst")
 _BLOCK = 1 << 18  # It stays in the processor's cache between two steps.
 _MOST_RATIO = 1032  # That deflate can reach.
 _MOST_TRAILING = 1 << 20  # Bytes after the voxels that are inflated to reach the checksum.
+_ERRORS: Any = OSError, EOFError, igzip_lib.IsalError
 
 
 def _blocks(file: Any) -> Iterator[bytes]:
@@ -39,10 +41,10 @@ def _blocks(file: Any) -> Iterator[bytes]:
 
 def _inflate(path: str, offset: int, nbytes: int) -> np.ndarray | None:
     """Some bytes near the end of a gzip file; None unless all of the file is sound."""
-    with contextlib.suppress(OSError, EOFError, igzip_lib.IsalError), open(path, "rb", 0) as file:
+    with contextlib.suppress(*_ERRORS), open(path, "rb", 0) as file:
         if offset + nbytes > _MOST_RATIO * file.seek(0, os.SEEK_END) or file.seek(0):
             return None
-        view, at = memoryview(memory := np.empty(nbytes, np.uint8)), -offset
+        view, at = (memory := np.empty(nbytes, np.uint8)).data, -offset
         for block in _blocks(file):
             start, stop = max(at, 0), min(at + len(block), nbytes)
             if start < stop:
@@ -66,7 +68,7 @@ def _whole(proxy: Any, nbytes: int) -> Any:
     return _PATH.checked(_array(proxy, memory), lambda: _GET_UNSCALED(proxy, ()), _are_same)
 
 
-def _are_same(ours: np.ndarray, theirs: Any) -> bool:
+def _are_same(ours: Any, theirs: Any) -> bool:
     """As `paths.are_same`, without its copies of a large volume in another order."""
     facts = [
         (type(one), one.dtype, one.shape, one.strides, one.flags.num) for one in (ours, theirs)
@@ -93,15 +95,45 @@ class _KeptFile:
         return bytes(self._window[self._at : self._at + size])
 
 
-def _get_unscaled(self: Any, slicer: Any) -> Any:
-    path, shape, dtype = self.file_like, self._shape, self._dtype
+def _size_of(proxy: Any) -> int:
+    """The bytes of the voxels; 0 unless a plain proxy would read them from a compressed file."""
+    path, shape, dtype = proxy.file_like, proxy._shape, proxy._dtype
     is_compressed = type(path) is str and path.endswith(_GZIP + _OTHERS)
-    if not is_compressed or type(self) is not arrayproxy.ArrayProxy or self._keep_file_open:
+    if not is_compressed or type(proxy) is not arrayproxy.ArrayProxy or proxy._keep_file_open:
+        return 0
+    is_usual = shape and min(shape) > 0 and proxy._offset >= 0 and not dtype.hasobject
+    return int(math.prod(map(int, shape)) * dtype.itemsize) if is_usual and _WATCH.holds() else 0
+
+
+def _key_of(proxy: Any, nbytes: int) -> Any:
+    return "nibabel", proxy.file_like[-3:], int(proxy._offset), nbytes
+
+
+def _get_scaled(cache: CacheClient, original: Any, self: Any, dtype: Any, slicer: Any) -> Any:
+    """Make floats of cached integers block by block, which saves a pass over the memory."""
+    is_cast = (
+        dtype is not None and type(slicer) is tuple and not slicer and self._dtype.kind in "iu"
+    )
+    is_cast = is_cast and dtype in (np.float32, np.float64) and np.can_cast(self._dtype, dtype)
+    if is_cast and (self._slope, self._inter) == (1, 0) and (nbytes := _size_of(self)):
+        if (kept := cache.find(cache.source(self.file_like), _key_of(self, nbytes))) is None:
+            return original(self, dtype, slicer)
+        result = np.empty_like(_array(self, memory := np.empty(nbytes, np.uint8)), dtype)
+        flat, size = result.reshape(-1, order=self.order), self._dtype.itemsize
+        for start in range(0, nbytes, _BLOCK):
+            block = memory[: min(_BLOCK, nbytes - start)]
+            if not kept.read_into(block, start):
+                break
+            flat[start // size : (start + _BLOCK) // size] = block.view(self._dtype)
+        else:
+            return result
+    return original(self, dtype, slicer)
+
+
+def _get_unscaled(self: Any, slicer: Any) -> Any:
+    if not (nbytes := _size_of(self)):
         return NotImplemented
-    nbytes = math.prod(map(int, shape)) * dtype.itemsize
-    is_usual = shape and min(shape) > 0 and nbytes and self._offset >= 0 and not dtype.hasobject
-    if not is_usual or not _WATCH.holds():
-        return NotImplemented
+    shape, dtype = self._shape, self._dtype
     try:
         slicers = [fileslice.canonical_slicers(one, shape, False) for one in (slicer, ())]
     except Exception:  # nibabel says what is wrong.
@@ -109,7 +141,7 @@ def _get_unscaled(self: Any, slicer: Any) -> Any:
     is_whole = slicers[0] == slicers[1]
     if (cache := scope.cache()) is None:
         return _whole(self, nbytes) if is_whole else NotImplemented
-    source, key = cache.source(path), ("nibabel", path[-3:], int(self._offset), nbytes)
+    source, key = cache.source(self.file_like), _key_of(self, nbytes)
     kept, start = cache.find(source, key), time.perf_counter()
     if kept is None and (is_whole or cache.admits(source, nbytes)):
         if (array := _whole(self, nbytes)) is NotImplemented:
@@ -136,10 +168,12 @@ def _get_unscaled(self: Any, slicer: Any) -> Any:
 
 _PATH = FastPath("gzip volume", "nibabel")
 _GET_UNSCALED = hooks.hook(arrayproxy, "ArrayProxy._get_unscaled", _get_unscaled, reads=True)
+hooks.code_reader(arrayproxy, "ArrayProxy._get_scaled", _get_scaled)
 _WATCH = CodeWatch(
     Calls(
         (_GET_UNSCALED,),
         (arrayproxy.ArrayProxy, openers.ImageOpener),
+        "_get_scaled",
         inside=("nibabel.arrayproxy", "nibabel.openers"),
     )
 )

@@ -41,7 +41,7 @@ def _open(
             cache.missed(name, real.fileno(), start)
         return real
     opened = weakref.ref(raw)
-    scope.current.sample.defer(lambda: opened() is None or cache.left_open.append(opened))
+    scope.current.sample.defer(lambda: None if opened() is None else cache.left_open.append(opened))
     if not buffering:
         return raw
     buffered = io.BufferedReader(raw, buffering if buffering > 1 else io.DEFAULT_BUFFER_SIZE)

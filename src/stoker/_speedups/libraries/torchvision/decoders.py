@@ -6,6 +6,7 @@ Their operators are wrapped, so their own checks and warnings run as ever.
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 import torchvision
 
@@ -22,8 +23,10 @@ def _read_file(cache: CacheClient, original: Any, /, *arguments: Any, **options:
     is_plain = len(arguments) == 1 and type(arguments[0]) is str and not options
     if is_plain and (file := cache.open_raw(arguments[0])) is not None:
         with file:
-            if type(file) is CachedFile and (data := file.read()):
-                return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+            if type(file) is CachedFile:
+                data = np.empty(file.source.stamp.size + 1, np.uint8)
+                if file.readinto(data) == len(data) - 1:
+                    return torch.from_numpy(data[:-1])
     return original(*arguments, **options)
 
 
