@@ -22,9 +22,10 @@ from stoker._worker.reads import QUICK_BATCH
 from stoker._worker.vitals import seconds_not_blocked
 
 # All that these do is read, so each call counts, and not only those that are declared as readers.
-_READING_PACKAGES = "torchcodec.", "decord.", "nibabel.", "h5py.", "soundfile"
-_MOST_EVENTS = 20_000
-_EVENT_SECONDS = 0.4e-6  # What watching a call or a return adds.
+_READING_PACKAGES: tuple[str, ...] = "torchcodec.", "decord.", "nibabel.", "h5py.", "soundfile"
+_READING_PACKAGES += ("stoker._speedups.pixels.png", "stoker._speedups.libraries.pillow.jpeg")
+_MOST_COST = 0.02  # Seconds that watching may add to a batch.
+_CALL_COST = 1.6  # Times the profile function's own time, since Python's call of it is not seen.
 _COST_RATIO = 200
 _HIT_SECONDS, _HIT_BYTES_PER_SECOND = 200e-6, 2e9  # What a cache takes in place of the call.
 
@@ -36,10 +37,9 @@ class ReadTimer:
         self._totals: dict[str, float] = {}
         self._began = self._not_blocked = 0.0
         self._next = float("inf")  # A first batch has the self-checks.
-        self._is_timing = False
-        self._events = 0
-        self._open: dict[int, tuple[Any, float, int]] = {}  # By thread: call, start, events then.
-        self._served = self._reading = self._nbytes = 0.0
+        self._is_timing = self._is_held = False
+        self._open: dict[int, tuple[Any, float, float]] = {}  # By thread: call, start, cost then.
+        self._cost = self._served = self._reading = self._nbytes = 0.0
 
     def __enter__(self) -> None:
         self._began = perf_counter()
@@ -47,7 +47,8 @@ class ReadTimer:
             sys.getprofile() or threading.getprofile()
         )
         if self._is_timing:
-            self._events, self._served, self._reading, self._nbytes = 1, 0.0, 0.0, 0.0
+            self._cost = self._served = self._reading = self._nbytes = 0.0
+            self._is_held = True
             self._not_blocked = seconds_not_blocked()
             hooks.READERS.hold(self)
             threading.setprofile(self._see)
@@ -57,8 +58,8 @@ class ReadTimer:
         now = perf_counter()
         if self._is_timing:
             self._stop()
-        if self._events:
-            self._events = 0
+        if self._is_held:
+            self._is_held = False
             hooks.READERS.release(self)
         elif self._next == float("inf") and now - self._began > QUICK_BATCH:
             self._next = now
@@ -73,7 +74,7 @@ class ReadTimer:
         sys.setprofile(None)
         threading.setprofile(None)
         self._open.clear()
-        now, cost = perf_counter(), self._events * _EVENT_SECONDS
+        now, cost = perf_counter(), self._cost
         self._next = now + _COST_RATIO * cost
         blocked = max(0.0, now - self._began - (seconds_not_blocked() - self._not_blocked))
         if (timed := now - self._began - cost) > 0:
@@ -82,29 +83,33 @@ class ReadTimer:
             self._totals = {"timed": timed, "served": served, "decoded": self._nbytes}
 
     def _see(self, frame: FrameType, event: str, value: Any) -> None:
-        if not self._is_timing:
-            return sys.setprofile(None)
-        self._events += 1
+        began = perf_counter()
+        if self._is_timing:
+            self._look(frame, event, value)
+            self._cost += _CALL_COST * (perf_counter() - began)
+        else:
+            sys.setprofile(None)
+
+    def _look(self, frame: FrameType, event: str, value: Any) -> None:
         thread = threading.get_ident()
         if (call := self._open.get(thread)) is not None:
             if call[0] is (frame if event == "return" else value) and event != "c_call":
                 self._end(self._open.pop(thread), frame, value if event == "return" else None)
-        elif self._events > _MOST_EVENTS:
+        elif self._cost > _MOST_COST:
             self._stop()
         elif event == "call":
             module = str(frame.f_globals.get("__name__"))
             if module.startswith("torch._dynamo"):  # It would try to compile this function.
                 self._stop()
             elif frame.f_code is events.on_read.__code__:
-                self._open[thread] = frame.f_back, perf_counter(), self._events
+                self._open[thread] = frame.f_back, perf_counter(), self._cost
             elif module.startswith(_READING_PACKAGES) or _decodes_image(frame, module):
-                self._open[thread] = frame, perf_counter(), self._events
+                self._open[thread] = frame, perf_counter(), self._cost
         elif event == "c_call" and isinstance(getattr(value, "__self__", None), io.IOBase):
-            self._open[thread] = value, perf_counter(), self._events
-        return None
+            self._open[thread] = value, perf_counter(), self._cost
 
-    def _end(self, call: tuple[Any, float, int], frame: FrameType, result: Any) -> None:
-        seconds = perf_counter() - call[1] - (self._events - call[2]) * _EVENT_SECONDS
+    def _end(self, call: tuple[Any, float, float], frame: FrameType, result: Any) -> None:
+        seconds = perf_counter() - call[1] - (self._cost - call[2])
         if call[0] is not frame or isinstance(result, io.IOBase):
             self._reading += seconds
             return

@@ -10,7 +10,7 @@ from stoker._doctor.agent.places import is_own
 DECODING, READING = "decoding", "reading"
 _DECODERS = re.compile(
     r"PIL\.(ImageFile|\w+ImagePlugin)$"
-    r"|stoker\._speedups\.libraries\.(pillow\.(jpeg|cached)|opencv)$"
+    r"|stoker\._speedups\.(media\b|pixels\.png|libraries\.(pillow\.(jpeg|png|cached)|opencv))"
     r"|(torchvision\.io|torchcodec|torchaudio|soundfile|av|decord|imageio|json|gzip)\b"
 )
 _READERS = re.compile(
@@ -31,6 +31,7 @@ def step_of(top: FrameType | None, base: CodeType | None) -> tuple[str, int]:
     step, transform, function, innermost, pixels, frame = "", "", "", "", 0, top
     while frame is not None and frame.f_code is not base:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        is_top = not innermost  # But for stoker's hooks.
         innermost = innermost or ("" if module.startswith("stoker.") else code.co_name)
         if _DECODERS.match(module):
             step, size = DECODING, getattr(frame.f_locals.get("self"), "__dict__", {})
@@ -47,7 +48,7 @@ def step_of(top: FrameType | None, base: CodeType | None) -> tuple[str, int]:
             transform = transform or ("" if is_container else name)
         if is_own(code.co_filename) and not function:
             function = code.co_name
-            if frame is top:
+            if is_top:
                 line = linecache.getline(code.co_filename, frame.f_lineno or 0)
                 step = DECODING if _DECODING_LINE.search(line) else step
                 step = step or READING * bool(_READING_LINE.search(line))
