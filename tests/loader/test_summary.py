@@ -15,6 +15,7 @@ from torch.utils.data import DistributedSampler, Subset
 import stoker
 from stoker._launch.options import LAUNCHER_VARIABLE
 from stoker._loader import summary
+from stoker._worker import read_timer
 
 
 @pytest.fixture
@@ -27,6 +28,8 @@ def said(monkeypatch, capsys):
 
     monkeypatch.setenv(LAUNCHER_VARIABLE, "1")
     monkeypatch.setattr(summary, "_summaries", {})
+    monkeypatch.setattr(summary, "available_memory", lambda: 1 << 60)
+    monkeypatch.setattr(read_timer, "_COST_RATIO", 0)  # Then no one batch decides.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", stoker.StokerWarning)
         yield said
@@ -89,6 +92,13 @@ def test_the_cache_is_advised_for_time_in_a_decoder(said, tmp_path):
     image.fromarray(noise).save(tmp_path / "0.jpg", progressive=True)
     text = advice(said, lambda _: image.open(tmp_path / "0.jpg").getpixel((0, 0)))
     assert "--cache auto would be about" in text
+
+
+def test_it_is_not_advised_where_the_pixels_have_no_room(said, tmp_path, monkeypatch):
+    image = pytest.importorskip("PIL.Image")
+    image.effect_noise((900, 900), 20).save(tmp_path / "0.jpg", progressive=True)
+    monkeypatch.setattr(summary, "available_memory", lambda: 1 << 20)
+    assert "--cache" not in advice(said, lambda _: image.open(tmp_path / "0.jpg").getpixel((0, 0)))
 
 
 def test_it_is_not_advised_for_time_elsewhere(said, tmp_path):

@@ -26,6 +26,7 @@ _READING_PACKAGES: tuple[str, ...] = "torchcodec.", "decord.", "nibabel.", "h5py
 _READING_PACKAGES += ("stoker._speedups.pixels.png", "stoker._speedups.libraries.pillow.jpeg")
 _MOST_COST = 0.02  # Seconds that watching may add to a batch.
 _CALL_COST = 1.6  # Times the profile function's own time, since Python's call of it is not seen.
+_LONGEST_LOOK = 50e-6  # Any longer, and it has waited for a core, as the rest of the batch does.
 _COST_RATIO = 200
 _HIT_SECONDS, _HIT_BYTES_PER_SECOND = 200e-6, 2e9  # What a cache takes in place of the call.
 
@@ -86,7 +87,7 @@ class ReadTimer:
         began = perf_counter()
         if self._is_timing:
             self._look(frame, event, value)
-            self._cost += _CALL_COST * (perf_counter() - began)
+            self._cost += _CALL_COST * min(perf_counter() - began, _LONGEST_LOOK)
         else:
             sys.setprofile(None)
 
