@@ -34,7 +34,7 @@ def _draw(name: str, count: int) -> bytes:
 
 
 def _current(name: str) -> Any:
-    return generators.capture({name: GLOBALS[name]})[name]
+    return generators.state_of(GLOBALS[name])
 
 
 def _advanced(name: str, state: Any, words: int) -> Any:
@@ -115,7 +115,7 @@ class _SavedGenerator:
         """Whether the script may have seeded it, as opposed to drawing too much to count."""
         if (seed := _seed_of(self.name, now)) is None:
             return True
-        fresh = generators.capture({self.name: torch.Generator().manual_seed(seed)})[self.name]
+        fresh = generators.state_of(torch.Generator().manual_seed(seed))
         return _distance(self.name, fresh, now, _NEAR) is not None
 
     def enter(self) -> bool:
@@ -142,14 +142,10 @@ _latest: "weakref.WeakValueDictionary[str, _SavedGenerator]" = weakref.WeakValue
 
 
 def _shared(name: str, state: Any) -> _SavedGenerator:
-    generator, new = _latest.get(name), _SavedGenerator(name, state)
-    if (
-        generator is None
-        or generator.has_begun
-        or (generator.state, generator.seen) != (state, new.seen)
-    ):
-        generator = _latest[name] = new
-    return generator
+    known, new = _latest.get(name), _SavedGenerator(name, state)
+    if known is None or known.has_begun or (known.state, known.seen) != (state, new.seen):
+        known = _latest[name] = new
+    return known
 
 
 class Continuation:

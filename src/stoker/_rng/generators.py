@@ -24,7 +24,7 @@ GLOBAL_INSTANCES: Generators = {
 NUMPY_GLOBAL = GLOBAL_INSTANCES["numpy.random"]
 PYTHON_GLOBAL = GLOBAL_INSTANCES["random"]  # Its `gauss_next` is a held normal draw.
 _KINDS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
-_WORDS_SEARCHED = 1 << 15
+_WORDS_AT_ONCE = 1 << 15
 
 
 def is_private(value: Any) -> bool:
@@ -76,20 +76,25 @@ def checksum(state: Any) -> int:
     return zlib.crc32(repr(state).encode())
 
 
-def leads_to(start: Any, later: Any) -> bool:
+def leads_to(start: Any, later: Any, most_words: int = _WORDS_AT_ONCE) -> bool:
     """Whether draws alone, with no seeding, took a generator from one state to the other."""
     if isinstance(start, bytes):
         return torch_seed(start) == torch_seed(later)
-    words, upcoming = _next_words(start, _WORDS_SEARCHED), _next_words(later, 2)
-    return bool(((words[:-1] == upcoming[0]) & (words[1:] == upcoming[1])).any())
+    engine, upcoming = _engine_in(start), _engine_in(later).random_raw(2)
+    words = engine.random_raw(1)
+    for _ in range(0, most_words, _WORDS_AT_ONCE):
+        words = np.append(words[-1], engine.random_raw(_WORDS_AT_ONCE))
+        if (words[1:][words[:-1] == upcoming[0]] == upcoming[1]).any():
+            return True
+    return False
 
 
-def _next_words(state: Any, count: int) -> np.ndarray:
+def _engine_in(state: Any) -> Any:
     if isinstance(state, tuple):  # Python's generator is numpy's MT19937.
         state = {"bit_generator": "MT19937", "state": {"key": state[1][:-1], "pos": state[1][-1]}}
     copy = getattr(np.random, state["bit_generator"])(0)
     copy.state = _thawed(state)
-    return np.asarray(copy.random_raw(count))
+    return copy
 
 
 def capture(generators: Generators) -> States:

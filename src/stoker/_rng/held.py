@@ -14,7 +14,6 @@ from stoker._rng import generators, twisters
 
 _SEARCHES = 64  # After so many long runs of draws with no seeding, the next are taken on trust.
 _WORDS_A_SECOND = 5e8  # More than any twister gives.
-_BLOCKS_AT_ONCE = 64
 _HALF = np.uint64(32)
 
 
@@ -92,7 +91,11 @@ class HeldGenerator:
             return False
         self._searches -= 1
         seconds = time.process_time() - self._seeded_at + 0.01  # The clock may be that coarse.
-        return not _leads_to(self._given, words, seconds * _WORDS_A_SECOND)
+        start, later = (
+            {"bit_generator": "MT19937", "state": {"key": np.frombuffer(key, np.uint32), "pos": 0}}
+            for key in (self._given, words)
+        )
+        return not generators.leads_to(start, later, int(seconds * _WORDS_A_SECOND))
 
 
 # By engine. Several loaders of a Zip may hold one generator, whose first state must count for all.
@@ -120,21 +123,3 @@ def _stream_of(state: dict[str, Any]) -> Any:
     """The part of a NumPy engine's state that seeding sets and draws keep."""
     inner = state["state"]
     return inner.get("inc") or list(inner.get("key", ()))
-
-
-def _leads_to(start: bytes, later: bytes, most_words: float) -> bool:
-    """Whether a twister with the words `start` comes to have the words `later`."""
-    engine = np.random.MT19937(0)
-
-    def begin(words: bytes) -> None:
-        state = {"key": np.frombuffer(words, np.uint32), "pos": 0}
-        engine.state = {"bit_generator": "MT19937", "state": state}  # type: ignore[typeddict-item]
-
-    begin(later)
-    wanted = engine.random_raw(2)
-    begin(start)
-    for _ in range(int(most_words) // (_BLOCKS_AT_ONCE * twisters.WORDS) + 1):
-        blocks = engine.random_raw((_BLOCKS_AT_ONCE, twisters.WORDS))
-        if (blocks[:, :2] == wanted).all(axis=1).any():
-            return True
-    return False

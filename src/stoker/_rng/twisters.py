@@ -57,11 +57,12 @@ def mark_reader(generator: Any) -> Callable[[], Any]:
     """
     if isinstance(generator, random.Random):
         return _python_words(generator)[:4].tobytes
-    if isinstance(generator, torch.Generator):
-        if generator.device.type == "cpu" and (address := twister_address(generator)):
-            memory = _words_at(address, _TORCH_WORDS, generator)
-            return functools.partial(TWISTER_MARK.unpack_from, memory)
-    elif type(engine := getattr(generator, "bit_generator", None)) is np.random.MT19937:
+    is_torchs = isinstance(generator, torch.Generator) and generator.device.type == "cpu"
+    if is_torchs and (address := twister_address(generator)):
+        memory = _words_at(address, _TORCH_WORDS, generator)
+        return functools.partial(TWISTER_MARK.unpack_from, memory)
+    is_quick = generator is NUMPY_GLOBAL or isinstance(generator, np.random.Generator)
+    if is_quick and type(engine := engine_of(generator)) is np.random.MT19937:
         return _words_at(engine.ctypes.state_address, WORDS + 1, engine)[-4:].tobytes
     return functools.partial(state_of, generator)
 

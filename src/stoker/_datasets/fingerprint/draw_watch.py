@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from stoker._datasets.fingerprint.definitions import reachable
 from stoker._rng import generators
 from stoker._rng.twisters import mark_reader
@@ -13,11 +11,7 @@ class DrawWatch:
     """A watch on the global generators, and on those that a dataset holds or names."""
 
     def __init__(self, dataset: Any, ignored: frozenset[str] = frozenset()) -> None:
-        # A `Generator` around the same bits can be read quickly, and a `RandomState` cannot.
-        numpy_global = np.random.Generator(
-            generators.GLOBAL_INSTANCES["numpy.random"]._bit_generator
-        )
-        found = list({**generators.GLOBAL_INSTANCES, "numpy.random": numpy_global}.items())
+        found = list(generators.GLOBAL_INSTANCES.items())
         for value in reachable(dataset):
             if generators.is_private(value) and not generators.is_global(value):
                 found.append((f"its own {type(value).__name__}", value))
