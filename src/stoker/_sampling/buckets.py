@@ -40,9 +40,7 @@ class Buckets(Sampler[list[int]]):
         num_replicas: int | None = None,
     ) -> None:
         self._stoker_given_ranks = given_ranks(rank, num_replicas)
-        self.max_tokens = whole_number("max_tokens", max_tokens)
-        if self.max_tokens >= 1 << 31:
-            raise ValueError(f"max_tokens must be below 2**31, not {max_tokens}")
+        self.max_tokens = whole_number("max_tokens", max_tokens, most=(1 << 31) - 1)
         self.max_samples = None if max_samples is None else whole_number("max_samples", max_samples)
         self.shuffle, self.seed = bool(shuffle), whole_number("seed", seed, least=0)
         self.epoch, self._epoch_is_set, self._passes = 0, False, 0

@@ -7,15 +7,17 @@ holds only the slots that have changed. The trainer chains those, and applies th
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from stoker._util.patching import attribute_set
 
 BUFFERS = "stoker buffers"
 _SENT_WHOLE = 512  # Positions.
 _LINK_BYTES = 256
 _keys = itertools.count()
+_reporting = threading.local()  # Its `journal` is of the report that this thread is making.
 
 
 class Reference(NamedTuple):
@@ -32,23 +34,9 @@ class Edits(NamedTuple):
     positions: bytes
 
 
-class _Reporting(threading.local):
-    """The journal of the report that this thread is making."""
-
-    journal: "Journal | None" = None
-
-
-_reporting = _Reporting()
-
-
-@contextlib.contextmanager
-def noted_in(journal: "Journal | None") -> Iterator[None]:
+def noted_in(journal: "Journal | None") -> contextlib.AbstractContextManager[None]:
     """While this lasts, states that are taken refer to the journal's buffers."""
-    outer, _reporting.journal = _reporting.journal, journal
-    try:
-        yield
-    finally:
-        _reporting.journal = outer
+    return attribute_set(_reporting, "journal", journal)
 
 
 class Journal:
@@ -69,7 +57,8 @@ class SlotLog:
 
     def saved(self, positions: Any) -> bytes | Reference:
         """What stands for the array `positions` in a state."""
-        if (journal := _reporting.journal) is None or len(positions) <= _SENT_WHOLE:
+        journal = getattr(_reporting, "journal", None)
+        if journal is None or len(positions) <= _SENT_WHOLE:
             return positions.tobytes()
         if self.slots is None or self._key not in journal.known:
             journal.buffers[self._key] = positions.tobytes()

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -18,7 +18,7 @@ _BY_SOURCE = "given", "earlier", "limits", "in_lap"
 _NOTHING = object()
 
 
-class MixReader:
+class MixReader(Iterator[Any]):
     """An iterator that takes each sample from the source whose turn it is.
 
     Without a length, it ends when a source has given a whole lap's worth. For one that carries
@@ -72,9 +72,6 @@ class MixReader:
         """Whether no other reader may give the latest sample, and only its source sees to that."""
         return isinstance(one := self._readers[self.source], ForeignReader) and not one.lap
 
-    def __iter__(self) -> "MixReader":
-        return self
-
     def batch_size(self) -> int:
         """The samples that the next pick is for."""
         if not self._rows:
@@ -100,8 +97,9 @@ class MixReader:
                 self._given[number] += 1
                 self._in_lap[number] += 1
                 if not hasattr(error, PLACE):
+                    where = f"an item of source {self._mix._names[number]!r}"
                     with contextlib.suppress(Exception):
-                        setattr(error, PLACE, (f"an item of source {self._name(number)}", None))
+                        setattr(error, PLACE, (where, None))
                 raise
             if sample is _NOTHING:
                 if self._has_failed and not self._readers[number].survives_errors:
@@ -119,9 +117,6 @@ class MixReader:
             return (sample, number) if self._mix._with_source else sample
         raise StopIteration
 
-    def _name(self, number: int) -> str:
-        return repr(self._mix._names[number])
-
     def _give_up(self) -> None:
         self.survives_errors, self._left = False, 0
 
@@ -130,7 +125,14 @@ class MixReader:
         self._empty_laps[number] = 0 if size else self._empty_laps[number] + 1
         if not size and self._empty_laps[number] >= source.laps_to_find_a_sample():
             self._give_up()
-            raise StokerError(self._why_empty(number))
+            text = f"source {self._mix._names[number]!r} of the Mix has no samples"
+            rank, world, worker, workers = self._reader[:4]
+            if world * workers > 1 and isinstance(source, ForeignReader):
+                text += (
+                    f" for worker {worker} of rank {rank}, so it cannot get its weight. Give it "
+                    "more shards, use fewer workers, or read it through stoker.Stream."
+                )
+            raise StokerError(text)
         if self._left is None and not self._earlier[number]:
             self._left = 0
             return
@@ -138,15 +140,6 @@ class MixReader:
             self._limits[number] = max(size, self._given[number])
         source.start_again()
         self._in_lap[number], self._earlier[number] = 0, False
-
-    def _why_empty(self, number: int) -> str:
-        text, reader = f"source {self._name(number)} of the Mix has no samples", self._reader
-        if reader.workers * reader.world == 1 or isinstance(self._readers[number], StreamLaps):
-            return text
-        return (
-            f"{text} for worker {reader.worker} of rank {reader.rank}, so it cannot get its "
-            "weight. Give it more shards, use fewer workers, or read it through stoker.Stream."
-        )
 
     def take_times(self) -> dict[int, tuple[int, float]]:
         times, self._times = self._times, {}

@@ -1,11 +1,11 @@
 """Which samples a pass delivered, so that the ranks' values can be put back in order."""
 
 import array
-import hashlib
 import operator
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from torch.utils.data import Subset
 
 from stoker._inspect.model_parallel import splits_a_model
@@ -108,7 +108,9 @@ class PassLog:
         rank, world = samplers.rank_and_world(index_sampler if self._strided else None)
         if (given := given_ranks_of(self._dataset)) and (given[1] > 1 or splits_a_model()):
             rank, world = given  # Ranks that hold parts of one model have the same samples.
-        run = _dealt_at_once(index_sampler, world)
+        dealer, run = samplers.batch_dealer(index_sampler), 1  # A rank is dealt so many in a row.
+        if type(size := getattr(dealer, "batch_size", None)) is int:
+            run = max(1, size // world if dealer.split_batches else size)
         places = (positions // run * world + rank) * run + positions % run
         places[positions == REPEAT] = REPEAT
         if order is not None and self._strided:
@@ -116,13 +118,11 @@ class PassLog:
             places[places + earlier >= len(order.sampler.dataset)] = REPEAT
         if self._keys is None or order is None:
             return Places(places, None, False, None)
-        sharding = samplers.sharder(index_sampler), samplers.batch_dealer(index_sampler)
+        is_dealt = dealer is not None or samplers.sharder(index_sampler) is not None
         whole = None
         if samplers.is_unsharded(chosen_sampler(index_sampler)):
             whole = f"{len(self._dataset)} {subset_mark(self._dataset)}"
-        blocks = whole is None and (
-            sharding == (None, None) or not samplers.shuffles(index_sampler)
-        )
+        blocks = whole is None and not (is_dealt and samplers.shuffles(index_sampler))
         return Places(places, np.array(self._keys, np.int64), blocks, whole)
 
 
@@ -144,25 +144,14 @@ def subset_mark(dataset: Any) -> str | None:
     return f"indices with checksum {key_number(some) & 0xFFFFFFFF:08x}"
 
 
-def _dealt_at_once(index_sampler: Any, world: int) -> int:
-    dealer = samplers.batch_dealer(index_sampler)
-    size = getattr(dealer, "batch_size", None)
-    return 1 if type(size) is not int else max(1, size // world if dealer.split_batches else size)
-
-
 def _identity(index: Any) -> int:
-    """REPEAT stands for an index that cannot be told from others."""
-    text = _spelling(index)
-    if text is None:
-        return REPEAT
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
-
-
-def _spelling(index: Any) -> str | None:
+    """A number for an index of any type. REPEAT stands for one that cannot be told from others."""
     index = index.tolist() if hasattr(index, "tolist") else index
     if isinstance(index, tuple | list):
-        parts = [_spelling(part) for part in index]
-        return None if None in parts else repr(parts)
-    if isinstance(index, str | bytes | float):
-        return repr(index)
-    return repr(operator.index(index)) if hasattr(index, "__index__") else None
+        if REPEAT in (index := list(map(_identity, index))):
+            return REPEAT
+    elif hasattr(index, "__index__"):
+        index = operator.index(index)
+    elif not isinstance(index, str | bytes | float):
+        return REPEAT
+    return xxhash.xxh3_64_intdigest(repr(index).encode()) >> 1

@@ -56,7 +56,9 @@ def is_large(sampler: Any) -> bool:
 
 
 def whole(sampler: Any) -> Iterator[Any]:
-    """`iter(sampler)` for one that `is_large`: the same indices and draws, but from an array."""
+    """`iter(sampler)`. One that `is_large` gives the same indices and draws from an array."""
+    if not is_large(sampler):
+        return iter(sampler)
     if type(sampler) is DistributedSampler:
         return remainder(copy.copy(sampler), 0, 0, None)  # torch's reads its epoch at once.
     return itertools.chain.from_iterable(_drawn(sampler))
@@ -101,8 +103,11 @@ def _pieces(
     sampler: Any, consumed: int, skip: int, rearrange: Callable[[np.ndarray], np.ndarray] | None
 ) -> Iterator[Iterable[Any]]:
     length = samplers.covered_length(sampler)
-    if length is None:
-        yield deal(_shared_order(sampler)[consumed:], sampler)[skip:]
+    if length is None:  # It `deals_in_turn`, so as the only rank it gives the shared order.
+        alone = copy.copy(sampler)
+        alone.rank, alone.num_replicas = 0, 1
+        alone.num_samples = alone.total_size = len(sampler.dataset)
+        yield deal(list(alone)[consumed:], sampler)[skip:]
         return
     order: Any = range(length)
     if samplers.shuffles(sampler):
@@ -114,14 +119,6 @@ def _pieces(
     del order, share, padding
     if isinstance(sampler, RandomSampler) and sampler.generator is not None:
         _randperm(length, sampler.generator)  # torch's draws a second one, and discards it.
-
-
-def _shared_order(sampler: DistributedSampler[Any]) -> list[Any]:
-    """The order that a sampler which `deals_in_turn` deals out."""
-    alone = copy.copy(sampler)
-    alone.rank, alone.num_replicas = 0, 1
-    alone.num_samples = alone.total_size = len(sampler.dataset)  # type: ignore[arg-type]
-    return list(alone)
 
 
 def _generator_of(sampler: Any) -> torch.Generator:

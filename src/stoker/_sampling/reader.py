@@ -3,12 +3,12 @@
 import contextlib
 import threading
 import types
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
 from stoker._sampling.samplers import layers, rank_and_world
+from stoker._util.patching import attribute_set
 from stoker._util.protocols import SplitsByRank, offers
 
 
@@ -40,13 +40,8 @@ def announce_for_process(reader: Reader | None) -> None:
     announced.reader = _Announced.reader = reader
 
 
-@contextlib.contextmanager
-def announcing(reader: Reader | None) -> Iterator[None]:
-    outer, announced.reader = announced.reader, reader
-    try:
-        yield
-    finally:
-        announced.reader = outer
+def announcing(reader: Reader | None) -> contextlib.AbstractContextManager[None]:
+    return attribute_set(announced, "reader", reader)
 
 
 def given_ranks_of(splitter: Any) -> tuple[int, int] | None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import operator
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -92,12 +93,8 @@ class SamplerIterator:
         self.sampler_epoch = self.owner_epoch()
         self.iterator, self.exhausted = None, False
         self.first_snapshot = self.snapshot()
-        if skip or self._is_dealt_here():
-            self.iterator = self._deal(skip)
-        elif rank_shares.is_large(self.sampler):
-            self.iterator = rank_shares.whole(self.sampler)
-        else:
-            self.iterator = iter(self.sampler)
+        is_dealt = skip or self._is_dealt_here()
+        self.iterator = self._deal(skip) if is_dealt else rank_shares.whole(self.sampler)
         self._epoch_after_iter = self.owner_epoch()
         if self.first_snapshot or samplers.is_stateful(self.iterator):
             self._throttle = Throttle(_DEAR_SECONDS)
@@ -116,9 +113,8 @@ class SamplerIterator:
 
     def can_jump(self) -> bool:
         """Whether `start` can skip batches without making them."""
-        if samplers.deals_itself(self.sampler):
-            return True
-        return samplers.covered_length(self.sampler) is not None
+        sampler = self.sampler
+        return samplers.deals_itself(sampler) or samplers.covered_length(sampler) is not None
 
     def _deal(self, skip: int) -> Iterator[Any]:
         epoch = self.owner_epoch() or self.epoch
@@ -152,9 +148,8 @@ class SamplerIterator:
 
     def _drawing_index_batch(self) -> IndexBatch | None:
         with self.continuation.in_force():
-            index_batch = (
-                self._first_index_batch() if self.at_pull is None else self.next_index_batch()
-            )
+            is_first = self.at_pull is None
+            index_batch = self._first_index_batch() if is_first else self.next_index_batch()
         drew = generators.GLOBALS.keys() & {*self.at_iter, *(self.at_pull or ())}
         self._may_draw = bool(drew and self.continuation and not self.predictable)
         return index_batch
@@ -199,28 +194,22 @@ class SamplerIterator:
             self.iterator = None
             return None
         number, position = self.pulled, self.position
-        rows = _count(indices) if self._batched else 1
-        keys = indices if self._mix is None else self._locate(self._mix, indices)
-        if self._wraps_mix:
-            epoch = self.epoch if self.moves_on else 0
+        # `__getitems__` may take something without a length, such as a slice.
+        rows = operator.length_hint(indices, 1) if self._batched else 1
+        keys, epoch = indices, self.epoch if self.moves_on else 0
+        if self._mix is not None:
+            locate = self._mix._locate_all if self._batched else self._mix._locate
+            keys = locate(indices, epoch, self._shuffles and self.moves_on)
+        elif self._wraps_mix:
             keys = [in_epoch(n, epoch) for n in keys] if self._batched else in_epoch(keys, epoch)
         self.pulled, self.position = number + 1, position + rows
         if not number:
             self.first_check = key_number(indices)
-        snapshot = None if self._throttle is None else self._latest_snapshot(self._throttle)
-        return IndexBatch(number, position, rows, keys, indices, snapshot)
-
-    def _locate(self, mix: Mix, indices: Any) -> Any:
-        epoch, spreads = (self.epoch, self._shuffles) if self.moves_on else (0, False)
-        if self._batched:
-            return mix._locate_all(indices, epoch, spreads)
-        return mix._locate(indices, epoch, spreads)
-
-    def _latest_snapshot(self, throttle: Throttle) -> Snapshot:
-        if throttle.allows():
+        if self._throttle is not None and self._throttle.allows():
             self.snapshots.append(self.snapshot() or {})
-            throttle.taken()
-        return self.snapshots[-1]
+            self._throttle.taken()
+        snapshot = self.snapshots[-1] if self.snapshots else None
+        return IndexBatch(number, position, rows, keys, indices, snapshot)
 
     def snapshot(self) -> Snapshot | None:
         owners = {"sampler": self.sampler}
@@ -251,10 +240,3 @@ class SamplerIterator:
 def _tell_time(started: float) -> None:
     for observer in events.observers:
         observer.on_sampler(time.perf_counter() - started)
-
-
-def _count(indices: Any) -> int:
-    try:
-        return len(indices)
-    except TypeError:  # `__getitems__` may take anything, such as a slice.
-        return 1

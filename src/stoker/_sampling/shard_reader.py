@@ -39,7 +39,7 @@ class Failed:
         return self.error
 
 
-class ShardReader:
+class ShardReader(Iterator[Any]):
     """An iterator whose state is the positions in its buffer, and the pieces not read yet.
 
     The buffer holds one sample even with no shuffling. So a shard's end is known once its last
@@ -65,9 +65,6 @@ class ShardReader:
         self._items: Iterator[tuple[int, Any]] | None = None
         self._draws: list[float] = []
         self._log = SlotLog()
-
-    def __iter__(self) -> "ShardReader":
-        return self
 
     def __next__(self) -> Any:
         items, samples, positions = self._items or self._start(), self._samples, self._positions
@@ -135,9 +132,8 @@ class ShardReader:
         if self._last >= 0:
             rest = pieces[0].after(self._last)
             pieces[:1] = [] if rest.is_empty else [rest]
-        return _state(
-            self._epoch, self._salt, self._drawn, pieces, self._log.saved(self._positions)
-        )
+        buffer = self._log.saved(self._positions)
+        return _state(self._epoch, self._salt, self._drawn, pieces, buffer)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._load(state["epoch"], state["salt"], state["drawn"], _pieces(state), state["buffer"])

@@ -13,7 +13,8 @@ from stoker._sampling import samplers
 from stoker._sampling.buckets import Buckets
 from stoker._sampling.mix import Mix
 from stoker._sampling.rank_shares import deal
-from stoker._sampling.wrapped_mix import warn_of_batch_sizes, wrapped_mixes
+from stoker._sampling.wrapped_mix import wrapped_mixes
+from stoker._util.errors import warn
 
 _INDIFFERENT = (SequentialSampler, RandomSampler, DistributedSampler, BatchSampler)
 # Their samplers shuffle, shard or pass on indices, and never look at a sample.
@@ -116,7 +117,12 @@ def mix_moves_on(dataset: Any, index_sampler: Any) -> bool:
 
     They may not under a sampler that could know a length, a weight or a split for each index.
     """
-    warn_of_batch_sizes(wrapped := wrapped_mixes(dataset))
+    wrapped = wrapped_mixes(dataset)
+    if any(mix._batch_sizes for mix in wrapped):
+        warn(
+            "This Mix is inside a wrapper such as Subset, so its batch_sizes have no effect. Give "
+            "the Mix itself to stoker.DataLoader, and split or wrap its sources instead."
+        )
     if not (mixes := [dataset] if isinstance(dataset, Mix) else wrapped):
         return False
     for layer in samplers.layers(index_sampler):

@@ -12,7 +12,6 @@ from torch.utils.data import ConcatDataset, Subset
 
 from stoker._inspect.wrappers import step_inside
 from stoker._sampling.mix import Mix
-from stoker._util.errors import warn
 
 _WRAPPERS = Subset, ConcatDataset  # Exactly these: a subclass may know what each index holds.
 
@@ -38,14 +37,6 @@ def wrapped_mixes(dataset: Any) -> list[Mix]:
         elif type(one) is Mix and one._leaves_samples_out():
             mixes.append(one)
     return mixes
-
-
-def warn_of_batch_sizes(mixes: list[Mix]) -> None:
-    if any(mix._batch_sizes for mix in mixes):
-        warn(
-            "This Mix is inside a wrapper such as Subset, so its batch_sizes have no effect. Give "
-            "the Mix itself to stoker.DataLoader, and split or wrap its sources instead."
-        )
 
 
 def resolved(dataset: Any, key: Any) -> tuple[Any, Any]:
