@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from stoker._checkpoint import identity, mix_places, state_checks, state_format, stream_deal
+from stoker._checkpoint import identity, state_checks, state_format, stream_deal
 from stoker._checkpoint.handover import Handover, handovers
-from stoker._checkpoint.position import UNREAD, Position
+from stoker._checkpoint.position import Position
 from stoker._checkpoint.state_format import State
 from stoker._rng import generators
 from stoker._rng.continuation import Continuation
@@ -17,10 +17,10 @@ from stoker._sampling import samplers
 from stoker._sampling.reader import Reader, given_ranks_of, ranks_of
 from stoker._sampling.sampler_iterator import SamplerIterator
 from stoker._sampling.source_batches import chosen_sampler
+from stoker._sampling.stream_mix import StreamMix
 from stoker._sampling.stream_state import state_loses_samples
 
 _FORMAT = "stoker.DataLoader"
-_FIELDS = ("loader", "rank", "world", "persistent", "in_order", "generators", "seeds", "globals")
 _FEW_RANKS = 16  # Among more, only the first rank's state holds every rank's place in a stream.
 
 
@@ -70,9 +70,8 @@ class Checkpointer:
         (rank, world), steps = self._ranks(), delivered + position.repeats
         records = {}
         if position.records is not None and reads and (rank == 0 or world <= _FEW_RANKS):
-            records = stream_deal.posted_records(
-                position.records, rank, world, steps, math.inf if is_over else steps
-            )
+            most = math.inf if is_over else steps
+            records = stream_deal.posted_records(position.records, rank, world, steps, most)
         origin = position.origin if len(records) < world - 1 else None
         return {"steps": steps, "drop_last": self.drop_last, "records": records, "origin": origin}
 
@@ -86,7 +85,7 @@ class Checkpointer:
             if position is None:
                 place = self._unread()
             else:
-                place = position.save(self.persistent or not self.workers, over)
+                place = position.as_received().save(self.persistent or not self.workers, over)
             shared = self._capture_globals()
         rank, world = self._ranks()
         own = self._own_generators()
@@ -108,7 +107,7 @@ class Checkpointer:
         has_peers = with_peers or position is None or position.origin is None
         if position is not None and place["midway"] and has_peers and self._deals_stream():
             state["peers"] = self._peers(position, place["delivered"], reads=with_peers)
-        if position is not None and mix_places.carries(self.dataset):
+        if position is not None and isinstance(self.dataset, StreamMix):
             place |= self._places_of_mix(position, place, state["peers"], with_peers)
         return state_format.write_loader(state | place)
 
@@ -123,8 +122,10 @@ class Checkpointer:
         left = self.left_with(self.dataset, *samplers.layers(self.index_sampler))
         previous = left.position() if left else None
         position = self._new_position(previous.following_epoch() if previous else 0)
-        place = position.save_unread() | {"epoch": position.epoch}
-        if previous is not None and mix_places.carries(self.dataset):
+        place = position.save(carries_over=False, over=True)  # As if an epoch had just ended.
+        place |= {"epoch": position.epoch, "sampler_epoch": position.owner_epoch()}
+        place["base_seed"] = None
+        if previous is not None and isinstance(self.dataset, StreamMix):
             place["earlier"] = self._earlier_for(position, previous)
         return place
 
@@ -142,18 +143,19 @@ class Checkpointer:
 
     def _ended(self, position: Position, reads: bool = True) -> State | None:
         """The record of the epoch of a Mix of streams, for the next one to carry on from."""
-        layout, own = position.layout, stream_deal.record_of(position.as_received().record())
-        own |= {
-            "rank": layout.rank,
-            "world": layout.world,
+        own = stream_deal.record_of(position.as_received().record()) | {
+            "rank": position.layout.rank,
+            "world": position.layout.world,
             "in_order": self.in_order or not self.workers,
+            "loader": {"batch size": position.layout.batch_size},
+            "finished": position.finished,
+            "epoch": position.epoch,
+            "sampler_epoch": position.begun_epoch(),
         }
-        own |= {"loader": {"batch size": layout.batch_size}, "finished": position.finished}
-        own |= {"epoch": position.epoch, "sampler_epoch": position.begun_epoch()}
         peers = None
         if self._deals_stream():
             peers = self._peers(position, own["delivered"], reads, position.finished)
-        return mix_places.ended_epoch(own, peers, position.earlier)
+        return stream_deal.ended_epoch(own, peers, position.earlier)
 
     def _carry(self, position: Position, earlier: State | None) -> None:
         """Have a Mix's streams start where the epoch `earlier` left them."""
@@ -200,8 +202,7 @@ class Checkpointer:
         """A checked copy of a stored state. An empty one means a fresh start, and gives None."""
         if isinstance(stored, Mapping) and not stored:
             return None
-        fields = *_FIELDS, "peers", "is_old", *UNREAD
-        state = state_format.read_loader(state_format.own_copy(stored), _FORMAT, fields)
+        state = state_format.read_loader(state_format.own_copy(stored), _FORMAT)
         state_checks.check_loader(state, self._own_generators())
         self._check_fits(state)
         return state
@@ -262,7 +263,7 @@ class Checkpointer:
         position = self._new_position(epoch)
         if served is not None:
             position.cursors = [cursor.next_epoch() for cursor in served.cursors]
-        if previous is not None and mix_places.carries(self.dataset):
+        if previous is not None and isinstance(self.dataset, StreamMix):
             self._carry(position, self._earlier_for(position, previous))
         self._draw(position, (served.base_seed, served.round) if served else None)
         if previous is not None and served is None:
@@ -276,7 +277,7 @@ class Checkpointer:
         generators.restore(self._own_generators(), ended["generators"])
         position = self._new_position(ended["epoch"])
         position.follow(ended)
-        if mix_places.carries(self.dataset):
+        if isinstance(self.dataset, StreamMix):
             self._carry(position, ended["earlier"])
             position.cursors = [one._replace(is_old=ended["is_old"]) for one in position.cursors]
         carries = ended["persistent"] and self.persistent and ended["base_seed"] is not None

@@ -34,22 +34,17 @@ def describe(dataset: Any, index_sampler: Any, batch_size: int | None) -> dict[s
         seed = index_sampler._stoker_mark()
     if isinstance(dataset, Mix):
         mix = f"{len(dataset._sizes)} sources, checksum {dataset._checksum:08x} of names and shares"
+    size = getattr(index_sampler, "batch_size", batch_size)
+    size = size if type(size) is int else None
     return {
         "class": type(dataset).__name__,
         "mix": mix,
         "length": length,
         "subset": subset_mark(dataset),
-        "batch size": _batch_size(dataset, index_sampler, batch_size),
+        "batch size": dataset._batch_sizes[:] if isinstance(index_sampler, SourceBatches) else size,
         "sampler": " of ".join(type(layer).__name__ for layer in samplers.layers(index_sampler)),
         "sampler seed": None if seed is None else key_number(seed),
     }
-
-
-def _batch_size(dataset: Any, index_sampler: Any, batch_size: int | None) -> Any:
-    if isinstance(index_sampler, SourceBatches):
-        return dataset._batch_sizes[:]
-    size = getattr(index_sampler, "batch_size", batch_size)
-    return size if type(size) is int else None
 
 
 def may_deal_again(index_sampler: Any) -> bool:
@@ -89,7 +84,9 @@ def check_fits(
         )
     order = state["order"] or {}
     begun = own_streams or state["delivered"] or order.get("snapshot")
-    if world != state["world"] and begun and not _ignores_world(state, index_sampler):
+    can_move = deals_again(state, index_sampler) and state["in_order"]
+    can_move |= samplers.is_unsharded(chosen_sampler(index_sampler))
+    if world != state["world"] and begun and not can_move:
         raise StokerError(
             f"the state is from a world size of {state['world']}, and now it is {world}; only "
             "a DistributedSampler, Buckets or a Stream, read in order, can deal an epoch out again"
@@ -108,12 +105,6 @@ def check_description(state: State, description: Mapping[str, Any], free: set[st
             )
 
 
-def _ignores_world(state: State, index_sampler: Any) -> bool:
-    if samplers.is_unsharded(chosen_sampler(index_sampler)):
-        return True
-    return deals_again(state, index_sampler) and state["in_order"]
-
-
 def shares_draws(index_sampler: Any) -> bool:
     """Whether the ranks take parts of one order, and so must all draw alike."""
     if isinstance(index_sampler, Buckets) or samplers.batch_dealer(index_sampler) is not None:
@@ -128,7 +119,9 @@ def _tie_to_rank(state: State, index_sampler: Any) -> str | None:
         return "it holds that rank's place in an iterable dataset" if begun else None
     if state["delivered"] and not state["in_order"]:
         return "that rank's batches came out of order"
-    if order["snapshot"] and not _counts_alike(order["snapshot"], index_sampler):
+    # A `DistributedSampler` that saves mere counts saves the same ones on every rank.
+    is_alike = samplers.sharder(index_sampler) is not None and _is_counts(order["snapshot"])
+    if order["snapshot"] and not is_alike and samplers.batch_dealer(index_sampler) is None:
         return "it holds the state of that rank's sampler"
     if shares_draws(index_sampler):
         return None
@@ -136,13 +129,6 @@ def _tie_to_rank(state: State, index_sampler: Any) -> str | None:
     if drawn - set(alike_generators(state, samplers.own_generators(index_sampler))):
         return "the order came from that rank's random generator"
     return None
-
-
-def _counts_alike(snapshot: Mapping[str, Any], index_sampler: Any) -> bool:
-    """A `DistributedSampler` that saves mere counts saves the same ones on every rank."""
-    if samplers.batch_dealer(index_sampler) is not None:
-        return True
-    return samplers.sharder(index_sampler) is not None and _is_counts(snapshot)
 
 
 def _is_counts(value: Any) -> bool:

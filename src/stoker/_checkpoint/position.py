@@ -1,7 +1,7 @@
 """How far the loop has got in an epoch."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from stoker._checkpoint import replay
@@ -9,21 +9,6 @@ from stoker._checkpoint.cursor import Cursor
 from stoker._checkpoint.rank_records import RankRecords
 from stoker._sampling.reader import Reader, ranks_of
 from stoker._sampling.sampler_iterator import IndexBatch, SamplerIterator
-
-# A position's entries in a saved state, as they are before the first epoch.
-UNREAD: Mapping[str, Any] = {
-    "midway": False,
-    "epoch": 0,
-    "sampler_epoch": None,
-    "base_seed": None,
-    "round": 0,
-    "delivered": 0,
-    "out_of_turn": [],
-    "turn": 0,
-    "order": None,
-    "streams": [],
-    "earlier": None,
-}
 
 
 class Position:
@@ -130,19 +115,11 @@ class Position:
         ranks = self.layout[:2]
         return {"delivered": self.delivered, "turn": self.turn, "streams": streams, "ranks": ranks}
 
-    def save_unread(self) -> dict[str, Any]:
-        """The entries of a loader that was never iterated."""
-        order = self.order and replay.save_end(self.order)
-        return {**UNREAD, "sampler_epoch": self.owner_epoch(), "order": order}
-
     def save(self, carries_over: bool, over: bool | None) -> dict[str, Any]:
         """`carries_over`: the same copies of a stream serve the next epoch.
 
         `over` overrules the position's own view of whether its epoch has ended.
         """
-        return self.as_received()._save(carries_over, over)
-
-    def _save(self, carries_over: bool, over: bool | None) -> dict[str, Any]:
         if self.live_cursor is not None:
             self.cursors[0] = self.live_cursor(self.delivered)
         order, cursors = self.order, self.cursors if self.order is None else []

@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing.util
 import os
 import shutil
-import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from stoker._system.files import replace_file
 from stoker._system.host import has_joined
 from stoker._util.torch_private import default_store
 
@@ -115,11 +115,8 @@ class _Folder:
         multiprocessing.util.Finalize(None, _leave, (path, rank, world), exitpriority=0)
 
     def set(self, key: str, data: bytes) -> None:
-        file = self._path / _file_name(key)
-        draft = file.with_name(f"{file.name}~{threading.get_ident()}-{os.getpid()}")
         with _as_a_store_fails():
-            draft.write_bytes(data)
-            draft.replace(file)
+            replace_file(str(self._path / _file_name(key)), [data])
 
     def check(self, keys: list[str]) -> bool:
         with _as_a_store_fails():  # A listing, since NFS remembers that a file was missing.

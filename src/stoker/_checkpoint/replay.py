@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import zlib
 from collections import deque
 from typing import Any
 
@@ -25,7 +24,7 @@ def save(order: SamplerIterator, last: IndexBatch | None) -> Saved:
         sharded = samplers.sharder(order.index_sampler) is not None
         fixed = not samplers.shuffles(order.index_sampler) or (order.predictable and sharded)
         now = generators.capture(order.watched)
-        at_pull, idle = {} if fixed else order.forecast or now, _mark(now)
+        at_pull, idle = {} if fixed else order.forecast or now, generators.checksum(now)
     return {
         "batches": last.number + 1 if last else 0,
         "samples": last.position + last.rows if last else 0,
@@ -38,10 +37,6 @@ def save(order: SamplerIterator, last: IndexBatch | None) -> Saved:
         "deals": order.deals,
         "moves_on": order.moves_on,
     }
-
-
-def _mark(states: generators.States) -> int:
-    return zlib.crc32(repr(states).encode())
 
 
 def save_end(order: SamplerIterator) -> Saved:
@@ -74,8 +69,7 @@ def forecast(orders: list[SamplerIterator]) -> None:
             stack.enter_context(order.continuation.in_force())
             order.forecast = generators.capture(order.watched)
             stack.enter_context(generators.preserved(order.watched))
-            is_large = rank_shares.is_large(order.sampler)
-            next(rank_shares.whole(order.sampler) if is_large else iter(order.sampler), None)
+            next(rank_shares.whole(order.sampler), None)
 
 
 def resume(
@@ -91,7 +85,7 @@ def resume(
         order.deals.append([old_world, saved["batches"], saved["samples"]])
     if old_world is not None:
         saved = saved | {"batches": 0, "samples": 0, "pulled": 0, "checks": [None, None]}
-    if saved["idle"] is not None and saved["idle"] == _mark(generators.capture(order.watched)):
+    if saved["idle"] == generators.checksum(generators.capture(order.watched)):
         # The user has restored the generators, so the first draw can come when it is due.
         follow(order, {"snapshot": saved["snapshot"], "cut": None})
         with generators.preserved(order.watched):

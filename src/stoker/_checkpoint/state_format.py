@@ -51,13 +51,13 @@ def write_loader(state: State) -> State:
     return stored
 
 
-def read_loader(stored: Any, kind: str, fields: tuple[str, ...]) -> State:
+def read_loader(stored: Any, kind: str) -> State:
     """The inverse of `write_loader`. It is still to be checked."""
     version = stored.get("version") if isinstance(stored, Mapping) else None
-    added: State = {"peers": None}
-    added |= _AMONG_PEERS | {"is_old": version in (1, 2)}
-    added |= {"globals": ()} if version == 1 else {}
-    state = read({**added, **stored} if isinstance(stored, Mapping) else stored, kind, fields)
+    if isinstance(stored, Mapping):
+        lacking = {"peers": None, **_AMONG_PEERS, "is_old": version in (1, 2)}
+        stored = {**lacking, **({"globals": ()} if version == 1 else {}), **stored}
+    state = read(stored, kind, tuple(state_checks.LOADER))
     state |= {name: from_pairs(state[name]) for name in _VARYING}
     if isinstance(peers := state["peers"], dict) and peers.keys() & _AMONG_PEERS:
         state |= {name: peers.pop(name) for name in peers.keys() & _AMONG_PEERS}

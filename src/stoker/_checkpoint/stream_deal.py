@@ -3,6 +3,9 @@
 Every copy's place is worked out, and what they have left is dealt to the new copies. Another rank's
 place comes from the record that it posted. If that is older than the state, or missing, the rank's
 batches since are read again to find it: all ranks are taken to have made the same number of steps.
+
+A Mix's streams go from one epoch into the next in the same way, since workers seldom outlive an
+epoch. The training process keeps the `earlier` one as a record like that of a state in mid-epoch.
 """
 
 import copy
@@ -21,6 +24,7 @@ from stoker._sampling.stream_mix import StreamMix
 from stoker._util.errors import StokerError
 
 Copy = dict[str, Any] | None  # The state of a copy's iterator. None if it has nothing left.
+_MOST_EPOCHS_KEPT = 8
 
 
 def can_deal(dataset: Any) -> bool:
@@ -37,17 +41,34 @@ def cursors_for(dataset: Any, state: State, new: Reader) -> tuple[list[Cursor], 
     """The cursors and the turn of the rank `new`, and whether no rank has anything left."""
     old = layout_of(state)
     new = new._replace(is_old=old.is_old)
+    ranks = [new.rank] if new.world == old.world else range(old.world)
+    by_rank, turns = zip(*(_copies_of(dataset, state, rank) for rank in ranks), strict=True)
+    left = [one for copies in by_rank for one in copies if one is not None]
+    is_spent = all(one["is_spent"] for one in left)
     if new.world == old.world:
-        copies, turn = _copies_of(dataset, state, new.rank)
-        if (new.workers, new.batch_size) == (len(copies), old.batch_size):
-            return [_cursor(one, old) for one in copies], turn, _are_spent(copies)
+        if (new.workers, new.batch_size) == (len(by_rank[0]), old.batch_size):
+            return [_cursor(one, old) for one in by_rank[0]], turns[0], is_spent
         new = new._replace(rank=0, world=1)
-    else:
-        copies = [one for rank in range(old.world) for one in _copies_of(dataset, state, rank)[0]]
-    left = [one for one in copies if one is not None]
     readers = (new._replace(worker=worker) for worker in range(new.workers))
     dealt = [dataset._stoker_deal_again(left, reader) if left else None for reader in readers]
-    return [_cursor(one, old) for one in dealt], 0, _are_spent(copies)
+    return [_cursor(one, old) for one in dealt], 0, is_spent
+
+
+def ended_epoch(own: State, peers: State | None, earlier: State | None) -> State | None:
+    """The record of an epoch, from this rank's part of it. None if it leaves no places.
+
+    Where another rank has posted nothing, its place follows from the epochs before. Only a few
+    of those are kept.
+    """
+    if any(cursor["is_old"] for cursor in own["streams"]):
+        return None
+    if peers is None or len(peers["records"]) == own["world"] - 1:
+        return own | {"peers": peers, "earlier": None, "kept": 0}
+    before = peers["origin"]["earlier"] if peers["origin"] else earlier
+    kept = before["kept"] + 1 if before else 1
+    if kept > _MOST_EPOCHS_KEPT:
+        return own | {"peers": None, "earlier": None, "kept": kept}
+    return own | {"peers": peers, "earlier": None if peers["origin"] else earlier, "kept": kept}
 
 
 def carried_into(dataset: Any, earlier: State | None, new: Reader) -> list[Cursor]:
@@ -87,10 +108,6 @@ def _open(dataset: Any, state: State, reader: Reader) -> Any:
     then._epoch_is_set = dataset._epoch_is_set or bool(state["sampler_epoch"])
     then.epoch = state["sampler_epoch"] or 0
     return then._stoker_open(reader._replace(epoch=state["epoch"]))
-
-
-def _are_spent(copies: list[Copy]) -> bool:
-    return all(copy is None or copy["is_spent"] for copy in copies)
 
 
 def record_of(state: State) -> dict[str, Any]:
