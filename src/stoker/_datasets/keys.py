@@ -1,9 +1,15 @@
-"""Indices, checked the way a list checks them."""
+"""Which datasets take indices, and indices checked the way a list checks them."""
 
 import operator
 from typing import Any
 
 import numpy as np
+from torch.utils.data import IterableDataset
+
+
+def is_stream(dataset: Any) -> bool:
+    indexed = hasattr(type(dataset), "__getitem__") and hasattr(type(dataset), "__len__")
+    return isinstance(dataset, IterableDataset) or not indexed
 
 
 def position(key: Any, length: int) -> int:

@@ -29,11 +29,6 @@ def _tensor(dtype: str, shape: tuple[int, ...], data: bytes) -> torch.Tensor:
     return array_type("tensor", dtype).read(data, 0, shape)
 
 
-def _has_importable_name(value: Any) -> bool:
-    module = getattr(value, "__module__", None) or "__main__"
-    return module == "builtins" or (module != "__main__" and has_name(value))
-
-
 def _numbered(number: int) -> Any:
     raise pickle.UnpicklingError("this pickle needs its table of definitions")
 
@@ -42,18 +37,22 @@ class ValuePickler(pickle.Pickler):
     """A pickler that writes a notebook's classes and functions as numbers in `definitions`.
 
     The table travels once with its owner, so that no value has to carry a class's code.
+    Without one, it only writes tensors compactly.
     """
 
-    def __init__(self, file: io.BytesIO, definitions: dict[Any, int]) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+    def __init__(self, file: io.BytesIO, definitions: dict[Any, int] | None = None) -> None:
+        super().__init__(file, 5)
         self._definitions = definitions
 
     def reducer_override(self, value: Any) -> Any:
         if is_plain_tensor(value):
             return reduce_tensor(value)
-        if isinstance(value, type | types.FunctionType) and not _has_importable_name(value):
-            return _numbered, (self._definitions.setdefault(value, len(self._definitions)),)
-        return NotImplemented
+        if self._definitions is None or not isinstance(value, type | types.FunctionType):
+            return NotImplemented
+        module = getattr(value, "__module__", None) or "__main__"
+        if module == "builtins" or (module != "__main__" and has_name(value)):
+            return NotImplemented
+        return _numbered, (self._definitions.setdefault(value, len(self._definitions)),)
 
 
 class ValueUnpickler(pickle.Unpickler):

@@ -8,7 +8,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import psutil
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 
 from stoker._datasets.caches import entry as cache_entry
 from stoker._datasets.caches.location import SOURCES_ENDING, Home, named_home, reopen, unnamed_home
@@ -18,7 +18,7 @@ from stoker._datasets.fingerprint.opened_files import FileWatch, this_thread
 from stoker._datasets.fingerprint.probe import probe, varying
 from stoker._datasets.fingerprint.sample_digest import sample_digest
 from stoker._datasets.fingerprint.sources import UNSEEN, Survey, lines_of
-from stoker._datasets.keys import position, positions
+from stoker._datasets.keys import is_stream, position, positions
 from stoker._system import meeting
 from stoker._util.errors import StokerError, warn
 from stoker._util.sizes import format_bytes, parse_bytes
@@ -43,13 +43,10 @@ def cached(
     folder. `transform` is applied after the cache, on every read. Past `limit` (bytes, or "20GB")
     samples come from `dataset`.
     """
-    kind = type(dataset)
-    if isinstance(dataset, IterableDataset) or not all(
-        hasattr(kind, name) for name in ("__getitem__", "__len__")
-    ):
+    if is_stream(dataset):
         raise StokerError(
-            f"cached needs a dataset with __getitem__ and __len__, which {kind.__name__} is not. "
-            "stoker.pack stores a stream."
+            "cached needs a dataset with __getitem__ and __len__, which "
+            f"{type(dataset).__name__} is not. stoker.pack stores a stream."
         )
     if transform is not None and not callable(transform):
         raise TypeError(f"transform must be callable, not {transform!r}")
@@ -160,16 +157,16 @@ class Cached(Dataset[Any]):
             self._source = SourceReader(self._dataset, self._probed.self_seeded)
         watch = FileWatch() if self._path else None
         with watch or contextlib.nullcontext():
-            sample, doubt = self._source.read(index, self._transform is not None)
+            sample, is_random = self._source.read(index, self._transform is not None)
         expected = self._probed.digests.get(index)
-        if doubt:
+        if is_random:
             self._warn("draws random numbers for some samples, which are not cached.", _ADVICE)
             return sample
         try:
             changed = expected is not None and sample_digest(sample) != expected
             entry = cache_entry.encode(sample)
             if self._transform is not None:  # It may work in place, on the source's own memory.
-                sample = cache_entry.decode(memoryview(entry))
+                sample = cache_entry.decode(entry)
         except Exception as error:
             self._warn("has samples that cannot be pickled and are not cached:", f"{error!r}.")
             return sample

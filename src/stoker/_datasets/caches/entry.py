@@ -4,15 +4,13 @@ The plan is the sample's structure, with each array's dtype and shape. Samples o
 begin with the same plan, so a batch of them is read by column.
 """
 
-from __future__ import annotations
-
 import functools
 import io
 import marshal
 import math
 import pickle
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
@@ -20,12 +18,14 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from stoker._datasets.arrays import array_type, dtype_name, is_simple, raw_bytes
-from stoker._datasets.pickling import ValueUnpickler, is_plain_tensor, reduce_tensor
+from stoker._datasets.arrays import ArrayType, array_type, dtype_name, is_simple, raw_bytes
+from stoker._datasets.pickling import ValuePickler, is_plain_tensor
 
 _PLAN_SIZE = struct.Struct("<I")
 _WIDEST = 256  # A longer container is pickled whole.
 _ATOMS = {int, float, str, bytes, bool, type(None)}
+_ARRAYS = ("tensor", "ndarray")
+_Bytes = bytes | memoryview
 
 
 def encode(sample: Any) -> bytes:
@@ -35,9 +35,10 @@ def encode(sample: Any) -> bytes:
     return b"".join([_PLAN_SIZE.pack(len(plan)), plan, *arrays, _dump(others)])
 
 
-def decode(entry: memoryview) -> Any:
+def decode(entry: _Bytes) -> Any:
     plan = _plan(_head(entry))
-    return plan.root.sample(entry, _load(entry[plan.size :]))
+    arrays = [kind.read(entry, start, shape) for kind, shape, start, _ in plan.arrays]
+    return _join(plan.tree, iter(arrays), iter(_load(entry[plan.size :])), None)
 
 
 def decode_batch(entries: list[memoryview]) -> Any:
@@ -45,12 +46,17 @@ def decode_batch(entries: list[memoryview]) -> Any:
     head = _head(entries[0])
     if b"".join([entry[: len(head)] for entry in entries]) != head * len(entries):
         return NotImplemented
-    plan = _plan(head)
+    plan, arrays = _plan(head), []
+    for kind, shape, start, stop in plan.arrays:
+        if kind.stacks and start < stop:
+            arrays.append(kind.stack([entry[start:stop] for entry in entries], shape))
+        else:
+            arrays.append(default_collate([kind.read(entry, start, shape) for entry in entries]))
     others = zip(*[_load(entry[plan.size :]) for entry in entries], strict=True)
-    return plan.root.batch(entries, list(others), list)
+    return _join(plan.tree, iter(arrays), others, list)
 
 
-def _head(entry: memoryview) -> bytes:
+def _head(entry: _Bytes) -> bytes:
     return bytes(entry[: _PLAN_SIZE.size + _PLAN_SIZE.unpack_from(entry)[0]])
 
 
@@ -81,93 +87,52 @@ def _split(value: Any, arrays: list[Any], others: list[Any]) -> Any:
     return None
 
 
-class _TensorPickler(pickle.Pickler):
-    """A pickler that writes plain tensors compactly."""
+def _join(plan: Any, arrays: Iterator[Any], others: Iterator[Any], column: type | None) -> Any:
+    """The inverse of `_split`. For a batch, each of `others` is collated as such a `column`."""
+    if plan is None:
+        return next(others) if column is None else default_collate(column(next(others)))
+    kind, keys, parts = plan
+    if kind in _ARRAYS:
+        return next(arrays)
+    # The default collate leaves text in a list under a dict, and in a tuple elsewhere.
+    column = column and (list if kind == "dict" else tuple)
+    items = [_join(part, arrays, others, column) for part in parts]
+    if kind == "dict":
+        return dict(zip(keys, items, strict=True))
+    return tuple(items) if kind == "tuple" and column is None else items
 
-    def reducer_override(self, value: Any) -> Any:
-        return reduce_tensor(value) if is_plain_tensor(value) else NotImplemented
 
-
-def _load(data: memoryview) -> Any:
-    return ValueUnpickler(data, []).load() if data[0] == pickle.PROTO[0] else marshal.loads(data)
+def _load(data: _Bytes) -> Any:
+    return pickle.loads(data) if data[0] == pickle.PROTO[0] else marshal.loads(data)
 
 
 def _dump(others: list[Any]) -> bytes:
     if _ATOMS.issuperset(map(type, others)):
         return marshal.dumps(others, 2)  # quicker than a pickle, both ways
     try:
-        _TensorPickler(buffer := io.BytesIO(), 5).dump(others)
+        ValuePickler(buffer := io.BytesIO()).dump(others)
     except (pickle.PicklingError, AttributeError):  # A class from a notebook or a function.
         return cloudpickle.dumps(others, 5)
     return buffer.getvalue()
 
 
 class _EntryPlan:
-    """A parsed plan: a tree of readers, one for each part of a sample."""
+    """A parsed plan, with the type, shape, start and end of each array in an entry."""
 
     def __init__(self, head: bytes) -> None:
+        self.tree = marshal.loads(head[_PLAN_SIZE.size :])
         self.size = len(head)  # in the end, where the other values start
-        self._others = 0
-        self.root = self._node(marshal.loads(head[_PLAN_SIZE.size :]))
+        self.arrays: list[tuple[ArrayType, tuple[int, ...], int, int]] = []
+        self._place_arrays(self.tree)
 
-    def _node(self, plan: Any) -> _ValueReader | _ArrayReader | _ContainerReader:
-        if plan is None:
-            self._others += 1
-            return _ValueReader(self._others - 1)
-        if plan[0] in ("tensor", "ndarray"):
-            array = _ArrayReader(plan[0], plan[1], plan[2], self.size)
-            self.size = array.stop
-            return array
-        return _ContainerReader(plan[0], plan[1], [self._node(item) for item in plan[2]])
+    def _place_arrays(self, plan: Any) -> None:
+        if plan and plan[0] in _ARRAYS:
+            kind, shape, start = array_type(plan[0], plan[1]), plan[2], self.size
+            self.size += math.prod(shape) * kind.carrier.itemsize
+            self.arrays.append((kind, shape, start, self.size))
+        elif plan:
+            for part in plan[2]:
+                self._place_arrays(part)
 
 
 _plan = functools.lru_cache(maxsize=1024)(_EntryPlan)
-
-
-class _ValueReader:
-    """A reader of a value that is neither an array nor a container of arrays."""
-
-    def __init__(self, number: int) -> None:
-        self._number = number
-
-    def sample(self, entry: memoryview, others: list[Any]) -> Any:
-        return others[self._number]
-
-    def batch(self, entries: list[memoryview], others: Sequence[Any], column: type) -> Any:
-        return default_collate(column(others[self._number]))
-
-
-class _ArrayReader:
-    """A reader of an array or a tensor at a fixed place in an entry."""
-
-    def __init__(self, kind: str, dtype: str, shape: tuple[int, ...], start: int) -> None:
-        self._type, self._shape, self._start = array_type(kind, dtype), shape, start
-        self.stop = start + math.prod(shape) * self._type.carrier.itemsize
-
-    def sample(self, entry: memoryview, others: Any) -> Any:
-        return self._type.read(entry, self._start, self._shape)
-
-    def batch(self, entries: list[memoryview], others: Sequence[Any], column: type) -> Any:
-        start, stop = self._start, self.stop
-        if not self._type.stacks or start == stop:
-            return default_collate([self.sample(entry, None) for entry in entries])
-        return self._type.stack([entry[start:stop] for entry in entries], self._shape)
-
-
-class _ContainerReader:
-    """A reader of a dict, list or tuple, whose items have readers of their own."""
-
-    def __init__(self, kind: str, keys: tuple[str, ...], nodes: list[Any]) -> None:
-        self._kind, self._keys, self._nodes = kind, keys, nodes
-
-    def sample(self, entry: memoryview, others: list[Any]) -> Any:
-        items = [node.sample(entry, others) for node in self._nodes]
-        if self._kind == "dict":
-            return dict(zip(self._keys, items, strict=True))
-        return tuple(items) if self._kind == "tuple" else items
-
-    def batch(self, entries: list[memoryview], others: Sequence[Any], column: type) -> Any:
-        # The default collate leaves text in a list under a dict, and in a tuple elsewhere.
-        column = list if self._kind == "dict" else tuple
-        items = [node.batch(entries, others, column) for node in self._nodes]
-        return dict(zip(self._keys, items, strict=True)) if self._kind == "dict" else items

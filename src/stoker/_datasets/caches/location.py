@@ -107,18 +107,16 @@ def unnamed_home(label: dict[str, Any], expected_bytes: int, survey: Survey | No
     """A store that vanishes with its last user. The ranks of a host get the same one."""
     job = meeting.job()
     if job is None or survey is None or not label["samples"]:
-        return _unnamed(_new_unnamed(label, expected_bytes))
-    key = xxhash.xxh3_128_hexdigest(
-        json.dumps([job, label, survey.digests], sort_keys=True).encode()
-    )
-    _made[key] += 1  # A rank's second cache of such a dataset meets the other ranks' second.
-    name = f"{key}-{_made[key]}"
-    make = functools.partial(_new_unnamed, {**label, "meeting": name}, expected_bytes)
-
-    def join(address: str, start: int) -> Store | None:
-        return reopen(address, start, "meeting", name)
-
-    return _unnamed(meeting.meet(name, join, make, lambda store: (store.file, store.start)))
+        store = _new_unnamed(label, expected_bytes)
+    else:
+        text = json.dumps([job, label, survey.digests], sort_keys=True)
+        key = xxhash.xxh3_128_hexdigest(text.encode())
+        _made[key] += 1  # A rank's second cache of such a dataset meets the other ranks' second.
+        name = f"{key}-{_made[key]}"
+        join = functools.partial(reopen, field="meeting", value=name)
+        make = functools.partial(_new_unnamed, {**label, "meeting": name}, expected_bytes)
+        store = meeting.meet(name, join, make, lambda store: (store.file, store.start))
+    return Home(store, store.label["place"], store.label["room"], meeting.address_of(store.file))
 
 
 def reopen(address: str, start: int, field: str, value: str) -> Store | None:
@@ -151,8 +149,3 @@ def _new_unnamed(label: dict[str, Any], expected_bytes: int) -> Store:
 def _pool(place: str) -> FilePool:
     on_disk = functools.partial(UnnamedFile.on_disk, place)
     return FilePool(UnnamedFile.in_memory if place == "memory" else on_disk)
-
-
-def _unnamed(store: Store) -> Home:
-    address = meeting.address_of(store.file)
-    return Home(store, store.label["place"], store.label["room"], address)

@@ -54,7 +54,4 @@ def _first_changed(store: Store, dataset: Any, indices: list[int]) -> int | None
     def stored(index: int) -> Any:
         return entry.decode((store.get([index]) or [])[0])
 
-    def as_stored(sample: Any) -> Any:
-        return entry.decode(memoryview(entry.encode(sample)))
-
-    return first_difference(dataset, indices, as_stored, stored)
+    return first_difference(dataset, indices, lambda one: entry.decode(entry.encode(one)), stored)

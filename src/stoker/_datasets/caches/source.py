@@ -6,9 +6,9 @@ from typing import Any
 
 from stoker._datasets.fingerprint.attribute_watch import AttributeWatch, names_read
 from stoker._datasets.fingerprint.code_digest import code_digest
-from stoker._datasets.fingerprint.draw_watch import DrawWatch, drawing
+from stoker._datasets.fingerprint.draw_watch import DrawWatch
 from stoker._datasets.fingerprint.plain_data import PlainData
-from stoker._datasets.fingerprint.probe import ProbeResult, still_gives, varying
+from stoker._datasets.fingerprint.probe import ProbeResult, still_gives
 from stoker._datasets.fingerprint.sample_digest import sample_digest
 from stoker._rng import reseeds
 
@@ -80,26 +80,22 @@ class SourceReader:
         self._main_thread, self._threaded = threading.main_thread().ident, False
         self._second_reads = 0
 
-    def read(self, index: int, has_transform: bool) -> tuple[Any, str]:
-        """The sample, and what speaks against keeping it, which completes "the dataset ..."."""
+    def read(self, index: int, has_transform: bool) -> tuple[Any, bool]:
+        """The sample, and whether it is random."""
         self._threaded |= threading.get_ident() != self._main_thread
         if self._threaded and (has_transform or self._second_reads >= _MOST_SECOND_READS):
             # Other threads draw all the time, so the generators would tell nothing.
-            return self._dataset[index], ""
+            return self._dataset[index], False
         mark, before = reseeds.mark(), self._generators.states()
         sample = self._dataset[index]
         moved = self._generators.moved_since(before)
-        if not moved:
-            return sample, ""
-        if not self._threaded:
-            return sample, drawing(moved)
+        if not (moved and self._threaded):
+            return sample, bool(moved)
         if reseeds.any_since(mark):  # The loader began another batch.
-            return sample, ""
+            return sample, False
         # This thread may have drawn or another may have: only the values can tell.
         digest = sample_digest(sample)
         sample = self._dataset[index]
-        if sample_digest(sample) == digest:
-            self._second_reads += 1
-            return sample, ""
-        self._second_reads = 0
-        return sample, varying(index)
+        is_random = sample_digest(sample) != digest
+        self._second_reads = 0 if is_random else self._second_reads + 1
+        return sample, is_random

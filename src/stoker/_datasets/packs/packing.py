@@ -12,12 +12,13 @@ from filelock import FileLock, Timeout
 
 from stoker._datasets.fingerprint.code_digest import code_digest
 from stoker._datasets.fingerprint.sources import Survey
+from stoker._datasets.keys import is_stream
 from stoker._datasets.packs import manifest, publishing
 from stoker._datasets.packs.columns import pyarrow
 from stoker._datasets.packs.draft import Draft
 from stoker._datasets.packs.object_store import ObjectStore, locate
 from stoker._datasets.packs.packed import Packed
-from stoker._datasets.packs.reading import ProgressBar, Reading, Workers, is_stream
+from stoker._datasets.packs.reading import ProgressBar, Reading, Workers
 from stoker._datasets.packs.staleness import can_resume, existing
 from stoker._system.places import own_folder, remove
 from stoker._util.errors import StokerError

@@ -8,12 +8,13 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
 from stoker._datasets.fingerprint.draw_watch import DrawWatch, drawing
 from stoker._datasets.fingerprint.opened_files import FileWatch
 from stoker._datasets.fingerprint.sources import Survey, lines_of
+from stoker._datasets.keys import is_stream
 from stoker._datasets.packs.draft import make_frame
 from stoker._datasets.packs.plain import to_plain
 from stoker._loader.data_loader import DataLoader
@@ -49,13 +50,20 @@ class Reading(NamedTuple):
     def frames(self, indices: Sequence[int]) -> Frames:
         """The samples at `indices`, in order, or all those of a stream."""
         if is_stream(self.dataset):
-            return _stream_frames(self.dataset, self.survey)
-        return _frames(self.dataset, indices, self.num_workers, self.threads)
-
-
-def is_stream(dataset: Any) -> bool:
-    indexed = hasattr(type(dataset), "__getitem__") and hasattr(type(dataset), "__len__")
-    return isinstance(dataset, IterableDataset) or not indexed
+            yield from _stream_frames(self.dataset, self.survey)
+        elif indices:
+            batches = _GrowingBatchSampler(indices, self.threads)
+            with DataLoader(
+                DatasetToPack(self.dataset),
+                batch_sampler=batches,
+                collate_fn=_frame,
+                num_workers=self.num_workers,
+                threads=self.threads,
+                generator=torch.Generator().manual_seed(torch.initial_seed()),  # not the caller's
+            ) as loader:
+                for count, frame, lines in loader:
+                    batches.note(count, len(frame))
+                    yield frame, lines
 
 
 class DatasetToPack(Dataset[Any]):
@@ -113,23 +121,6 @@ class _GrowingBatchSampler:
 def _frame(samples: list[Any]) -> tuple[int, bytes, bytes]:
     lines = dict.fromkeys(line for _, own in samples for line in own)
     return len(samples), make_frame([plain for plain, _ in samples]), b"".join(lines)
-
-
-def _frames(dataset: Any, indices: Sequence[int], num_workers: Workers, threads: int) -> Frames:
-    if not indices:
-        return
-    batches = _GrowingBatchSampler(indices, threads)
-    with DataLoader(
-        DatasetToPack(dataset),
-        batch_sampler=batches,
-        collate_fn=_frame,
-        num_workers=num_workers,
-        threads=threads,
-        generator=torch.Generator().manual_seed(torch.initial_seed()),  # not the caller's stream
-    ) as loader:
-        for count, frame, lines in loader:
-            batches.note(count, len(frame))
-            yield frame, lines
 
 
 @contextlib.contextmanager

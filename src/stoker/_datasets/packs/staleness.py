@@ -12,11 +12,12 @@ from stoker._datasets.fingerprint.opened_files import stamp_of
 from stoker._datasets.fingerprint.probe import first_difference, probe, spread
 from stoker._datasets.fingerprint.sample_digest import sample_digest
 from stoker._datasets.fingerprint.sources import kept_lines
+from stoker._datasets.keys import is_stream
 from stoker._datasets.packs.draft import Draft, samples_in
 from stoker._datasets.packs.manifest import SOURCES
 from stoker._datasets.packs.packed import Packed
 from stoker._datasets.packs.plain import as_stored
-from stoker._datasets.packs.reading import ProgressBar, Reading, is_stream, whole_stream
+from stoker._datasets.packs.reading import ProgressBar, Reading, whole_stream
 from stoker._system.places import scratch_folder
 from stoker._util.errors import StokerError, warn
 
