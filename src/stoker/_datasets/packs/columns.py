@@ -112,9 +112,6 @@ class BatchRows(NamedTuple):
         shards = map(self.shards.__getitem__, self.shard_numbers)
         return zip(shards, self.row_numbers.tolist(), strict=True)
 
-    def have_nulls(self, column: int) -> bool:
-        return any(cells[column].present is not None for cells in self.shards.values())
-
     def slices(self, column: int) -> list[memoryview]:
         """Each sample's bytes in one column."""
         first = self.shards[self.shard_numbers[0]][column]

@@ -16,6 +16,8 @@ from stoker._datasets.packs.layout import GROUPS, SampleLayout, items_of
 from stoker._datasets.packs.plain import ARRAYS, container, from_json, to_json
 
 _NUMBERS = {"int": ("q", "<i8"), "float": ("d", "<f8"), "": ("q", "<i8")}
+_FORMS = {"none": "null", "bool": "bool", "str": "text", "bytes": "binary"}
+_DESCRIPTIONS = {"none": "None", "image": "PIL image", "any": "any (as JSON)"}
 
 
 class Schema:
@@ -24,13 +26,7 @@ class Schema:
     def __init__(self, layout: SampleLayout) -> None:
         self.columns: list[Column] = []
         self._names: set[str] = set()
-        self.root = self.field(layout, "")
-
-    def field(self, layout: SampleLayout, path: str) -> PackField:
-        kind = (
-            GroupField if layout.kind in GROUPS else ArrayField if layout.kind in ARRAYS else None
-        )
-        return (kind or _FIELDS[layout.kind])(self, layout, path)
+        self.root = _FIELDS[layout.kind](self, layout, "")
 
     def add(self, name: str, form: str, element: str = "u1", count: int = 1) -> int:
         while name in self._names:
@@ -43,15 +39,14 @@ class Schema:
 class PackField:
     """A field that is None in every sample, and the base of those that store more."""
 
-    description = "None"
-
     def __init__(self, schema: Schema, layout: SampleLayout, path: str) -> None:
         self.layout, self.name = layout, path or "value"
+        self.description = _DESCRIPTIONS.get(layout.kind, layout.kind)
         self.columns = self.declare(schema)
-        self.at = self.columns[0] if self.columns else -1
+        self.at = self.columns[0]
 
     def declare(self, schema: Schema) -> list[int]:
-        return [schema.add(self.name, "null")]
+        return [schema.add(self.name, _FORMS[self.layout.kind])]
 
     def encode(self, plain: Any) -> tuple[Any, ...]:
         """The bytes for each of this field's columns."""
@@ -70,10 +65,9 @@ class PackField:
 
     def batch(self, rows: BatchRows, column: type) -> Any:
         """What the default collate makes of a `column` (list or tuple) of these values."""
-        if not rows.have_nulls(self.at):
-            gathered = self.gather(rows, column)
-            if gathered is not None:
-                return gathered
+        has_nulls = any(cells[self.at].present is not None for cells in rows.shards.values())
+        if not has_nulls and (gathered := self.gather(rows, column)) is not None:
+            return gathered
         return default_collate(column([self.sample(*place) for place in rows.places()]))
 
     def gather(self, rows: BatchRows, column: type) -> Any:
@@ -87,11 +81,6 @@ class PackField:
 class BoolField(PackField):
     """A bool, stored as a bit."""
 
-    description = "bool"
-
-    def declare(self, schema: Schema) -> list[int]:
-        return [schema.add(self.name, "bool")]
-
     def encode(self, plain: bool) -> tuple[Any, ...]:
         return (bytes([plain]),)
 
@@ -103,7 +92,6 @@ class NumberField(PackField):
     """An int or a float, stored in 64 bits."""
 
     def declare(self, schema: Schema) -> list[int]:
-        self.description = self.layout.kind
         code, self._dtype = _NUMBERS[self.layout.kind]
         self._format = struct.Struct(f"<{code}")
         return [schema.add(self.name, "value", self._dtype)]
@@ -121,21 +109,16 @@ class NumberField(PackField):
 class TextField(PackField):
     """A str or a bytes value."""
 
-    def declare(self, schema: Schema) -> list[int]:
-        self.description = self.layout.kind
-        self._is_text = self.layout.kind == "str"
-        return [schema.add(self.name, "text" if self._is_text else "binary")]
-
     def encode(self, plain: Any) -> tuple[Any, ...]:
-        return (plain.encode() if self._is_text else plain,)
+        return (plain.encode() if self.layout.kind == "str" else plain,)
 
     def decode(self, cells: list[Cells], row: int) -> Any:
         data = cells[self.at].bytes_of(row)
-        return str(data, "utf-8") if self._is_text else bytes(data)
+        return str(data, "utf-8") if self.layout.kind == "str" else bytes(data)
 
     def gather(self, rows: BatchRows, column: type) -> Any:
         parts = rows.slices(self.at)
-        if not self._is_text:
+        if self.layout.kind == "bytes":
             return column(map(bytes, parts))
         # Decoding once is quicker, and right unless a text holds the separator.
         texts = b"\0".join(parts).decode().split("\0")
@@ -205,7 +188,6 @@ class JsonField(PackField):
     """A value stored as JSON, since it has no column type or differs in kind between samples."""
 
     def declare(self, schema: Schema) -> list[int]:
-        self.description = "PIL image" if self.layout.kind == "image" else "any (as JSON)"
         return [schema.add(self.name, "text"), schema.add(f"{self.name}.bytes", "binary")]
 
     def encode(self, plain: Any) -> tuple[Any, ...]:
@@ -221,7 +203,7 @@ class GroupField(PackField):
     def __init__(self, schema: Schema, layout: SampleLayout, path: str) -> None:
         steps = layout.keys or range(len(layout.items))
         self._fields = [
-            schema.field(item, f"{path}.{step}" if path else str(step))
+            _FIELDS[item.kind](schema, item, f"{path}.{step}" if path else str(step))
             for step, item in zip(steps, layout.items, strict=True)
         ]
         self._kind = layout.kind
@@ -248,11 +230,10 @@ class GroupField(PackField):
 _FIELDS: dict[str, type[PackField]] = {
     "none": PackField,
     "bool": BoolField,
-    "int": NumberField,
-    "float": NumberField,
-    "str": TextField,
-    "bytes": TextField,
     "numbers": NumberListField,
-    "image": JsonField,
-    "any": JsonField,
+    **dict.fromkeys(("int", "float"), NumberField),
+    **dict.fromkeys(("str", "bytes"), TextField),
+    **dict.fromkeys(("image", "any"), JsonField),
+    **dict.fromkeys(ARRAYS, ArrayField),
+    **dict.fromkeys(GROUPS, GroupField),
 }

@@ -37,7 +37,10 @@ def layout_of(plain: Any) -> SampleLayout:
         fits = plain in _INT64 if kind is int else kind is not str or _is_unicode(plain)
         return _SIMPLE[kind] if fits else ANY
     if kind is list:
-        return _list_layout(plain)
+        kinds = set(map(type, plain))
+        if kinds <= {float} or (kinds == {int} and min(plain) in _INT64 and max(plain) in _INT64):
+            return SampleLayout("numbers", _ATOMS[kinds.pop()] if kinds else "")
+        return _group("list", "", (), plain)
     tag = plain.get(TAG)
     if tag is None:
         return _group("dict", "", tuple(plain), list(plain.values()))
@@ -55,15 +58,6 @@ def items_of(plain: Any) -> Any:
     if type(plain) is list:
         return plain
     return plain["items"] if TAG in plain else plain.values()
-
-
-def _list_layout(items: list[Any]) -> SampleLayout:
-    kinds = set(map(type, items))
-    if not kinds:
-        return SampleLayout("numbers")
-    if kinds == {float} or (kinds == {int} and min(items) in _INT64 and max(items) in _INT64):
-        return SampleLayout("numbers", _ATOMS[kinds.pop()])
-    return _group("list", "", (), items)
 
 
 def _group(kind: str, name: str, keys: tuple[Any, ...], items: list[Any]) -> SampleLayout:

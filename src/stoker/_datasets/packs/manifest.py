@@ -35,9 +35,6 @@ class ShardInfo(NamedTuple):
     def chunks(self) -> int:
         return -(-self.bytes // CHUNK)
 
-    def matches(self, chunk: int, data: Any) -> bool:
-        return checksum(data) == self.checksums[8 * chunk : 8 * chunk + 8]
-
 
 class Manifest(NamedTuple):
     """The contents of a manifest.json."""
@@ -56,14 +53,8 @@ class Manifest(NamedTuple):
         return sum(shard.bytes for shard in self.shards)
 
     def to_bytes(self) -> Any:
-        return seal(
-            {
-                "samples": self.samples,
-                "code": self.code,
-                "layout": to_document(self.layout),
-                "shards": [shard._asdict() for shard in self.shards],
-            }
-        )
+        body = {"samples": self.samples, "code": self.code, "layout": to_document(self.layout)}
+        return seal(body | {"shards": [shard._asdict() for shard in self.shards]})
 
 
 def seal(body: dict[str, Any]) -> bytes:

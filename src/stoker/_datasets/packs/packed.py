@@ -1,5 +1,6 @@
 """`Packed`: a pack as a dataset."""
 
+import functools
 import os
 import struct
 from collections.abc import Callable
@@ -96,7 +97,8 @@ class Packed(Dataset[Any]):
         if shards is None or shards.pid != os.getpid():  # A new worker checks each file anew.
             checked = self._checked.view.cast("q") if self._length else memoryview(b"")
             if self._store is None:
-                shards = self._shard_set = ShardSet(self._place, self._manifest, checked)
+                where = functools.partial(os.path.join, self._place)
+                shards = self._shard_set = ShardSet(where, self._manifest, checked)
             else:
                 shards = self._shard_set = RemoteShardSet(self._store, self._manifest, checked)
         return shards

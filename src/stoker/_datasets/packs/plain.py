@@ -22,6 +22,7 @@ from stoker._util.errors import StokerError, warn
 
 TAG = "$"
 _DEEPEST = 100  # Writing and reading take several of Python's 1,000 frames for each level.
+_Path = tuple[tuple[str, Any], ...]  # The way to a value: each key, after its format.
 ARRAYS = ("tensor", "ndarray", "scalar")
 _ATOMS = {type(None), bool, int, float, str, bytes}
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
@@ -42,21 +43,17 @@ _TAGS: dict[type, str] = {
 }
 
 
-class _Unstorable(Exception):
-    """The error for a value that has no plain form. It gains the value's path as it rises."""
-
-    def __init__(self, what: str) -> None:
-        self.what, self.path = what, ""
+def _unstorable(path: _Path, what: str) -> StokerError:
+    return StokerError(
+        f"a pack cannot store {''.join(step.format(key) for step, key in path)}, which is {what}. "
+        "Return tensors, arrays, numbers, text, bytes, None or PIL images, in dicts, lists and "
+        "tuples."
+    )
 
 
 def to_plain(sample: Any, name: str = "sample") -> Any:
     try:
-        return _plain(sample, 0)
-    except _Unstorable as error:
-        raise StokerError(
-            f"a pack cannot store {name}{error.path}, which is {error.what}. Return tensors, "
-            "arrays, numbers, text, bytes, None or PIL images, in dicts, lists and tuples."
-        ) from None
+        return _plain(sample, (("{}", name),))
     except RecursionError:
         raise StokerError(
             f"a pack cannot store {name}: it contains itself, or is nested more than "
@@ -64,65 +61,54 @@ def to_plain(sample: Any, name: str = "sample") -> Any:
         ) from None
 
 
-def _plain(value: Any, depth: int) -> Any:
+def _plain(value: Any, path: _Path) -> Any:
     kind = type(value)
     if kind in _ATOMS:
         return value
     if kind in (torch.Tensor, torch.nn.Parameter):
         if not is_dense(value):
-            raise _Unstorable("a sparse, nested, quantized or meta tensor")
+            raise _unstorable(path, "a sparse, nested, quantized or meta tensor")
         return _array("tensor", dtype_name(value.dtype), value)
     if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
-        return _numpy(value)
-    if depth >= _DEEPEST:
+        array = np.asarray(value)  # An empty string gains a width here.
+        if not is_simple(array):
+            raise _unstorable(path, f"a numpy array of dtype {array.dtype}")
+        kind_name = "scalar" if isinstance(value, np.generic) else "ndarray"
+        return _array(kind_name, array.dtype.str, array)
+    if len(path) > _DEEPEST:
         raise RecursionError
     if kind is list:
-        return list(value) if set(map(type, value)) <= _ATOMS else _items(enumerate(value), depth)
+        return list(value) if set(map(type, value)) <= _ATOMS else _items(enumerate(value), path)
     if kind is dict and TAG not in value and all(type(key) is str for key in value):
-        return dict(zip(value, _items(value.items(), depth), strict=True))
+        return dict(zip(value, _items(value.items(), path), strict=True))
     tag = _TAGS.get(kind)
     if tag in _SEQUENCES:
-        return {TAG: tag, "items": _items(enumerate(value), depth)}
+        return {TAG: tag, "items": _items(enumerate(value), path)}
     if tag in _MAPPINGS:
-        keys = [_plain(key, depth + 1) for key in value]
-        return {TAG: tag, "keys": keys, "items": _items(value.items(), depth)}
+        keys = [_plain(key, path) for key in value]
+        return {TAG: tag, "keys": keys, "items": _items(value.items(), path)}
     if tag in _FROM_TEXT:
         return {TAG: tag, "text": str(value)}
     if kind is bytearray:
         return {TAG: "bytearray", "data": bytes(value)}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        items = _items(zip(value._fields, value, strict=True), depth, ".{}")
+        items = _items(zip(value._fields, value, strict=True), path, ".{}")
         name = f"{kind.__module__.replace('__mp_main__', '__main__')}:{kind.__qualname__}"
         return {TAG: "namedtuple", "name": name, "keys": list(value._fields), "items": items}
     if (images := sys.modules.get("PIL.Image")) and isinstance(value, images.Image):
         return _image(value)
     if isinstance(value, Mapping):
         warn(f"pack: a {kind.__name__} is stored as a dict, and comes back as one.")
-        return _plain(dict(value), depth)
-    raise _Unstorable(f"of type {kind.__module__}.{kind.__qualname__}")
+        return _plain(dict(value), path)
+    raise _unstorable(path, f"of type {kind.__module__}.{kind.__qualname__}")
 
 
-def _items(pairs: Any, depth: int, step: str = "[{!r}]") -> list[Any]:
-    items = []
-    for key, item in pairs:
-        try:
-            items.append(_plain(item, depth + 1))
-        except _Unstorable as error:
-            error.path = step.format(key) + error.path
-            raise
-    return items
+def _items(pairs: Any, path: _Path, step: str = "[{!r}]") -> list[Any]:
+    return [_plain(item, (*path, (step, key))) for key, item in pairs]
 
 
 def _array(tag: str, dtype: str, value: Any) -> dict[str, Any]:
     return {TAG: tag, "dtype": dtype, "shape": list(value.shape), "data": bytes(raw_bytes(value))}
-
-
-def _numpy(value: Any) -> dict[str, Any]:
-    tag = "scalar" if isinstance(value, np.generic) else "ndarray"
-    value = np.asarray(value)  # An empty string gains a width here.
-    if not is_simple(value):
-        raise _Unstorable(f"a numpy array of dtype {value.dtype}")
-    return _array(tag, value.dtype.str, value)
 
 
 def _image(image: Any) -> dict[str, Any]:
@@ -138,7 +124,7 @@ def _image(image: Any) -> dict[str, Any]:
         "mode": image.mode,
         "size": list(image.size),
         "palette": palette_mode and [palette_mode, bytes(image.getpalette(palette_mode) or [])],
-        "info": _plain(info, 0),
+        "info": to_plain(info),
         "data": data,
     }
 
@@ -154,11 +140,13 @@ def container(tag: str, name: str, keys: Any) -> Callable[[list[Any]], Any]:
     return list if tag == "list" else _SEQUENCES[tag]
 
 
-def _restore(node: dict[str, Any]) -> Any:
+def _restore(node: dict[str, Any], blob: Any) -> Any:
     """The value of a dict whose own items are restored already."""
     tag = node.get(TAG)
     if tag is None:
         return node
+    if tag == "bytes":
+        return bytes(blob[node["start"] : node["stop"]])
     if tag in ARRAYS:
         return array_type(tag, node["dtype"]).read(node["data"], 0, node["shape"])
     if tag in _FROM_TEXT:
@@ -198,13 +186,7 @@ def to_json(plain: Any) -> tuple[bytes, bytearray]:
 
 def from_json(text: Any, blob: Any) -> Any:
     """The sample itself, not its plain form."""
-
-    def restore(node: dict[str, Any]) -> Any:
-        if node.get(TAG) == "bytes":
-            return bytes(blob[node["start"] : node["stop"]])
-        return _restore(node)
-
-    return json.loads(str(text, "utf-8"), object_hook=restore)
+    return json.loads(str(text, "utf-8"), object_hook=lambda node: _restore(node, blob))
 
 
 def as_stored(sample: Any) -> Any:

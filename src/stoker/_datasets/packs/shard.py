@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
-from collections.abc import Iterable, Iterator, MutableSequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stoker._datasets.packs.columns import ColumnWriter, find_cells, pyarrow
@@ -52,14 +52,13 @@ def check_size(path: str, info: ShardInfo, where: str) -> os.stat_result:
 def verify(path: str, info: ShardInfo, where: str) -> None:
     check_size(path, info, where)
     for number, chunk in enumerate(_chunks(path)):
-        if not info.matches(number, chunk):
-            raise _corrupt(where, number)
+        _check_chunk(info, number, chunk, where)
 
 
-def _corrupt(where: str, chunk: int) -> StokerError:
-    return StokerError(
-        f"{where} is corrupt: the checksum of the bytes from {chunk * CHUNK:,} on does not match"
-    )
+def _check_chunk(info: ShardInfo, number: int, data: Any, where: str) -> None:
+    if checksum(data) != info.checksums[8 * number : 8 * number + 8]:
+        place = f"the bytes from {number * CHUNK:,} on"
+        raise StokerError(f"{where} is corrupt: the checksum of {place} does not match")
 
 
 class Shard:
@@ -74,13 +73,12 @@ class Shard:
         info: ShardInfo,
         schema: Schema,
         where: str,
-        checked: MutableSequence[int] | memoryview | None = None,
+        checked: memoryview | None = None,
     ) -> None:
         self.path, self.where, self._info = path, where, info
-        status = check_size(path, info, where)
+        status = self._status = check_size(path, info, where)
         # A check holds for this very file, and not for one that later takes its name.
         self._stamp = hash((status.st_ino, status.st_mtime_ns)) | 1
-        self._status = status
         self._checked = [0] * info.chunks if checked is None else checked
         self.unchecked = {n for n in range(info.chunks) if self._checked[n] != self._stamp}
         self._scattered = False
@@ -139,8 +137,7 @@ class Shard:
                 data = self._file[chunk * CHUNK : (chunk + 1) * CHUNK]
                 if self._scattered:
                     self._advise(chunk * CHUNK, len(data), "MADV_WILLNEED")
-                if not self._info.matches(chunk, data):
-                    raise _corrupt(self.where, chunk)
+                _check_chunk(self._info, chunk, data, self.where)
                 self._checked[chunk] = self._stamp
             self.unchecked.discard(chunk)
 

@@ -6,7 +6,7 @@ import itertools
 import os
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -27,6 +27,7 @@ _SLOW_STATS = 16  # so many in a row show that the file system is slow
 _AHEAD = 2  # shards fetched ahead of a reader that goes in order
 _THRASHING = 8  # shards opened again too soon, before a warning
 _IN_ORDER = 8  # so many rising indices in a row
+_Where = Callable[[str], str]  # from the name of a file of the pack to its path or URL
 
 
 class ShardSet:
@@ -35,10 +36,10 @@ class ShardSet:
     `checked` has an entry for each chunk of each shard, and is shared among processes.
     """
 
-    def __init__(self, folder: str, manifest: Manifest, checked: memoryview) -> None:
+    def __init__(self, where: _Where, manifest: Manifest, checked: memoryview) -> None:
         self.pid = os.getpid()
         self.schema = Schema(manifest.layout)
-        self._folder, self._infos, self._checked = folder, manifest.shards, checked
+        self._where, self._infos, self._checked = where, manifest.shards, checked
         self.starts = [0, *itertools.accumulate(info.rows for info in self._infos)]
         self._start_array = np.array(self.starts)
         self._first_chunks = [0, *itertools.accumulate(info.chunks for info in self._infos)]
@@ -88,9 +89,6 @@ class ShardSet:
     def fetch_ahead(self, numbers: list[int]) -> None:
         """Say which shards are needed soon."""
 
-    def _where(self, number: int) -> str:
-        return os.path.join(self._folder, self._infos[number].file)
-
     def _ready(self, number: int, rows: list[int]) -> Shard:
         shard = self._mapped.get(number)
         if shard is None:
@@ -104,11 +102,12 @@ class ShardSet:
         return shard
 
     def _open(self, number: int) -> Shard:
-        return self._map(number, self._where(number))
+        return self._map(number, self._where(self._infos[number].file))
 
     def _map(self, number: int, path: str) -> Shard:
-        checked = self._checked[self._first_chunks[number] : self._first_chunks[number + 1]]
-        shard = Shard(path, self._infos[number], self.schema, self._where(number), checked)
+        info, first = self._infos[number], self._first_chunks[number]
+        checked = self._checked[first : first + info.chunks]
+        shard = Shard(path, info, self.schema, self._where(info.file), checked)
         if self._outgrows_memory:
             shard.expect_scattered_reads()
         return shard
@@ -118,7 +117,7 @@ class RemoteShardSet(ShardSet):
     """The shards of a pack at a URL, which are downloaded ahead of the reads."""
 
     def __init__(self, store: ObjectStore, manifest: Manifest, checked: memoryview) -> None:
-        super().__init__(store.url, manifest, checked)
+        super().__init__(store.where, manifest, checked)
         self._store, self._downloads = store, Downloads(store)
         self._bytes = manifest.bytes
         self._capacity = self._downloads.limit // max((i.bytes for i in self._infos), default=1)
@@ -158,15 +157,15 @@ class RemoteShardSet(ShardSet):
             depth = _AHEAD if room is None else min(_AHEAD, room - 2)
             self.fetch_ahead(list(range(number + 1, min(number + 1 + depth, len(self._infos)))))
 
-    def _where(self, number: int) -> str:
-        return self._store.where(self._infos[number].file)
-
     def _ready(self, number: int, rows: list[int]) -> Shard:
         try:
             return super()._ready(number, rows)
         except StokerError as error:
             self._mapped.pop(number, None)
-            _clear_frames(error)  # They hold the mapping, and Windows removes no mapped file.
+            cause: BaseException | None = error
+            while cause is not None:  # Frames hold the mapping, and Windows removes no mapped file.
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__cause__
             # A download is verified, so if there is a local copy, it was damaged afterwards.
             if not self._downloads.discard(self._infos[number]):
                 raise
@@ -192,9 +191,3 @@ class RemoteShardSet(ShardSet):
                 "sampler=dataset.shard_sampler(), or raise STOKER_CACHE_LIMIT."
             )
         return shard
-
-
-def _clear_frames(error: BaseException | None) -> None:
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__
