@@ -12,7 +12,8 @@ def namedtuple_class(name: str, fields: tuple[str, ...]) -> type:
     found: Any = sys.modules.get(module)
     for part in qualname.split("."):
         found = getattr(found, "__dict__", {}).get(part)
-    if isinstance(found, type) and issubclass(found, tuple) and _fields(found) == fields:
+    is_tuple = isinstance(found, type) and issubclass(found, tuple)
+    if is_tuple and getattr(found, "_fields", None) == fields:
         return found
     return _unnamed_class(module, qualname, fields)
 
@@ -23,7 +24,8 @@ def _unnamed_class(module: str, qualname: str, fields: tuple[str, ...]) -> type:
     for kind in kinds:
         kinds += type.__subclasses__(kind)
     for kind in reversed(kinds):  # A function may have defined it, and done so often.
-        if (kind.__module__, kind.__qualname__, _fields(kind)) == (module, qualname, fields):
+        is_named = (kind.__module__, kind.__qualname__) == (module, qualname)
+        if is_named and getattr(kind, "_fields", None) == fields:
             return kind
 
     def reduce(self: Any) -> Any:  # The next process may have the real class, or may not.
@@ -32,10 +34,6 @@ def _unnamed_class(module: str, qualname: str, fields: tuple[str, ...]) -> type:
     name = qualname.rpartition(".")[2]
     base = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
     return type(name, (base,), {"__slots__": (), "__module__": module, "__reduce__": reduce})
-
-
-def _fields(kind: type) -> Any:
-    return getattr(kind, "_fields", None)
 
 
 def _rebuild(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:

@@ -75,8 +75,4 @@ def _write(views: Iterable[memoryview]) -> _Part:
     return _Part(file, start, size)
 
 
-def _send_block(block: Block) -> Any:
-    return Block, (block._store, block._writable)
-
-
-reduction.ForkingPickler.register(Block, _send_block)
+reduction.ForkingPickler.register(Block, lambda block: (Block, (block._store, block._writable)))

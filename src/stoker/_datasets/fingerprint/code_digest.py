@@ -45,15 +45,10 @@ def code_digest(dataset: Any) -> str:
             if type(getter) is types.FunctionType and package_of(getter) not in ("torch", "stoker"):
                 functions.append(getter)
     sources = {describe_source(function.__code__) for function in functions}
-    return ":".join(
-        _Parts(
-            _VERSION,
-            digest_of(choice),
-            "{}.{}.{}-{}".format(*sys.version_info[:3], sys.flags.optimize),
-            digest_of({describe_bytecode(function.__code__) for function in functions}),
-            "" if "" in sources else digest_of(sources),
-        )
-    )
+    python = "{}.{}.{}-{}".format(*sys.version_info[:3], sys.flags.optimize)
+    bytecode = digest_of({describe_bytecode(function.__code__) for function in functions})
+    source = "" if "" in sources else digest_of(sources)
+    return ":".join(_Parts(_VERSION, digest_of(choice), python, bytecode, source))
 
 
 def is_same_code(stored: str, dataset: Any) -> bool | None:

@@ -20,9 +20,8 @@ from stoker._datasets.fingerprint.opened_files import NO_SOURCE
 from stoker._datasets.tables.frames import as_array, as_frame
 from stoker._inspect.objects import is_a, package_of
 
-_PIECE_BYTES = (
-    1 << 24
-)  # A larger array is copied a part at a time, and is not read if it is mapped.
+# A larger array is copied a part at a time, and is not read if it is mapped.
+_PIECE_BYTES = 1 << 24
 _BUFFERS = (np.ndarray, np.generic, torch.Tensor, bytearray, memoryview, mmap.mmap)
 _SMALL = (int, float, str, bytes, range, slice, torch.dtype, np.dtype, np.ufunc)
 _SMALL_PACKAGES = ("datetime", "decimal", "fractions", "uuid", "array")
@@ -110,9 +109,8 @@ class Leaves:
             yield [value.mask]
         is_tensor = isinstance(value, torch.Tensor)
         if not is_tensor:
-            value = np.asarray(
-                value if isinstance(value, np.generic | np.ndarray) else memoryview(value)
-            )
+            is_numpy = isinstance(value, np.generic | np.ndarray)
+            value = np.asarray(value if is_numpy else memoryview(value))
         yield f"{value.dtype}{tuple(value.shape)}".encode()
         if value.nbytes > _PIECE_BYTES and (
             place := self._place(value.data_ptr() if is_tensor else value.ctypes.data)

@@ -105,7 +105,11 @@ class PlainData:
 
     def _visit(self, name: str, value: Any) -> None:
         if issubclass(type(value), types.ModuleType):
-            return self._note_module(value)
+            module = attributes(value).get("__name__", "")
+            self.uses_libraries |= libraries.is_foreign_module(module)
+            if is_users_module(module):
+                self._modules[module] = value
+            return
         self._note_code(value)
         if name in self.digests:  # Two modules may use one name.
             self._repeats[name] += 1
@@ -127,12 +131,6 @@ class PlainData:
             self._opened[id(value)] = value
             self._queue += parts
 
-    def _note_module(self, module: types.ModuleType) -> None:
-        name = attributes(module).get("__name__", "")
-        self.uses_libraries |= libraries.is_foreign_module(name)
-        if is_users_module(name):
-            self._modules[name] = module
-
     def _note_code(self, value: Any) -> None:
         is_code = issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType)
         self.uses_libraries |= libraries.is_foreign(value if is_code else type(value))
@@ -146,11 +144,8 @@ class PlainData:
             return None
         if kind in (list, tuple, dict, collections.OrderedDict):
             keys = list(value) if isinstance(value, dict) else range(len(value))
-            if (
-                len(keys) > _SHORT
-                or name.count("[") > 1
-                or not {str, int}.issuperset(map(type, keys))
-            ):
+            has_plain_keys = len(keys) <= _SHORT and {str, int}.issuperset(map(type, keys))
+            if not has_plain_keys or name.count("[") > 1:
                 return None
             if kind in (list, tuple) and _ATOMS.issuperset(map(type, value)):
                 return None

@@ -11,6 +11,7 @@ import xxhash
 from stoker._datasets.arrays import is_dense, is_simple, raw_bytes
 
 _ATOMS = (type(None), bool, int, float, complex, str)
+_NUMPY = (np.ndarray, np.generic)
 
 
 def sample_digest(value: Any, within: tuple[int, ...] = ()) -> str:
@@ -25,36 +26,29 @@ def _pieces(value: Any, within: tuple[int, ...]) -> Iterator[Any]:
     yield f"<{type(value).__name__}>"
     if id(value) in within:
         return
-    within = (*within, id(value))
+    within, is_tensor = (*within, id(value)), isinstance(value, torch.Tensor)
     if type(value) in _ATOMS:
         yield repr(value)
     elif isinstance(value, bytes | bytearray):
         yield from (f"{len(value)}:", value)
     elif isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
         yield value.__qualname__
-    elif _is_raw(value):
+    elif (is_tensor and is_dense(value)) or (isinstance(value, _NUMPY) and is_simple(value)):
         yield from (f"{value.dtype}{tuple(value.shape)}", raw_bytes(value))
-    elif isinstance(value, torch.Tensor) and value.is_sparse:
+    elif is_tensor and value.is_sparse:
         merged = value.coalesce()
         yield from _pieces((merged.indices(), merged.values(), value.shape), within)
-    elif isinstance(value, torch.Tensor):
+    elif is_tensor:
         yield repr(value)
-    elif isinstance(value, Mapping):
-        yield from sorted(sample_digest(item, within) for item in value.items())
-    elif isinstance(value, set | frozenset):
-        yield from sorted(sample_digest(item, within) for item in value)
+    elif isinstance(value, Mapping | set | frozenset):
+        items = value.items() if isinstance(value, Mapping) else value
+        yield from sorted(sample_digest(item, within) for item in items)
     elif isinstance(value, list | tuple):
         yield f"{len(value)}:"
         for item in value:
             yield from _pieces(item, within)
     else:
         yield from _pieces(_state(value), within)
-
-
-def _is_raw(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return is_dense(value)
-    return isinstance(value, np.ndarray | np.generic) and is_simple(value)
 
 
 def _state(value: Any) -> Any:

@@ -59,7 +59,9 @@ class Survey:
         self._written: set[str] = set()
         self._failures = self._successes = 0
         few = (text for run in self._data.texts if len(run) <= _FEW for text in run)
-        stamps = {p: stamp_of(p) for p in {*_like_paths(few), *self._data.held_files}}
+        like_paths = (text for text in few if len(text) < 4096 and re.search(r"[./\\]", text))
+        paths = {text for text in like_paths if not NO_SOURCE.search(text)}
+        stamps = {path: stamp_of(path) for path in paths | self._data.held_files}
         self._files = {path: stamp for path, stamp in stamps.items() if stamp and stamp[0] >= 0}
 
     @contextlib.contextmanager
@@ -226,20 +228,13 @@ def _other_data(then: dict[str, str | None], now: dict[str, str | None]) -> str:
     return ""
 
 
-def _like_paths(texts: Iterable[str]) -> Iterator[str]:
-    for text in texts:
-        if len(text) < 4096 and re.search(r"[./\\]", text) and not NO_SOURCE.search(text):
-            yield text
-
-
 def _stamps(paths: list[str]) -> dict[str, Stamp | None]:
     began = time.perf_counter()
     stamps: dict[str, Stamp | None] = {}
     for count, path in enumerate(paths):
         if count % _FEW == 8 and time.perf_counter() - began > count * _SLOW_SECONDS:
             with ThreadPoolExecutor(32) as pool:
-                return stamps | dict(
-                    zip(paths[count:], pool.map(stamp_of, paths[count:]), strict=True)
-                )
+                rest = paths[count:]
+                return stamps | dict(zip(rest, pool.map(stamp_of, rest), strict=True))
         stamps[path] = stamp_of(path)
     return stamps

@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ def group_numbers(labels: Any, rows: int, span: int) -> np.ndarray:
 
     `span` is the number of rows that a sample takes.
     """
-    digits = _exact_bits(labels)
+    exact_bits = 24 if "float32" in str(getattr(labels, "dtype", "")).lower() else 53
     labels = as_list(labels)
     if len(labels) != rows:
         raise StokerError(f"groups has {len(labels):,} labels for {rows:,} rows")
@@ -56,7 +56,7 @@ def group_numbers(labels: Any, rows: int, span: int) -> np.ndarray:
             f"Windows: groups has {missing.sum():,} missing values, the first in row {first}. "
             "Those rows form one group of their own."
         )
-    if large := [one for one in seen if type(one) is float and 2**digits <= abs(one) < np.inf]:
+    if large := [one for one in seen if type(one) is float and 2**exact_bits <= abs(one) < np.inf]:
         warn(
             f"Windows: groups holds floats such as {large[0]:.0f}, too large to tell neighbouring "
             "ids apart, so series may have merged. Read that column as integers or as text."
@@ -89,10 +89,6 @@ def _loosely(label: Any) -> Any:
     return "".join(label.casefold().split()) if isinstance(label, str) else label
 
 
-def _exact_bits(labels: Any) -> int:
-    return 24 if "float32" in str(getattr(labels, "dtype", "")).lower() else 53
-
-
 def _is_missing(label: Any) -> bool:
     try:
         return label is None or bool(label != label)
@@ -102,7 +98,12 @@ def _is_missing(label: Any) -> bool:
 
 def check_time_order(table: Any, numbers: np.ndarray | None) -> None:
     """Warn if the table's index holds times, and they go back within a series."""
-    times = next((one for one in map(_as_times, _index_levels(table)) if one is not None), None)
+    levels: Iterable[Any] = ()
+    if is_a(table, "pandas", "Series", "DataFrame"):
+        levels = map(table.index.get_level_values, range(table.index.nlevels))
+    elif (frame := as_frame(table)) is not None:
+        levels = map(as_array, frame.saved_index.values())
+    times = next((one for one in map(_as_times, levels) if one is not None), None)
     if times is None:
         return
     rows = np.arange(len(times)) if numbers is None else numbers.argsort(kind="stable")
@@ -115,13 +116,6 @@ def check_time_order(table: Any, numbers: np.ndarray | None) -> None:
             f"rows, first in row {rows[1:][back].min()}, so windows and targets run backwards "
             "there. Call sort_index() first, and pass groups= if it holds several series."
         )
-
-
-def _index_levels(table: Any) -> Iterator[Any]:
-    if is_a(table, "pandas", "Series", "DataFrame"):
-        yield from map(table.index.get_level_values, range(table.index.nlevels))
-    elif (frame := as_frame(table)) is not None:
-        yield from map(as_array, frame.saved_index.values())
 
 
 def _as_times(level: Any) -> np.ndarray | None:
