@@ -10,7 +10,6 @@ import marshal
 import math
 import pickle
 import struct
-from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
@@ -18,13 +17,12 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from stoker._datasets.arrays import ArrayType, array_type, dtype_name, is_simple, raw_bytes
+from stoker._datasets.arrays import array_type, dtype_name, is_simple, raw_bytes
 from stoker._datasets.pickling import ValuePickler, is_plain_tensor
 
 _PLAN_SIZE = struct.Struct("<I")
 _WIDEST = 256  # A longer container is pickled whole.
 _ATOMS = {int, float, str, bytes, bool, type(None)}
-_ARRAYS = ("tensor", "ndarray")
 _Bytes = bytes | memoryview
 
 
@@ -37,8 +35,10 @@ def encode(sample: Any) -> bytes:
 
 def decode(entry: _Bytes) -> Any:
     plan = _plan(_head(entry))
-    arrays = [kind.read(entry, start, shape) for kind, shape, start, _ in plan.arrays]
-    return _join(plan.tree, iter(arrays), iter(_load(entry[plan.size :])), None)
+    leaves = _load(entry[plan.size :])
+    for number, kind, shape, start, _ in plan.arrays:
+        leaves.insert(number, kind.read(entry, start, shape))
+    return _join(plan.tree, leaves, tuple)
 
 
 def decode_batch(entries: list[memoryview]) -> Any:
@@ -46,14 +46,16 @@ def decode_batch(entries: list[memoryview]) -> Any:
     head = _head(entries[0])
     if b"".join([entry[: len(head)] for entry in entries]) != head * len(entries):
         return NotImplemented
-    plan, arrays = _plan(head), []
-    for kind, shape, start, stop in plan.arrays:
-        if kind.stacks and start < stop:
-            arrays.append(kind.stack([entry[start:stop] for entry in entries], shape))
-        else:
-            arrays.append(default_collate([kind.read(entry, start, shape) for entry in entries]))
+    plan = _plan(head)
     others = zip(*[_load(entry[plan.size :]) for entry in entries], strict=True)
-    return _join(plan.tree, iter(arrays), others, list)
+    leaves = [default_collate(kind(one)) for kind, one in zip(plan.columns, others, strict=True)]
+    for number, kind, shape, start, stop in plan.arrays:
+        if kind.stacks and start < stop:
+            batch = kind.stack([entry[start:stop] for entry in entries], shape)
+        else:
+            batch = default_collate([kind.read(entry, start, shape) for entry in entries])
+        leaves.insert(number, batch)
+    return _join(plan.tree, leaves, list)
 
 
 def _head(entry: _Bytes) -> bytes:
@@ -87,19 +89,15 @@ def _split(value: Any, arrays: list[Any], others: list[Any]) -> Any:
     return None
 
 
-def _join(plan: Any, arrays: Iterator[Any], others: Iterator[Any], column: type | None) -> Any:
-    """The inverse of `_split`. For a batch, each of `others` is collated as such a `column`."""
-    if plan is None:
-        return next(others) if column is None else default_collate(column(next(others)))
-    kind, keys, parts = plan
-    if kind in _ARRAYS:
-        return next(arrays)
-    # The default collate leaves text in a list under a dict, and in a tuple elsewhere.
-    column = column and (list if kind == "dict" else tuple)
-    items = [_join(part, arrays, others, column) for part in parts]
+def _join(tree: Any, leaves: list[Any], for_tuple: type) -> Any:
+    """The inverse of `_split`. A sample's tuples become `for_tuple`, which in a batch is list."""
+    if type(tree) is int:
+        return leaves[tree]
+    kind, keys, parts = tree
+    items = [leaves[one] if type(one) is int else _join(one, leaves, for_tuple) for one in parts]
     if kind == "dict":
         return dict(zip(keys, items, strict=True))
-    return tuple(items) if kind == "tuple" and column is None else items
+    return for_tuple(items) if kind == "tuple" else items
 
 
 def _load(data: _Bytes) -> Any:
@@ -117,22 +115,26 @@ def _dump(others: list[Any]) -> bytes:
 
 
 class _EntryPlan:
-    """A parsed plan, with the type, shape, start and end of each array in an entry."""
+    """A parsed plan. In its `tree`, each array and each other value is the number of a leaf."""
 
     def __init__(self, head: bytes) -> None:
-        self.tree = marshal.loads(head[_PLAN_SIZE.size :])
         self.size = len(head)  # in the end, where the other values start
-        self.arrays: list[tuple[ArrayType, tuple[int, ...], int, int]] = []
-        self._place_arrays(self.tree)
+        self.arrays: list[tuple[Any, ...]] = []  # number, type, shape, start and end of each
+        self.columns: list[type] = []  # what the default collate gets each other value in
+        self.tree = self._numbered(marshal.loads(head[_PLAN_SIZE.size :]), list)
 
-    def _place_arrays(self, plan: Any) -> None:
-        if plan and plan[0] in _ARRAYS:
+    def _numbered(self, plan: Any, column: type) -> Any:
+        number = len(self.arrays) + len(self.columns)
+        if plan is None:
+            self.columns.append(column)
+        elif plan[0] in ("tensor", "ndarray"):
             kind, shape, start = array_type(plan[0], plan[1]), plan[2], self.size
             self.size += math.prod(shape) * kind.carrier.itemsize
-            self.arrays.append((kind, shape, start, self.size))
-        elif plan:
-            for part in plan[2]:
-                self._place_arrays(part)
+            self.arrays.append((number, kind, shape, start, self.size))
+        else:  # The default collate leaves text in a list under a dict, and in a tuple elsewhere.
+            column = list if plan[0] == "dict" else tuple
+            return plan[0], plan[1], [self._numbered(part, column) for part in plan[2]]
+        return number
 
 
 _plan = functools.lru_cache(maxsize=1024)(_EntryPlan)
