@@ -143,7 +143,7 @@ class Checkpointer:
 
     def _ended(self, position: Position, reads: bool = True) -> State | None:
         """The record of the epoch of a Mix of streams, for the next one to carry on from."""
-        own = stream_deal.record_of(position.as_received().record()) | {
+        own: State = stream_deal.record_of(position.as_received().record()) | {
             "rank": position.layout.rank,
             "world": position.layout.world,
             "in_order": self.in_order or not self.workers,
