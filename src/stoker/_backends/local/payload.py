@@ -8,7 +8,7 @@ import pickle
 import sys
 import types
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar, NamedTuple
@@ -22,10 +22,10 @@ from stoker._inspect.unpicklable import find_unpicklable
 from stoker._protocol.messages import WorkerSpec
 from stoker._transport.classes import MAIN_MODULES, has_name, remember_origin
 from stoker._transport.platform import Platform
-from stoker._transport.segment import Handle, round_up
-from stoker._transport.serialization import ALIGNMENT, INLINE_BYTES, storage_bytes
+from stoker._transport.segment import round_up
+from stoker._transport.serialization import ALIGNMENT, INLINE_BYTES, Deserializer, storage_bytes
 from stoker._util.errors import UnpicklableError
-from stoker._util.patching import items_set
+from stoker._util.patching import attribute_set, items_set
 from stoker._util.torch_private import reduce_shared_storage
 
 _inherited: list[int] = []
@@ -63,16 +63,6 @@ class _Start:
             os.close(self.descriptors.pop())
 
 
-@contextlib.contextmanager
-def _starting(start: Any) -> Iterator[None]:
-    before = context.get_spawning_popen()
-    context.set_spawning_popen(start)
-    try:
-        yield
-    finally:
-        context.set_spawning_popen(before)
-
-
 def _storage_from(elements: np.ndarray) -> torch.UntypedStorage:
     if elements.nbytes < INLINE_BYTES:
         return torch.from_numpy(elements).clone().untyped_storage()
@@ -99,19 +89,28 @@ class _Pickler(cloudpickle.Pickler):
         cloudpickle.Pickler.dispatch_table,
     )
 
-    def __init__(self, file: Any, script: MainScript | None) -> None:
-        self.buffers: list[memoryview] = []
-        super().__init__(file, 5, buffer_callback=self._keep_inline)
+    def __init__(self, script: MainScript | None) -> None:
+        self._file = io.BytesIO()
+        self._buffers: list[memoryview] = []
+        super().__init__(self._file, 5, buffer_callback=self._keep_inline)
         self.modules: dict[str, None] = {}
         self.classes: list[type] = []
         self.shared: list[torch.UntypedStorage] = []
         self.loads_once = False
         self._script = script
 
+    def pieces(self, value: Any) -> list[memoryview]:
+        """The pickle of `value`, and then each of its large buffers, for `unpickle`."""
+        self.dump(value)
+        self.dump([(kind, id(kind)) for kind in self.classes])
+        buffers, self._buffers = self._buffers, []  # The pickler lasts until a collection.
+        self.clear_memo()
+        return [self._file.getbuffer(), *buffers]
+
     def _keep_inline(self, buffer: pickle.PickleBuffer) -> bool:
         raw = buffer.raw()
         if raw.nbytes >= INLINE_BYTES:
-            self.buffers.append(raw)
+            self._buffers.append(raw)
         return raw.nbytes < INLINE_BYTES
 
     def reducer_override(self, value: Any) -> Any:
@@ -152,14 +151,6 @@ class _Pickler(cloudpickle.Pickler):
         return reduced
 
 
-class PayloadHandle(NamedTuple):
-    """Lets a worker read a payload. The segment's descriptor travels first, then the others."""
-
-    handle: Handle
-    pieces: list[tuple[int, int]]  # The pickle, then each large buffer.
-    descriptors: int
-
-
 class Payload:
     """The jobs in one segment. Workers map it copy-on-write, so large arrays are held once."""
 
@@ -170,50 +161,37 @@ class Payload:
         script: MainScript | None,
         target: Any = None,
     ) -> None:
-        self._start = _Start()
-        file = io.BytesIO()
-        pickler = _Pickler(file, script)
-        try:
-            with _starting(target or self._start):
-                pickler.dump(list(specs))
-                pickler.dump([(kind, id(kind)) for kind in pickler.classes])
-        except NeedsTarget:
-            raise
-        except Exception as error:
-            self._start.close()
-            raise _explain(specs, script, error) from error
+        def try_dump(value: Any) -> None:
+            with contextlib.closing(self._start):
+                _Pickler(script).dump(value)
+
+        self._start, pickler = _Start(), _Pickler(script)
+        with attribute_set(context._tls, "spawning_popen", target or self._start):  # type: ignore[attr-defined]
+            try:
+                buffers = pickler.pieces(list(specs))
+            except NeedsTarget:
+                raise
+            except Exception as error:
+                advice = "Or use num_workers=0."
+                raise explain_refusal(specs, try_dump, error, "a worker process", advice) from error
         self.serves_all = target is None and not pickler.loads_once
         self.modules = list(pickler.modules)
         self._shared = pickler.shared  # Their files last only while something holds them.
         pieces, self.nbytes = [], 0
-        buffers = [file.getbuffer(), *pickler.buffers]
         for buffer in buffers:
             pieces.append((self.nbytes, buffer.nbytes))
             self.nbytes += round_up(buffer.nbytes, ALIGNMENT)
         self._segment = platform.create(self.nbytes)
         for (offset, count), buffer in zip(pieces, buffers, strict=True):
             self._segment.view[offset : offset + count] = buffer
-        pickler.buffers.clear()
-        pickler.clear_memo()
         handle, own = self._segment.share()
-        self.manifest = PayloadHandle(handle, pieces, len(self._start.descriptors))
+        self.manifest = handle, pieces, len(self._start.descriptors)
         self.descriptors = [*own, *self._start.descriptors]
 
     def close(self) -> None:
         self._start.close()
         self._shared.clear()
         self._segment.unshare()
-
-
-def _explain(
-    specs: Sequence[WorkerSpec], script: MainScript | None, error: Exception
-) -> UnpicklableError:
-    def dump(value: Any) -> None:
-        start = _Start()
-        with contextlib.closing(start), _starting(start):
-            _Pickler(io.BytesIO(), script).dump(value)
-
-    return explain_refusal(specs, dump, error, "a worker process", "Or use num_workers=0.")
 
 
 def explain_refusal(
@@ -240,15 +218,20 @@ def explain_refusal(
     return UnpicklableError(f"the dataset cannot be sent to {target}: {error}", path="dataset")
 
 
-def load(
-    manifest: PayloadHandle, platform: Platform, descriptor: Callable[[], int]
-) -> list[WorkerSpec]:
-    segment = platform.attach(manifest.handle, descriptor, private=True)
+def load(manifest: Any, platform: Platform, descriptor: Callable[[], int]) -> list[WorkerSpec]:
+    """A payload's jobs. Its segment's descriptor comes first, and then the inherited ones."""
+    handle, pieces, inherited = manifest
+    segment = platform.attach(handle, descriptor, private=True)
     segment.detach()
-    _inherited[:] = [descriptor() for _ in range(manifest.descriptors)]
-    pickled, *buffers = (segment.view[start : start + count] for start, count in manifest.pieces)
-    unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
-    specs = unpickler.load()
+    _inherited[:] = [descriptor() for _ in range(inherited)]
+    return unpickle([segment.view[start : start + count] for start, count in pieces], [])
+
+
+def unpickle(pieces: list[Any], left_out: list[Any]) -> Any:
+    """The value that `_Pickler.pieces` was given. `left_out` has what travelled beside it."""
+    unpickler = Deserializer(io.BytesIO(pieces[0]), buffers=pieces[1:])
+    unpickler.values = left_out
+    value = unpickler.load()
     for kind, trainer_id in unpickler.load():
         remember_origin(kind, trainer_id)
-    return specs
+    return value

@@ -101,10 +101,10 @@ def _thread_pools(modules_loaded: int) -> list[Any]:
         return []
 
 
-def use_one_core(thread_pools: list[Any]) -> None:
+def use_one_core(thread_pools: list[Any] | None = None) -> None:
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))
     torch.set_num_threads(1)
-    for library in thread_pools:
+    for library in find_thread_pools() if thread_pools is None else thread_pools:
         if library.num_threads != 1:
             library.set_num_threads(1)
             # OpenBLAS answers that call by starting a thread per core, each of which spins.

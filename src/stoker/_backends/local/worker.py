@@ -63,7 +63,7 @@ def run_forked(
     settle_in(ends, platform)
     process_setup.drop_inherited_free_heap()
     reopen_read_files({str(spec.name): spec.dataset for spec in specs or ()})
-    _Worker(ends.channel, platform).serve(specs, thread_pools, trouble, None)
+    _Worker(ends.channel, platform, specs, thread_pools).serve(trouble, None)
 
 
 def run_spawned(
@@ -71,64 +71,52 @@ def run_spawned(
 ) -> None:
     platform = platform_named(platform_name)
     settle_in(ends, platform)
-    trouble = try_to_import(script)
-    _Worker(ends.channel, platform).serve(None, None, trouble, start)
+    _Worker(ends.channel, platform, None, None).serve(try_to_import(script), start)
 
 
 class _Worker:
     """The `Connection` of a worker loop whose trainer is on this machine."""
 
-    def __init__(self, end: socket.socket, platform: Platform) -> None:
+    def __init__(self, end: socket.socket, platform: Platform, specs: Any, pools: Any) -> None:
+        """The jobs and the thread pools are those from before a fork, or None."""
         self._channel = Channel(end)
-        self._platform = platform
+        self._platform, self._specs, self._thread_pools = platform, specs, pools
         self._inbox: deque[bytes] = deque()
         self._slots: dict[int, Segment] = {}
         self._made: dict[Segment, int] = {}
         self._worker_loop: WorkerLoop | None = None
         self._parked = False
 
-    def serve(
-        self,
-        specs: Sequence[WorkerSpec] | None,
-        thread_pools: list[Any] | None,
-        trouble: str | None,
-        surroundings: wire.InheritedState | None,
-    ) -> None:
+    def serve(self, trouble: str | None, surroundings: wire.InheritedState | None) -> None:
         process_setup.keep_heap_warm()
         process_setup.refuse_breakpoints()
         with contextlib.suppress(EOFError, Stopped):
             while True:
-                install, _ = wire.decode(self._next_message())
+                self._await_message()
+                install, _ = wire.decode(self._inbox.popleft())
                 if surroundings is not None:
                     install.surroundings.enter(surroundings)
                     surroundings = install.surroundings
-                trouble = trouble or self._serve_epoch(install, specs, thread_pools)
+                trouble = trouble or self._serve_epoch(install)
                 if trouble:
                     self.send(CannotStart(trouble))
                     return
                 gc.collect()
                 torch.cuda.empty_cache()  # The trainer may need what this epoch held.
 
-    def _serve_epoch(
-        self,
-        install: wire.Install,
-        specs: Sequence[WorkerSpec] | None,
-        thread_pools: list[Any] | None,
-    ) -> str | None:
+    def _serve_epoch(self, install: wire.Install) -> str | None:
         segment = self._platform.attach(install.status, self._channel.descriptor, private=False)
         segment.detach()
         status = WorkerStatus(segment.view[: install.status_size])
         status.enter(0, STARTING)
-        if specs is None:
+        if (specs := self._specs) is None:
             from stoker._backends.local import payload
 
             try:
                 specs = payload.load(install.manifest, self._platform, self._channel.descriptor)
             except Exception:
                 return f"The dataset could not be unpickled there:\n{traceback.format_exc()}"
-        process_setup.use_one_core(
-            process_setup.find_thread_pools() if thread_pools is None else thread_pools
-        )
+        process_setup.use_one_core(self._thread_pools)
         process_setup.restore_cores(install.cores)
         status.leave()
         worker_loop = self._worker_loop = WorkerLoop(specs, status, self)
@@ -138,7 +126,7 @@ class _Worker:
                 if worker_loop.has_work():
                     worker_loop.step()
                 else:
-                    self._obey(self._next_message())
+                    self._await_message()
                     self._obey_inbox()
         finally:
             worker_loop.close()
@@ -147,28 +135,24 @@ class _Worker:
             self._drop_unsent()
         return None
 
-    def _next_message(self) -> bytes:
+    def _await_message(self) -> None:
         while not self._inbox:
             self._inbox += self._channel.receive()
-        return self._inbox.popleft()
 
     def _obey_inbox(self) -> None:
-        while self._inbox and not self._parked:
-            self._obey(self._inbox.popleft())
-
-    def _obey(self, data: bytes) -> None:
         assert self._worker_loop is not None
-        command, slot = wire.decode(data)
-        if isinstance(command, wire.Attach):
-            segment = self._platform.attach(command.handle, self._channel.descriptor, private=False)
-            segment.settle()
-            self._slots[command.slot] = segment
-        elif isinstance(command, wire.Forget):
-            self._forget(command.slots)
-        elif isinstance(command, wire.Park):
-            self._parked = True
-        else:
-            self._worker_loop.accept(command, self._slots[slot] if slot else None)
+        while self._inbox and not self._parked:
+            command, slot = wire.decode(self._inbox.popleft())
+            if isinstance(command, wire.Attach):
+                segment = self._platform.attach(command.handle, self._channel.descriptor, False)
+                segment.settle()
+                self._slots[command.slot] = segment
+            elif isinstance(command, wire.Forget):
+                self._forget(command.slots)
+            elif isinstance(command, wire.Park):
+                self._parked = True
+            else:
+                self._worker_loop.accept(command, self._slots[slot] if slot else None)
 
     def _forget(self, slots: list[int]) -> None:
         for slot in slots:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from stoker._protocol.messages import Done, Reply
@@ -40,7 +40,7 @@ def places_of(dataset: Any) -> Iterator[Place]:
             yield Place(f"{kind}.{name}", path, needed=False)
 
 
-def check(places: list[Place], node: str) -> tuple[str | None, str | None]:
+def check(places: Iterable[Place], node: str) -> tuple[str | None, str | None]:
     """On a node: the reason not to start, or else the reason to warn, if there is one."""
     doubt = None
     for owner, path, needed in places:

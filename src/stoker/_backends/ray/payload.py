@@ -1,7 +1,5 @@
 """The jobs as one object for Ray's object store."""
 
-import contextlib
-import io
 from collections import ChainMap
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
@@ -15,22 +13,20 @@ import torch
 from ray.actor import ActorHandle
 from torch.utils.data import Dataset
 
-from stoker._backends.local.payload import _Pickler, _storage_from, explain_refusal
+from stoker._backends.local.payload import _Pickler, _storage_from, explain_refusal, unpickle
 from stoker._backends.ray.paths import Place, places_of
 from stoker._protocol.messages import WorkerSpec
-from stoker._transport.classes import remember_origin
-from stoker._transport.serialization import INLINE_BYTES, Deserializer, left_out, storage_bytes
+from stoker._transport.serialization import INLINE_BYTES, left_out, storage_bytes
 from stoker._util.errors import StokerError
-from stoker._util.patching import items_set
 from stoker._util.protocols import TravelsOtherwise, offers
 from stoker._util.torch_private import collate_map, custom_collate_types
 
 _MOST_DATASETS_SEARCHED = 64
 _FOR_CHILDREN = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
-# The pickle, its large buffers, which of those are writable, and what Ray must pickle itself.
+# The pickle and its large buffers, which of those are writable, and what Ray must pickle itself.
 # Plain types, since an actor opens this before it has imported anything.
-Shipment = tuple[np.ndarray, list[np.ndarray], list[bool], list[Any]]
+Shipment = tuple[list[np.ndarray], list[bool], list[Any]]
 
 
 class _ClusterPickler(_Pickler):
@@ -41,8 +37,8 @@ class _ClusterPickler(_Pickler):
         cloudpickle.Pickler.dispatch_table,
     )
 
-    def __init__(self, file: Any) -> None:
-        super().__init__(file, None)
+    def __init__(self) -> None:
+        super().__init__(None)
         self.handles: list[Any] = []
         self.places: dict[str, Place] = {}
         self.reads_s3 = False
@@ -82,62 +78,41 @@ class ClusterPayload:
     """The workers' specs, pickled into Ray's object store."""
 
     def __init__(self, specs: Sequence[WorkerSpec]) -> None:
-        file = io.BytesIO()
-        pickler = _ClusterPickler(file)
+        pickler = _ClusterPickler()
         rules = {kind: collate_map[kind] for kind in custom_collate_types()}
         try:
-            pickler.dump((list(specs), rules))
-            classes = [(kind, id(kind)) for kind in pickler.classes]
-            pickler.dump((classes, pickler.shared, list(pickler.places.values())))
+            # The last two are filled as the others are pickled.
+            buffers = pickler.pieces((list(specs), rules, pickler.shared, pickler.places))
         except Exception as error:
             advice = "What workers on several nodes share belongs in a Ray actor."
-            raise explain_refusal(specs, _try_dump, error, "a worker on Ray", advice) from error
-        pickled, *buffers = (
-            np.frombuffer(b, np.uint8) for b in (file.getbuffer(), *pickler.buffers)
-        )
-        self.nbytes = sum(buffer.nbytes for buffer in (pickled, *buffers))
+            raise explain_refusal(
+                specs, lambda part: _ClusterPickler().dump(part), error, "a worker on Ray", advice
+            ) from error
+        pieces = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+        self.nbytes = sum(piece.nbytes for piece in pieces)
         self.reads_s3 = pickler.reads_s3
         self._shared = pickler.shared
-        writable = [buffer.flags.writeable for buffer in buffers]
+        writable = [False, *(piece.flags.writeable for piece in pieces[1:])]
         try:
-            self.ref = ray.put((pickled, buffers, writable, pickler.handles))
+            self.ref = ray.put((pieces, writable, pickler.handles))
         except ray.exceptions.RayError as error:
             raise StokerError(
                 f"the dataset, of {self.nbytes:,} bytes, cannot be put in Ray's object store: "
                 f"{error}"
             ) from error
-        finally:
-            pickler.buffers.clear()
-            pickler.clear_memo()
 
     def refresh(self) -> Refresh | None:
         return Refresh([storage_bytes(one) for one in self._shared]) if self._shared else None
 
 
-def _try_dump(value: Any) -> None:
-    _ClusterPickler(io.BytesIO()).dump(value)
+def load(shipment: Shipment) -> Any:
+    """The specs, the rules of the default collate, the small shared storages, and places by path.
 
-
-class Contents(NamedTuple):
-    """What an actor finds in a payload."""
-
-    specs: list[WorkerSpec]
-    shared: list[torch.UntypedStorage]
-    places: list[Place]
-
-
-def load(shipment: Shipment, undo: contextlib.ExitStack) -> Contents:
-    """What the dataset can write to is copied. The rest stays in the store, once a node."""
-    pickled, buffers, writable, handles = shipment
-    own = [b.copy() if copied else b for b, copied in zip(buffers, writable, strict=True)]
-    unpickler = Deserializer(io.BytesIO(pickled.data), buffers=own)
-    unpickler.values = handles
-    specs, rules = unpickler.load()
-    classes, shared, places = unpickler.load()
-    for kind, trainer_id in classes:
-        remember_origin(kind, trainer_id)
-    undo.enter_context(items_set(collate_map, rules))
-    return Contents(specs, shared, places)
+    What the dataset can write to is copied. The rest stays in the store, once a node.
+    """
+    pieces, writable, handles = shipment
+    own = [one.copy() if copied else one for one, copied in zip(pieces, writable, strict=True)]
+    return unpickle(own, handles)
 
 
 def explain_failure(error: Exception, place: str, story: str) -> str:

@@ -19,6 +19,8 @@ from stoker._protocol.worker_status import WorkerStatus
 from stoker._system.memory import anonymous_bytes, free_heap_bytes
 from stoker._transport.segment import Segment
 from stoker._util import errors
+from stoker._util.patching import items_set
+from stoker._util.torch_private import collate_map
 from stoker._worker.worker_loop import WorkerLoop
 
 # Each reply with the paths that it names and the node lacks; then each reply's batch, if large.
@@ -65,11 +67,12 @@ class Service:
         errors.redirect_warnings(warnings.append)
         try:
             environment.enter(pickle.loads(setting), self._undo)
-            contents = payload.load(shipment, self._undo)
+            specs, rules, self._shared, places = payload.load(shipment)
+            self._undo.enter_context(items_set(collate_map, rules))
         except Exception as error:
             self.send(CannotStart(payload.explain_failure(error, place, traceback.format_exc())))
             return self._take_answer()
-        refusal, doubt = paths.check(contents.places, place)
+        refusal, doubt = paths.check(places.values(), place)
         if refusal is not None:
             self.send(CannotStart(refusal))
             return self._take_answer()
@@ -77,12 +80,11 @@ class Service:
             self.send(Note(ANY_JOB, 0, "warning", text))
         if doubt is not None:
             self.send(Note(ANY_JOB, 0, "unseen folder", doubt))
-        process_setup.use_one_core(process_setup.find_thread_pools())
-        for spec in contents.specs:
+        process_setup.use_one_core()
+        for spec in specs:
             spec.cache = spec.node_cache and open_on_node(*spec.node_cache)
         self._status.leave()
-        self._shared = contents.shared
-        self._worker_loop = WorkerLoop(contents.specs, self._status, self)
+        self._worker_loop = WorkerLoop(specs, self._status, self)
         return self._take_answer()
 
     def accept(self, commands: list[bytes]) -> None:
