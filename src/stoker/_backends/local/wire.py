@@ -5,6 +5,7 @@ import pickle
 import sys
 from typing import Any, NamedTuple
 
+from stoker._backends.pool import UnsendableKeys
 from stoker._protocol.messages import Done, Task
 from stoker._transport.segment import Handle
 from stoker._transport.serialization import SerializedBatch, deserialize, serialize
@@ -73,7 +74,11 @@ def encode(message: Any, slot: int = 0) -> bytes:
 
 def encode_with_user_objects(message: Any, slot: int, main_is_shared: bool) -> bytes:
     """For keys that may be tensors, or of classes that have no importable name."""
-    return pickle.dumps((tuple(serialize(message, main_is_shared=main_is_shared)[0]), -slot - 1), 4)
+    try:
+        serialized, _ = serialize(message, main_is_shared=main_is_shared)
+    except Exception as error:
+        raise UnsendableKeys(error) from error
+    return pickle.dumps((tuple(serialized), -slot - 1), 4)
 
 
 def decode(data: bytes) -> tuple[Any, int]:

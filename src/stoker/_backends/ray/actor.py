@@ -2,7 +2,6 @@
 
 import os
 import socket
-import threading
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
@@ -35,7 +34,6 @@ class StokerWorker:
         self._traces: Traces | None = None
         self._accepted = 0
         self._announced: dict[int, list[bytes]] = {}
-        self._lock = threading.Lock()
 
     def hello(self) -> Identity:
         return Identity(os.getpid(), ray.get_runtime_context().get_node_id(), socket.gethostname())
@@ -61,15 +59,14 @@ class StokerWorker:
             return None
         if number > self._accepted:
             self._accept(commands)
-        with self._lock:
-            for stale in [early for early in self._announced if early <= number]:
-                del self._announced[stale]
+        for announced in list(self._announced):  # A copy, since another thread adds to it.
+            if announced <= number:
+                del self._announced[announced]
         return self._service.answer()
 
     def announce(self, number: int, commands: list[bytes]) -> None:
         """Runs beside `work`, so that the dataset's threads can start on later batches."""
-        with self._lock:
-            self._announced[number] = commands
+        self._announced[number] = commands
 
     def _look_ahead(self) -> None:
         while (commands := self._announced.get(self._accepted + 1)) is not None:

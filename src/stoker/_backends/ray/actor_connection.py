@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import ray
 from ray import exceptions
 
+from stoker._backends.local import wire
 from stoker._backends.ray import actor_registry as crews
 from stoker._backends.ray import session
 from stoker._backends.ray.actor import INBOX
@@ -27,13 +28,7 @@ _MOST_FAILED_STARTS = 5
 _SLOWEST_START_SECONDS = 900
 
 _sequence = itertools.count()
-
-
-class EncodedCommand(NamedTuple):
-    """A command as bytes, with its task if it is one."""
-
-    data: bytes
-    task: Task | None
+_Order = tuple[bytes, Task | None]  # A command as bytes, and as itself if it is a task.
 
 
 class Call(NamedTuple):
@@ -60,15 +55,16 @@ class ActorConnection:
         self.task_bytes = 0
         self._registry = registry
         self._install = install
-        self._queued: list[EncodedCommand] = []
-        self._unconfirmed: list[EncodedCommand] = []  # Sent before the actor was known to be there.
+        self._queued: list[_Order] = []
+        self._unconfirmed: list[_Order] = []  # Sent before the actor was known to be there.
         self._retry_at: float | None = 0.0
         self._failed_starts = 0
         self._ray_restarts_it = False
         self._began = self._heard = self._checked = time.monotonic()
 
-    def send(self, order: EncodedCommand) -> None:
-        self._queued.append(order)
+    def send(self, command: Any) -> None:
+        data = wire.encode_with_user_objects(command, 0, main_is_shared=False)
+        self._queued.append((data, command if isinstance(command, Task) else None))
 
     def flush(self) -> None:
         if self._retry_at is not None and self._retry_at <= time.monotonic():
@@ -79,11 +75,11 @@ class ActorConnection:
         if self.monitor_client is None:
             self._unconfirmed += orders
         room = min(_GROUP_SECONDS / self.task_seconds, _GROUP_BYTES / max(self.task_bytes, 1))
-        group: list[EncodedCommand] = []
+        group: list[_Order] = []
         tasks = 0
-        for order in orders:
-            group.append(order)
-            tasks += order.task is not None
+        for data, task in orders:
+            group.append((data, task))
+            tasks += task is not None
             if tasks and tasks + 1 > room:
                 self._work(group)
                 group, tasks = [], 0
@@ -101,12 +97,12 @@ class ActorConnection:
         self._installed = actor.handle.install.remote(*arguments)
         self._expect(self._installed)
 
-    def _work(self, orders: list[EncodedCommand]) -> None:
-        actor, commands = self.actor, [order.data for order in orders]
+    def _work(self, orders: list[_Order]) -> None:
+        actor, commands = self.actor, [data for data, _ in orders]
         actor.calls += 1
         if actor.threaded and self.calls:
             actor.handle.announce.options(concurrency_group=INBOX).remote(actor.calls, commands)
-        task = next((order.task for order in orders if order.task is not None), None)
+        task = next((task for _, task in orders if task is not None), None)
         self._expect(actor.handle.work.remote(actor.calls, commands), task)
 
     def _expect(self, ref: Any, task: Task | None = None) -> None:
@@ -143,12 +139,10 @@ class ActorConnection:
             return None
         self._failed_starts += 1
         if getattr(error, "actor_init_failed", False):
-            self._give_up()
-            return CannotStart(f"Ray cannot load it. Is stoker installed on every node?\n{error}")
+            return self._give_up(f"Ray cannot load it. Is stoker installed on every node?\n{error}")
         hopeless = isinstance(error, exceptions.RuntimeEnvSetupError)
         if hopeless or self._failed_starts >= _MOST_FAILED_STARTS:
-            self._give_up()
-            return CannotStart(f"Ray cannot run it.\n{error}")
+            return self._give_up(f"Ray cannot run it.\n{error}")
         self._registry.respawn(self.actor)
         self._start_over()
         return None
@@ -158,9 +152,10 @@ class ActorConnection:
         self._queued[:0], self._unconfirmed = self._unconfirmed, []
         self._retry_at = time.monotonic() + _RETRY_SECONDS
 
-    def _give_up(self) -> None:
+    def _give_up(self, reason: str) -> CannotStart:
         self.calls.clear()
         self._retry_at = self._checked = float("inf")
+        return CannotStart(reason)
 
     def _lose(self, cause: str, ray_restarts_it: bool) -> None:
         assert self.monitor_client is not None
@@ -168,13 +163,11 @@ class ActorConnection:
         self._ray_restarts_it = ray_restarts_it
         self.inquest = self.monitor_client.open_inquest(cause)
 
-    def needs_attention(self) -> bool:
-        return self.monitor_client is None or self.inquest is not None
-
     def attend(self, ready: set[Any], patience: float) -> Died | CannotStart | Note | None:
         """Move an actor on that is starting or lost."""
         if self.monitor_client is not None:
-            return self.monitor_client.verdict(self.inquest in ready)
+            is_lost = self.inquest is not None
+            return self.monitor_client.verdict(self.inquest in ready) if is_lost else None
         now = time.monotonic()
         self.flush()
         if now - self._checked < _CHECK_SECONDS:
@@ -187,8 +180,7 @@ class ActorConnection:
         if not actor.reserves or crews.free_cpus():
             if waited < max(patience, _SLOWEST_START_SECONDS):
                 return None
-            self._give_up()
-            return CannotStart(f"Ray has not started it in {waited:.0f} s; see `ray status`.")
+            return self._give_up(f"Ray has not started it in {waited:.0f} s; see `ray status`.")
         total, held = crews.total_cpus(), self._registry.reserved()
         if actor.node is not None and not crews.is_alive(actor.node):
             patience /= 2
@@ -205,8 +197,7 @@ class ActorConnection:
             return Note(ANY_JOB, 0, "shared CPU", text)
         if waited < patience:
             return None
-        self._give_up()
-        return CannotStart(
+        return self._give_up(
             f"The Ray cluster is too small or too busy: all of its {total} CPUs are taken, and "
             f"none came free in {waited:.0f} s. Each worker needs one, and this process asks for "
             f"{held}; other ranks and Ray Train's workers take their own. Lower num_workers, or "

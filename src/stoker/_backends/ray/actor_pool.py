@@ -8,11 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 import ray
 
-from stoker._backends.local import wire
-from stoker._backends.pool import Pool, UnsendableKeys
+from stoker._backends.pool import Pool
 from stoker._backends.ray import actor_registry as crews
 from stoker._backends.ray import environment, paths, session
-from stoker._backends.ray.actor_connection import ActorConnection, Call, EncodedCommand
+from stoker._backends.ray.actor_connection import ActorConnection, Call
 from stoker._backends.ray.payload import ClusterPayload
 from stoker._backends.ray.service import ANY_JOB
 from stoker._protocol.messages import (
@@ -25,7 +24,6 @@ from stoker._protocol.messages import (
     Note,
     Reply,
     Retiring,
-    Task,
     Vitals,
     WorkerSpec,
 )
@@ -80,11 +78,9 @@ class ActorPool(Pool):
         if isinstance(command, Begin):
             self._spec = command.spec
             if command.round and self._payload and (refresh := self._payload.refresh()):
-                remote.send(EncodedCommand(_encode(refresh), None))
+                remote.send(refresh)
         self._budgeted |= isinstance(command, Allowance)
-        remote.send(
-            EncodedCommand(_encode(command), command if isinstance(command, Task) else None)
-        )
+        remote.send(command)
         self._unflushed.add(process)
 
     def flush(self) -> None:
@@ -118,7 +114,7 @@ class ActorPool(Pool):
             if calls and calls[0] is call and (call.urgent or not landed):
                 landed |= self._receive(process, call, replies)
         for process, remote in remotes:
-            if remote.needs_attention() and (news := remote.attend(ready, self._patience)):
+            if news := remote.attend(ready, self._patience):
                 self._pass_on(process, news, None, replies)
         if landed:
             self._landing.trim(0, keep_count=len(refs) + 2)
@@ -186,10 +182,3 @@ class ActorPool(Pool):
         self._landing.trim(0, keep_count=2 if reusable else 0)
         if self._registry.is_connected():
             self._registry.give_back({one.actor: one.time_to_finish(grace) for one in remotes})
-
-
-def _encode(command: object) -> bytes:
-    try:
-        return wire.encode_with_user_objects(command, 0, main_is_shared=False)
-    except Exception as error:
-        raise UnsendableKeys(error) from error

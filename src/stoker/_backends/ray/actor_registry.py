@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -47,14 +47,6 @@ def is_alive(node: str) -> bool:
     return any(one["NodeID"] == node and one["Alive"] for one in ray.nodes())
 
 
-class _Settling(NamedTuple):
-    """An idle actor's last call, which drops its dataset."""
-
-    release: Any
-    due: float
-    awaited: bool  # It was in the middle of a batch, which may never end.
-
-
 @dataclass(eq=False)
 class Actor:
     """The trainer's record of one actor."""
@@ -67,7 +59,15 @@ class Actor:
     node: str | None = None  # Where it last answered from.
     busy: bool = True
     calls: int = 0
-    settling: _Settling | None = None
+    release: Any = None  # While it is idle: its last call, which drops its dataset.
+    release_due: float = 0.0
+    was_loading: bool = False  # That call came in the middle of a batch, which may never end.
+
+    def is_fit(self) -> bool:
+        left = self.release_due - time.monotonic()
+        if self.release is None or (left > 0 and not self.was_loading):
+            return True
+        return bool(session.wait([self.release], max(left, 0)))
 
 
 class ActorRegistry:
@@ -119,12 +119,12 @@ class ActorRegistry:
     def _make_up(self, taken: list[Actor], size: int, free: int, threaded: bool) -> None:
         for actor in taken:
             upgrades = not actor.reserves and free > 0
-            if upgrades or actor.threaded != threaded or not _is_fit(actor):
+            if upgrades or actor.threaded != threaded or not actor.is_fit():
                 free -= upgrades
                 actor.reserves |= upgrades
                 actor.threaded = threaded
                 self.respawn(actor)
-            actor.settling = None
+            actor.release = None
         while len(taken) < size:
             needed = self.reserved() < size
             actor = Actor(threaded, needed or free > 0, may_share=not needed, had_room=free > 0)
@@ -146,7 +146,7 @@ class ActorRegistry:
         if hosts and not actor.reserves:
             host = hosts[next(self._turns) % len(hosts)]
             strategy = NodeAffinitySchedulingStrategy(host, soft=True)
-        actor.settling = None
+        actor.release = None
         actor.handle = (
             self._classes[actor.threaded]
             .options(num_cpus=int(actor.reserves), scheduling_strategy=strategy)
@@ -164,9 +164,9 @@ class ActorRegistry:
                 if actor.node is None and not (actor.may_share or actor.had_room):
                     self._dismiss(actor)  # It would go on asking the cluster for a CPU.
                     continue
-                loading = seconds is not None
-                due = time.monotonic() + (seconds or _SETTLING_SECONDS)
-                actor.settling = _Settling(actor.handle.release.remote(), due, loading)
+                actor.release = actor.handle.release.remote()
+                actor.was_loading = seconds is not None
+                actor.release_due = time.monotonic() + (seconds or _SETTLING_SECONDS)
                 actor.busy = False
             self._trim()
 
@@ -208,14 +208,6 @@ class ActorRegistry:
     def drop_monitor(self, node: str) -> None:
         if (monitor := self._monitors.pop(node, None)) is not None:
             ray.kill(monitor)
-
-
-def _is_fit(actor: Actor) -> bool:
-    if actor.settling is None:
-        return True
-    release, due, awaited = actor.settling
-    left = due - time.monotonic()
-    return (left > 0 and not awaited) or bool(session.wait([release], max(left, 0)))
 
 
 def _refuse_if_too_small(size: int) -> None:

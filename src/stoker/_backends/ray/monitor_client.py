@@ -10,7 +10,6 @@ from ray.exceptions import RayError, RayTaskError
 from stoker._backends.ray import session
 from stoker._backends.ray.actor import Identity
 from stoker._backends.ray.actor_registry import ActorRegistry
-from stoker._backends.ray.node_monitor import ActorReport
 from stoker._protocol.messages import Died
 
 _ANSWER_SECONDS = 10.0  # A monitor may have to start first, or its node may be gone.
@@ -63,7 +62,7 @@ class MonitorClient:
     def verdict(self, answered: bool) -> Died | None:
         if not answered and time.monotonic() < self._due:
             return None
-        activity, words = (self._read(self._inquest) if answered else None) or ActorReport([], "")
+        activity, words = (self._read(self._inquest) if answered else None) or ([], "")
         who, place = f"(pid {self.identity.pid})", self.identity.place()
         if fatal := _FATAL.search(words):
             how = f"{who} is killed by signal: {fatal[1]}, on Ray {place}"

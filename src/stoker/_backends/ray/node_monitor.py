@@ -8,7 +8,6 @@ import mmap
 import os
 import tempfile
 import time
-from typing import NamedTuple
 
 import ray
 
@@ -49,13 +48,6 @@ class Traces:
         remove(*_paths(self._name))
 
 
-class ActorReport(NamedTuple):
-    """What a node monitor sees of an actor."""
-
-    activity: list[tuple[int, int]]
-    last_words: str
-
-
 class StokerNodeMonitor:
     """An actor that watches the loading actors of its node."""
 
@@ -82,8 +74,9 @@ class StokerNodeMonitor:
             words += more
         return words
 
-    def post_mortem(self, name: str) -> ActorReport:
-        testimony = ActorReport(self.activity(name), self._new_words(name))
+    def post_mortem(self, name: str) -> tuple[list[tuple[int, int]], str]:
+        """A dead actor's last activity and its last words."""
+        testimony = self.activity(name), self._new_words(name)
         self._heard.pop(name, None)
         remove(*_paths(name))
         return testimony

@@ -52,12 +52,17 @@ def connect() -> None:
                 )
             _connected_pid = os.getpid()
             return
+        handler = signal.getsignal(signal.SIGTERM)
         try:
             alone = not _finds_a_cluster()
-            with _sigterm_handler_kept(), on_loopback() if alone else contextlib.nullcontext():
+            with on_loopback() if alone else contextlib.nullcontext():
                 ray.init(include_dashboard=False if alone else None)
         except Exception as error:
             raise StokerError(f'backend="ray" cannot reach or start Ray: {error}') from error
+        finally:
+            # `ray.init` replaces the handler that saves a checkpoint on preemption.
+            if callable(handler) and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, handler)
         _connected_pid = os.getpid()
         _started_here = current() if alone else None
 
@@ -97,14 +102,3 @@ def on_loopback() -> Iterator[None]:
         attribute_set(node.Node, "start_api_server", lambda *_, **__: None),
     ):
         yield
-
-
-@contextlib.contextmanager
-def _sigterm_handler_kept() -> Iterator[None]:
-    """`ray.init` would replace the handler that saves a checkpoint on preemption."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if callable(handler) and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
