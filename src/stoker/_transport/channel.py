@@ -40,14 +40,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_inherited)
 
 
-def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """This process's end, which no child inherits, and the other process's end."""
-    ours, theirs = socket.socketpair()
-    for end in (ours, theirs):
-        end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-    return keep_from_children(ours), theirs
-
-
 class Channel:
     """One end of a socket. If it is non-blocking, what does not fit waits for the next flush."""
 

@@ -4,26 +4,19 @@ import ctypes
 import os
 import signal
 import socket
-import weakref
 from collections.abc import Callable
-from typing import Any
-
-import numpy as np
 
 from stoker._system import memfd
+from stoker._system.mapping import map_part
 from stoker._system.stacks import arm_stack_dumps, request_stack
 from stoker._transport.segment import PAGE, WARMED_BYTES, Handle, Segment, copy_bytes, round_up
 
-_READ_WRITE, _MAP_SHARED, _MAP_PRIVATE = 3, 1, 2
 _MADV_REMOVE, _MADV_POPULATE_READ = 9, 22
 _F_SETSIG = 10
 _WORTH_A_CALL = 1 << 18
 _WORTH_A_DESCRIPTOR = 16 << 20
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.pwrite.restype = ctypes.c_ssize_t
 _libc.pwrite.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long]
 _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
@@ -33,17 +26,13 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 class _Memfd(Segment):
     """A segment of a file that has no name, so the kernel frees it however a process ends."""
 
-    def __init__(self, descriptor: int, size: int, flags: int = _MAP_SHARED) -> None:
-        # Python's mmap holds a descriptor per mapping, so kept batches would use them all up.
-        address = _libc.mmap(None, size, _READ_WRITE, flags, descriptor, 0)
-        if address == ctypes.c_void_p(-1).value:
-            code = ctypes.get_errno()
+    def __init__(self, descriptor: int, size: int, private: bool = False) -> None:
+        try:
+            super().__init__(map_part(descriptor, 0, size, writable=True, private=private))
+        except OSError as error:
             os.close(descriptor)
-            raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
-        memory: Any = (ctypes.c_char * size).from_address(address)
-        weakref.finalize(memory, _libc.munmap, address, size).atexit = False
-        # The cycle collector cannot see through an array, so it never unmaps ahead of a `__del__`.
-        super().__init__(np.frombuffer(memory, np.uint8).data)
+            text = f"cannot map {size} bytes of shared memory: {error.strerror}"
+            raise OSError(error.errno, text) from None
         self.descriptor = descriptor
         self._warm = bytearray(size // PAGE + 1)
 
@@ -100,9 +89,6 @@ class Linux:
         # be freed, as on gVisor, each kept field holds its whole batch, so few are lent.
         self.most_loans = 8192 if frees_pages else 8
 
-    def prepare(self) -> None:
-        """Nothing has to outlive the trainer to clean up after it."""
-
     def create(self, size: int) -> Segment:
         size = round_up(size, PAGE)
         descriptor = memfd.create("stoker")
@@ -115,9 +101,9 @@ class Linux:
         return _Memfd(descriptor, size)
 
     def attach(self, handle: Handle, descriptor: Callable[[], int], private: bool) -> Segment:
-        return _Memfd(descriptor(), handle.size, _MAP_PRIVATE if private else _MAP_SHARED)
+        return _Memfd(descriptor(), handle.size, private)
 
-    def tie_to_parent(self, lifeline: socket.socket, report: socket.socket | None) -> None:
+    def tie_to_parent(self, lifeline: socket.socket, report: socket.socket) -> None:
         import fcntl
 
         # The kernel itself kills this process when the other end closes. A parent-death
@@ -128,8 +114,7 @@ class Linux:
         try:
             lifeline.recv(1)
         except BlockingIOError:
-            if report is not None:
-                arm_stack_dumps(report.fileno())
+            arm_stack_dumps(report.fileno())
         else:
             os._exit(1)
 

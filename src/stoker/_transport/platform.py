@@ -19,15 +19,12 @@ class Platform(Protocol):
     shared_loans: int  # Slots that the loop may hold and that stay reusable.
     most_loans: int  # Slots that the loop may hold before batches are copied instead.
 
-    def prepare(self) -> None:
-        """In the trainer, before any process starts."""
-
     def create(self, size: int) -> Segment: ...
 
     def attach(self, handle: Handle, descriptor: Callable[[], int], private: bool) -> Segment:
         """Map another process's segment. Writes to a `private` mapping stay in this process."""
 
-    def tie_to_parent(self, lifeline: socket.socket, report: socket.socket | None) -> None:
+    def tie_to_parent(self, lifeline: socket.socket, report: socket.socket) -> None:
         """In a child: die when `lifeline` closes, and write stacks to `report` when asked."""
 
     def ask_for_stack(self, pid: int, lifeline: socket.socket) -> None: ...

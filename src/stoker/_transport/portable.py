@@ -71,9 +71,9 @@ def _reserve(memory: _Memory) -> None:
         ) from None
 
 
-def _watch(lifeline: socket.socket, report: socket.socket | None) -> None:
+def _watch(lifeline: socket.socket, report: socket.socket) -> None:
     with contextlib.suppress(OSError):
-        while lifeline.recv(1) and report is not None:
+        while lifeline.recv(1):
             frames = sys._current_frames()
             del frames[threading.get_ident()]
             stacks = ("".join(traceback.format_stack(frame)[::-1]) for frame in frames.values())
@@ -99,9 +99,7 @@ class Portable:
 
     def __init__(self, can_fork: bool) -> None:
         self.can_fork = can_fork
-
-    def prepare(self) -> None:
-        """Start the process that removes names after a crash, so that workers share it."""
+        # This process removes names after a crash. It starts first, so that the workers share it.
         if os.name == "posix":
             resource_tracker.ensure_running()
 
@@ -116,7 +114,7 @@ class Portable:
         segment = _Named(_Memory(handle.name), handle.size)
         return Segment(memoryview(bytearray(segment.view))) if private else segment
 
-    def tie_to_parent(self, lifeline: socket.socket, report: socket.socket | None) -> None:
+    def tie_to_parent(self, lifeline: socket.socket, report: socket.socket) -> None:
         lifeline.setblocking(True)
         threading.Thread(target=_watch, args=(lifeline, report), daemon=True).start()
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from stoker._backends.local.process_setup import group_signals_held
 from stoker._backends.local.worker import Sockets
-from stoker._transport.channel import Channel, socket_pair
+from stoker._transport.channel import Channel, keep_from_children
 from stoker._transport.platform import Platform
 from stoker._util.patching import attribute_set, items_set
 
@@ -34,19 +34,22 @@ def notice(kind: str, number: int) -> bytes:
 
 
 class ChildProcess:
-    """A process, and this side of its sockets."""
+    """A process, and this side of its sockets.
+
+    It also serves as the `multiprocessing.Process` that code written for torch's iterator expects.
+    """
 
     def __init__(self, platform: Platform) -> None:
-        pairs = [socket_pair() for _ in Sockets._fields]
-        self.ours = Sockets(*(ours for ours, _ in pairs))
+        pairs = [socket.socketpair() for _ in Sockets._fields]
+        self.ours = Sockets(*(keep_from_children(ours) for ours, _ in pairs))
         self._theirs = [theirs for _, theirs in pairs]
-        for end in self.ours:
-            end.setblocking(False)
+        for ours, theirs in pairs:  # Whatever `socket.setdefaulttimeout` says.
+            ours.setblocking(False)
+            theirs.setblocking(True)
         self.channel = Channel(self.ours.channel)
         self.process: Any = None
-        self._spawned = False
         self._platform = platform
-        self._numbers: dict[bytes, int] = {}
+        self._numbers: dict[bytes, int] = {}  # By the kinds of `_NOTICE`.
         self._said = b""
         self._owner = os.getpid()
         # multiprocessing would end it with SIGTERM and wait, but it outlasts SIGTERM. This also
@@ -55,7 +58,7 @@ class ChildProcess:
 
     def start(self, method: str, target: Callable[..., None], *arguments: Any) -> None:
         """Run `target(ends, *arguments)` in a direct child, by "fork" or "spawn"."""
-        self._spawned = method == "spawn"
+        self._numbers[b"spawned"] = method == "spawn"
         ends = Sockets(*self.hand_over_their_ends())
         with ends.channel, ends.lifeline, ends.report:
             self.process = start_process(method, target, ends, *arguments)
@@ -78,22 +81,33 @@ class ChildProcess:
         self._said = (self._said + _NOTICE.sub(b"", data))[-(1 << 16) :]
         return bool(data)
 
-    def pid(self) -> int | None:
+    def known_pid(self) -> int | None:
+        """None until the fork server has told it."""
         if self.process is not None:
             return int(self.process.pid)
         self.read_report()
         return self._numbers.get(b"pid")
 
+    @property
+    def pid(self) -> int | None:
+        deadline = time.monotonic() + 60
+        while self.known_pid() is None and self.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return self.known_pid()
+
     def is_spawned(self) -> bool:
-        """Whether it is known to be a new interpreter. The fork server tells that with the pid."""
-        return self._spawned or b"spawned" in self._numbers
+        """Whether it is known to be a new interpreter."""
+        return self.known_pid() is not None and bool(self._numbers.get(b"spawned"))
 
-    def has_exited(self) -> bool:
+    def is_alive(self) -> bool:
         if self.process is not None:
-            return self.process.exitcode is not None
-        return not self.read_report() or b"exit" in self._numbers
+            return self.process.exitcode is None
+        return self.read_report() and b"exit" not in self._numbers
 
-    def exit_code(self) -> int | None:
+    @property
+    def exitcode(self) -> int | None:
+        if self.is_alive():
+            return None
         return self._numbers.get(b"exit") if self.process is None else self.process.exitcode
 
     def last_words(self) -> str:
@@ -103,8 +117,7 @@ class ChildProcess:
         return _OWN_FRAMES.sub("", text).strip()
 
     def stack(self) -> str:
-        pid = self.pid()
-        if pid is None:
+        if (pid := self.known_pid()) is None:
             return ""
         self.last_words()
         with contextlib.suppress(OSError):
@@ -119,8 +132,10 @@ class ChildProcess:
         with contextlib.suppress(OSError):
             self.ours.channel.shutdown(socket.SHUT_WR)
 
-    def wait(self, deadline: float) -> bool:
-        while not self.has_exited():
+    def join(self, timeout: float | None = None) -> bool:
+        """Wait for the process to exit, and say whether it has."""
+        deadline = time.monotonic() + (1e6 if timeout is None else timeout)
+        while self.is_alive():
             if (left := deadline - time.monotonic()) <= 0:
                 return False
             if self.process is not None:
@@ -129,6 +144,15 @@ class ChildProcess:
                 self.read_report(left)
         return True
 
+    def kill(self) -> None:
+        if self.process is not None:
+            self.process.kill()
+        elif self.is_alive() and (pid := self.pid):
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+
+    terminate = kill
+
     def end(self) -> str:
         """Kill the process if it still runs, and say how it ended."""
         if self._owner != os.getpid() or self.ours.lifeline.fileno() < 0:
@@ -136,15 +160,11 @@ class ChildProcess:
         with contextlib.suppress(OSError):
             self.ours.lifeline.shutdown(socket.SHUT_RDWR)
         self.ours.lifeline.close()
-        pid = self.pid()
-        if self.process is not None:
-            self.process.kill()
-        elif pid is not None and not self.has_exited():
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-        # A process that is stuck in the kernel cannot be waited for.
-        exited = pid is not None and self.wait(time.monotonic() + 5)
-        code = self.exit_code()
+        exited = False
+        if (pid := self.known_pid()) is not None:
+            self.kill()
+            exited = self.join(5)  # A process that is stuck in the kernel cannot be waited for.
+        code = self.exitcode
         if self.process is not None:
             self._numbers.update({b"pid": pid or 0, b"exit": code or 0})
             process, self.process = self.process, None
@@ -162,36 +182,6 @@ class ChildProcess:
         self.channel.close()
         self.ours.report.close()
         self._at_exit.cancel()
-
-
-class ProcessHandle:
-    """Looks like the `multiprocessing.Process` that code written for torch's iterator expects."""
-
-    def __init__(self, child: ChildProcess) -> None:
-        self._child = child
-
-    @property
-    def pid(self) -> int | None:
-        deadline = time.monotonic() + 60
-        while self._child.pid() is None and self.is_alive() and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return self._child.pid()
-
-    @property
-    def exitcode(self) -> int | None:
-        return None if self.is_alive() else self._child.exit_code()
-
-    def is_alive(self) -> bool:
-        return not self._child.has_exited()
-
-    def join(self, timeout: float | None = None) -> None:
-        self._child.wait(time.monotonic() + (1e6 if timeout is None else timeout))
-
-    def terminate(self) -> None:
-        if self.is_alive() and (pid := self.pid):
-            os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
-
-    kill = terminate
 
 
 _starting = threading.RLock()  # A start changes the process's settings for a moment.

@@ -8,11 +8,12 @@ import functools
 import gc
 import importlib
 import os
+import pickle
 import socket
 import sys
 import weakref
 from multiprocessing.connection import wait
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 from stoker._backends.local import process_setup, wire, worker
 from stoker._backends.local.child import ChildProcess, notice, start_process
@@ -21,27 +22,18 @@ from stoker._transport.channel import Channel, keep_from_children
 from stoker._transport.platform import Platform, platform_named
 from stoker._util.torch_private import lost_accelerator_in_fork
 
-
-class _Request(NamedTuple):
-    """An order to start a worker. It comes with the descriptors of its three sockets."""
-
-    modules: list[str]
-    surroundings: wire.InheritedState
+_running: "weakref.WeakValueDictionary[Any, ForkServer]" = weakref.WeakValueDictionary()
 
 
 class ForkServer:
     """The trainer's handle on the server. Loaders share it, and it ends with the last of them."""
 
-    _running: ClassVar["weakref.WeakValueDictionary[Any, ForkServer]"] = (
-        weakref.WeakValueDictionary()
-    )
-
     @classmethod
     def shared(cls, platform: Platform, script: MainScript | None) -> "ForkServer":
         key = os.getpid(), platform.name, script
-        fork_server = cls._running.get(key)
-        if fork_server is None or fork_server._child.has_exited():
-            fork_server = cls._running[key] = cls(platform, script)
+        fork_server = _running.get(key)
+        if fork_server is None or not fork_server._child.is_alive():
+            fork_server = _running[key] = cls(platform, script)
         return fork_server
 
     def __init__(self, platform: Platform, script: MainScript | None) -> None:
@@ -51,7 +43,8 @@ class ForkServer:
         self._child.start("spawn", _serve, platform.name, script, wire.InheritedState.here())
 
     def fork(self, child: ChildProcess, modules: list[str]) -> None:
-        request = wire.encode(_Request(modules, wire.InheritedState.here()))
+        """Have a worker started on the child's sockets, once `modules` are imported."""
+        request = pickle.dumps((modules, wire.InheritedState.here()))
         ends = [keep_from_children(end) for end in child.hand_over_their_ends()]
         self._child.channel.post(request, [end.fileno() for end in ends])
         self._unsent += ends
@@ -82,12 +75,16 @@ def _serve(
             for sentinel in running.keys() & ready:
                 _report_exit(*running.pop(sentinel))
             for data in channel.receive() if ends.channel in ready else ():
-                request, _ = wire.decode(data)
-                request.surroundings.enter(start)
-                start = request.surroundings
+                before, (modules, start) = start, pickle.loads(data)
+                start.enter(before)
                 theirs = worker.Sockets(*(socket.socket(fileno=channel.descriptor()) for _ in ends))
-                _import_all(request.modules)
-                process = _start_worker(theirs, platform, script, start, trouble)
+                _import_all(modules)
+                if _fork_loses_accelerator(len(sys.modules)):
+                    how: Any = "spawn", worker.run_spawned, platform_name, script, start
+                else:
+                    pools = process_setup.find_thread_pools()
+                    how = "fork", worker.run_forked, platform, pools, None, trouble
+                process = _start_worker(theirs, *how)
                 running[process.sentinel] = process, keep_from_children(theirs.report)
     os._exit(0)  # The workers are the trainer's to end, not multiprocessing's.
 
@@ -102,24 +99,12 @@ def _import_all(modules: list[str]) -> None:
     gc.freeze()
 
 
-def _start_worker(
-    ends: worker.Sockets,
-    platform: Platform,
-    script: MainScript | None,
-    start: wire.InheritedState,
-    trouble: str | None,
-) -> Any:
-    if _fork_loses_accelerator(len(sys.modules)):
-        process = start_process("spawn", worker.run_spawned, ends, platform.name, script, start)
-        news = notice("spawned", 1)
-    else:
-        pools = process_setup.find_thread_pools()
-        process = start_process("fork", worker.run_forked, ends, platform, pools, None, trouble)
-        news = b""
+def _start_worker(ends: worker.Sockets, method: str, target: Any, *arguments: Any) -> Any:
+    process = start_process(method, target, ends, *arguments)
     ends.channel.close()
     ends.lifeline.close()
     with contextlib.suppress(OSError):
-        ends.report.send(news + notice("pid", process.pid))
+        ends.report.send(notice("spawned", int(method == "spawn")) + notice("pid", process.pid))
     return process
 
 

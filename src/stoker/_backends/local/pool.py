@@ -14,13 +14,12 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from stoker._backends.local import process_setup, wire, worker
-from stoker._backends.local.child import ChildProcess, ProcessHandle
+from stoker._backends.local.child import ChildProcess
 from stoker._backends.local.fork_server import ForkServer
 from stoker._backends.local.main_module import MainScript, importable_main
-from stoker._backends.pool import UnsendableKeys
 from stoker._protocol.messages import Begin, Command, Died, Reply, Task, WorkerSpec
 from stoker._protocol.worker_status import WorkerStatus
-from stoker._system.affinity import allowed_cores
+from stoker._system.host import allowed_cores
 from stoker._system.stacks import waits_on_own_lock
 from stoker._transport.channel import OUT_OF_DESCRIPTORS
 from stoker._transport.platform import Platform
@@ -98,7 +97,6 @@ class LocalPool:
         self._resources = resources
         self._platform = resources.slots.platform
         self._method = start_method_for(context, resources)
-        self._fork_server: ForkServer | None = None
         self._script: MainScript | None = None
         self._payloads: list[Any] = []
         self._selector = selectors.DefaultSelector()
@@ -106,7 +104,6 @@ class LocalPool:
         self._unflushed: set[_Process] = set()
         self._withdrawals = resources.slots.withdrawals
         self._next_liveness_check = time.monotonic() + _LIVENESS_SECONDS
-        self._platform.prepare()
 
     def _process(self, number: int) -> _Process:
         """Started on first use, so that one worker sets itself up while the next is forked."""
@@ -120,26 +117,24 @@ class LocalPool:
         return self._processes[number]
 
     def _start(self, number: int) -> None:
-        method, platform = self._method, self._platform
+        method, platform, resources = self._method, self._platform, self._resources
         if method is not StartMethod.FORK and not self._payloads:
             self._script = importable_main()
         if method is StartMethod.FORK_SERVER:
             # First, so that it imports while the dataset is pickled.
-            self._fork_server = self._resources.fork_server = ForkServer.shared(
-                platform, self._script
-            )
+            resources.fork_server = ForkServer.shared(platform, self._script)
         child = None if method is StartMethod.FORK else self._take_parked()
         fresh, child = child is None, child or ChildProcess(platform)
+        surroundings = None if method is StartMethod.FORK else wire.InheritedState.here()
         try:
             if method is StartMethod.FORK:
                 pools = process_setup.find_thread_pools()
                 child.start("fork", worker.run_forked, platform, pools, self._specs)
             elif method is StartMethod.SPAWN and fresh:
-                here = wire.InheritedState.here()
-                child.start("spawn", worker.run_spawned, platform.name, self._script, here)
+                child.start("spawn", worker.run_spawned, platform.name, self._script, surroundings)
             payload = None if method is StartMethod.FORK else self._payload(child)
-            if method is StartMethod.FORK_SERVER and fresh and self._fork_server and payload:
-                self._fork_server.fork(child, payload.modules)
+            if method is StartMethod.FORK_SERVER and fresh and resources.fork_server and payload:
+                resources.fork_server.fork(child, payload.modules)
             size = WorkerStatus.size(max(spec.threads for spec in self._specs))
             memory = platform.create(size)
         except BaseException:
@@ -152,7 +147,6 @@ class LocalPool:
         # A crashing worker's stack dump must not block on a full socket.
         self._selector.register(child.ours.report, selectors.EVENT_READ, child)
         handle, descriptors = memory.share()
-        surroundings = None if method is StartMethod.FORK else wire.InheritedState.here()
         manifest, cores = payload and payload.manifest, allowed_cores()
         install = wire.Install(handle, size, manifest, surroundings, cores)
         descriptors += payload.descriptors if payload else []
@@ -161,7 +155,7 @@ class LocalPool:
     def _take_parked(self) -> ChildProcess | None:
         while self._resources.parked:
             child = self._resources.parked.pop()
-            if not child.has_exited():
+            if child.is_alive():
                 return child
             child.close()
         return None
@@ -184,15 +178,10 @@ class LocalPool:
     def send(self, process: int, command: Command, slot: Slot | None = None) -> None:
         target = self._process(process)
         slot_id = slot.id if slot else 0
-        if isinstance(command, Begin) or (
-            isinstance(command, Task) and not _is_plain(command.keys)
-        ):
-            try:
-                data = wire.encode_with_user_objects(
-                    command, slot_id, target.method is StartMethod.FORK
-                )
-            except Exception as error:
-                raise UnsendableKeys(error) from error
+        has_odd_keys = isinstance(command, Task) and not _is_plain(command.keys)
+        if has_odd_keys or isinstance(command, Begin):
+            is_forked = target.method is StartMethod.FORK
+            data = wire.encode_with_user_objects(command, slot_id, is_forked)
         else:
             data = wire.encode(command, slot_id)
         if slot is not None and slot_id not in target.known_slots:
@@ -218,8 +207,8 @@ class LocalPool:
                     process.known_slots -= gone
                     process.child.channel.post(wire.encode(wire.Forget(list(gone))))
                     self._unflushed.add(process)
-        if self._fork_server is not None:
-            self._fork_server.flush()
+        if self._resources.fork_server is not None:
+            self._resources.fork_server.flush()
         while self._unflushed:
             process = self._unflushed.pop()
             if process.lost:
@@ -249,7 +238,7 @@ class LocalPool:
             # A process that the worker started may hold its socket open.
             self._next_liveness_check = time.monotonic() + _LIVENESS_SECONDS
             for number, process in self._processes.items():
-                if not process.lost and process.child.has_exited():
+                if not process.lost and not process.child.is_alive():
                     self._receive(number, replies)
                     if not replies:
                         replies.append((number, self._bury(process), None))
@@ -274,7 +263,7 @@ class LocalPool:
                 replies.append((number, reply, process.new_slots.pop(slot_id) if slot_id else None))
 
     def _bury(self, process: _Process) -> Died:
-        process.child.wait(time.monotonic() + 1)  # It closes its socket before it has a status.
+        process.child.join(1)  # It closes its socket before it has a status.
         how = self._end(process)
         return Died(how, process.status.activity(), process.child.last_words())
 
@@ -312,20 +301,20 @@ class LocalPool:
 
     def stack(self, process: int) -> str:
         child = self._processes[process].child
-        if child.pid() is None and self._fork_server is not None:
-            return self._fork_server.stack()
+        if child.known_pid() is None and self._resources.fork_server is not None:
+            return self._resources.fork_server.stack()
         return child.stack()
 
-    def handles(self) -> list[ProcessHandle]:
-        return [ProcessHandle(self._processes[number].child) for number in sorted(self._processes)]
+    def handles(self) -> list[ChildProcess]:
+        return [self._processes[number].child for number in sorted(self._processes)]
 
     def label(self, process: int) -> str:
-        pid = self._processes[process].child.pid()
+        pid = self._processes[process].child.known_pid()
         return "still starting" if pid is None else f"pid {pid}"
 
     def is_stuck_from_fork(self, process: int) -> bool:
         suspect = self._processes[process].child
-        pid = suspect.pid()
+        pid = suspect.known_pid()
         return pid is not None and not suspect.is_spawned() and waits_on_own_lock(pid)
 
     def avoid_forking(self, process: int) -> str | None:
@@ -348,9 +337,10 @@ class LocalPool:
         try:
             for process in ending:
                 # Reading frees a worker that is blocked on a full socket.
-                while not process.lost and process.child.pid() and time.monotonic() < deadline:
+                child = process.child
+                while not process.lost and child.known_pid() and time.monotonic() < deadline:
                     self._discard_unread(process)
-                    if process.child.wait(min(deadline, time.monotonic() + 0.05)):
+                    if child.join(min(deadline - time.monotonic(), 0.05)):
                         break
         finally:
             for process in ending:
@@ -359,13 +349,10 @@ class LocalPool:
             self._selector.close()
             while self._payloads:
                 self._payloads.pop().close()
-            self._fork_server = None
 
     def _park(self, process: _Process) -> bool:
         """A worker that could not be forked is itself kept for its imports."""
-        if self._resources.slots.closed or not process.has_spoken:
-            return False
-        if process.child.pid() is None or not process.child.is_spawned():
+        if self._resources.slots.closed or not (process.has_spoken and process.child.is_spawned()):
             return False
         process.child.channel.post(wire.encode(wire.Park()))
         if not process.child.channel.flush():
