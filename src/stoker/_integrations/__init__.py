@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 
 from stoker._launch.hooks import after_import
 
@@ -24,4 +25,4 @@ def watch_frameworks() -> None:
 
 
 def _adapt(adapter: str, module: str) -> None:
-    importlib.import_module(f"{__name__}.{adapter}").adapt(module)
+    importlib.import_module(f"{__name__}.{adapter}").adapt(sys.modules[module])

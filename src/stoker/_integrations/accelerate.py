@@ -4,10 +4,8 @@ Accelerate copies torch's arguments into a wrapper around a new stock loader. It
 sharding included, and that inner loader is then made stoker's.
 """
 
-import functools
 import inspect
 import os
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,16 +29,16 @@ from stoker._util.torch_private import collectives_so_far
 _ALONE = {"split_batches": False, "dispatch_batches": False}
 
 
-def adapt(module: str) -> None:
-    wrap(sys.modules[module], "prepare_data_loader", _prepare, everywhere=True)
-    wrap(sys.modules[module], "skip_first_batches", _skip, everywhere=True)
-    dispatcher = sys.modules[module].DataLoaderDispatcher
-    for wrapper in (dispatcher, sys.modules[module].DataLoaderShard):
+def adapt(module: Any) -> None:
+    wrap(module, "prepare_data_loader", _prepare, everywhere=True)
+    wrap(module, "skip_first_batches", _skip, everywhere=True)
+    dispatcher = module.DataLoaderDispatcher
+    for wrapper in (dispatcher, module.DataLoaderShard):
         wrap(wrapper, "__iter__", _iterate)
     if hasattr(dispatcher, "_update_state_dict"):
         wrap(dispatcher, "_fetch_batches", _dispatch)
         wrap(dispatcher, "load_state_dict", _load_on_reader)
-        wrap(sys.modules[module].DataLoaderAdapter, "state_dict", _state)
+        wrap(module.DataLoaderAdapter, "state_dict", _state)
 
 
 def _prepare(prepare: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -49,18 +47,22 @@ def _prepare(prepare: Callable[..., Any], *arguments: Any, **options: Any) -> An
     model = _inner(given)
     # A script that was written for torchdata's loader may have checkpoints in its format.
     wants_torchdata = settings.get("use_stateful_dataloader") and is_adopted(model)
-    if _shards_itself(model):
+    keeps_engine = _is_ours(model) and not wants_torchdata
+    if shards_itself := _shards_itself(model):
         if settings.get("torch_device_mesh") is not None:
             tell_ranks(model, *_ranks(prepare, settings))
-        settings, prepare = _unsharded(prepare, settings), _keeping_the_last_batch(prepare)
-    if wants_torchdata or not _is_ours(model):
-        return prepare(given, **settings)
+        settings = _unsharded(prepare, settings)
     # stoker's loader has a state of its own, so torchdata's is not needed in its place.
-    stateful = settings.pop("use_stateful_dataloader", False)
-    if given is model and with_plain_batches(model) is not model:
+    stateful = keeps_engine and settings.pop("use_stateful_dataloader", False)
+    if keeps_engine and given is model and with_plain_batches(model) is not model:
         given = with_plain_batches(model, _sampler_for_mix(prepare, model, settings))
         settings = _unsharded(prepare, settings)
-    rebuilt = _keep_engine(prepare(given, **settings), model, stateful, stands_in=True)
+    rebuilt = prepare(given, **settings)
+    if shards_itself:  # Else `gather_for_metrics`, its only reader, would cut the last step short.
+        _wrapper(rebuilt)._drop_last = True
+    if not keeps_engine:
+        return rebuilt
+    _keep_engine(rebuilt, model, stateful, stands_in=True)
     # Accelerate deals a stream's batches to the ranks itself, so it must be given all of them.
     is_dispatched = type(_wrapper(rebuilt)).__name__ == "DataLoaderDispatcher"
     if is_dispatched or type(_inner(rebuilt).dataset).__name__ == "IterableDatasetShard":
@@ -82,18 +84,6 @@ def _shards_itself(loader: Any) -> bool:
         if ranks_of(one, one)[1] > 1:
             return True
     return False
-
-
-def _keeping_the_last_batch(prepare: Callable[..., Any]) -> Callable[..., Any]:
-    """`prepare`, for loaders whose last step `gather_for_metrics` must not cut to one rank's."""
-
-    @functools.wraps(prepare)
-    def prepared(*arguments: Any, **settings: Any) -> Any:
-        rebuilt = prepare(*arguments, **settings)
-        _wrapper(rebuilt)._drop_last = True  # The wrapper reads it only for that cut.
-        return rebuilt
-
-    return prepared
 
 
 def _ranks(prepare: Callable[..., Any], settings: dict[str, Any]) -> tuple[int, int]:

@@ -1,14 +1,13 @@
 """Gives Lightning Fabric's data-parallel ranks to stoker's streams and samplers."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from stoker._util.patching import wrap
 
 
-def adapt(module: str) -> None:
-    if hasattr(fabric := sys.modules[module].Fabric, "_setup_dataloader"):
+def adapt(module: Any) -> None:
+    if hasattr(fabric := module.Fabric, "_setup_dataloader"):
         wrap(fabric, "_setup_dataloader", _set_up)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker._engine.turns.shares import tell_ranks
-from stoker._inspect.walk import package_of
+from stoker._inspect.objects import package_of
 from stoker._integrations import lightning_checkpoints
 from stoker._integrations.adoption import take_after
 from stoker._loader.data_loader import DataLoader, with_plain_batches
@@ -20,8 +20,8 @@ from stoker._sampling.mix import Mix
 from stoker._util.patching import attribute_set, wrap
 
 
-def adapt(trainer_module: str) -> None:
-    package = trainer_module.removesuffix(".trainer.trainer")
+def adapt(trainer_module: Any) -> None:
+    package = trainer_module.__name__.removesuffix(".trainer.trainer")
 
     def find(module: str, name: str) -> Any:
         return getattr(sys.modules.get(f"{package}.{module}"), name, None)

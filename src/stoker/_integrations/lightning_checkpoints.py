@@ -77,12 +77,11 @@ def _read(read: Callable[..., None], loop: Any, saved: dict[str, Any]) -> None:
 
 def _load(load: Callable[[Any], None], loop: Any) -> None:
     saved = vars(loop).pop("_stoker_saved", None)
-    if not any(is_ours(loader) for _, loader in stateful_loaders(loop._combined_loader)):
-        return load(loop)
-    loop._combined_loader._stoker_tracker = PositionTracker(
-        loop, behind=_restore(load, loop, saved)
-    )
-    return None
+    combined = loop._combined_loader
+    if any(is_ours(loader) for _, loader in stateful_loaders(combined)):
+        combined._stoker_tracker = PositionTracker(loop, behind=_restore(load, loop, saved))
+    else:
+        load(loop)
 
 
 def _restore(load: Callable[[Any], None], loop: Any, saved: dict[str, Any] | None) -> int:

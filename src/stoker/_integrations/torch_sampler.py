@@ -3,15 +3,14 @@
 torch is still being imported when this runs.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from stoker._util.patching import wrap
 
 
-def adapt(module: str) -> None:
-    wrap(sys.modules[module].DistributedSampler, "set_epoch", _note)
+def adapt(module: Any) -> None:
+    wrap(module.DistributedSampler, "set_epoch", _note)
 
 
 def _note(set_epoch: Callable[..., None], sampler: Any, *arguments: Any, **named: Any) -> None:

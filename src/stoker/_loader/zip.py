@@ -1,6 +1,7 @@
 """`Zip`: one batch from each of several loaders per step."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, Literal
 
 from torch.utils.data import DataLoader as StockLoader
@@ -90,7 +91,14 @@ class Zip:
     @property
     def sampler(self) -> Any:
         """`zip.sampler.set_epoch(n)` reaches every loader's sampler. Lightning calls it."""
-        return _Samplers(self._loaders)
+        return SimpleNamespace(set_epoch=self._set_epoch)
+
+    def _set_epoch(self, epoch: int) -> None:
+        for loader in self._loaders:
+            wrapped = (*samplers.layers(loader.batch_sampler), loader.sampler)
+            for sampler in {id(one): one for one in wrapped}.values():
+                if callable(set_epoch := getattr(sampler, "set_epoch", None)):
+                    set_epoch(epoch)
 
     def _checkpointers(self) -> dict[Any, Checkpointer]:
         members = zip(self._names, self._loaders, settings_in_zip(self._loaders), strict=True)
@@ -136,20 +144,6 @@ class Zip:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-class _Samplers:
-    """The samplers of a Zip's loaders, as one."""
-
-    def __init__(self, loaders: list[StockLoader[Any]]) -> None:
-        self._loaders = loaders
-
-    def set_epoch(self, epoch: int) -> None:
-        for loader in self._loaders:
-            wrapped = (*samplers.layers(loader.batch_sampler), loader.sampler)
-            for sampler in {id(one): one for one in wrapped}.values():
-                if callable(set_epoch := getattr(sampler, "set_epoch", None)):
-                    set_epoch(epoch)
 
 
 def _is_ours(loader: StockLoader[Any]) -> bool:
