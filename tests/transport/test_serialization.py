@@ -30,6 +30,6 @@ class Detection:
 def test_gather_sends_copies_of_a_gpus_tensors_from_inside_any_object():
     boxes = torch.arange(4.0).as_subclass(OnGpu)
     log = types.SimpleNamespace(too_long=False, places=lambda: types.SimpleNamespace(places=[0]))
-    (sent,) = deserialize(_share(log, [Detection(boxes, types.SimpleNamespace(same=boxes))]).values)
+    (sent,) = deserialize(_share(log, [Detection(boxes, types.SimpleNamespace(same=boxes))])[1])
     assert type(sent.boxes) is torch.Tensor and sent.boxes.tolist() == [0, 1, 2, 3]
     assert sent.extra.same is sent.boxes

@@ -1,7 +1,7 @@
 """`loader.gather`: all ranks' per-sample values in the sampler's order, with no repeats."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,19 +14,11 @@ from stoker._transport.serialization import SerializedBatch, deserialize, serial
 from stoker._util.errors import StokerError, warn
 
 
-class _RankValues(NamedTuple):
-    """One rank's values, and their places."""
-
-    found: Places
-    values: SerializedBatch
-
-
 def gather(log: PassLog | None, values: Any) -> Any:
     if not has_joined():
         return _alone(log, values)
-    share: _RankValues | str
     try:
-        share = _share(log, values)
+        share: Any = _share(log, values)
     except Exception as error:  # Every rank must reach the collective, or the others would hang.
         share = str(error)
     shares: list[Any] = [None] * dist.get_world_size()
@@ -35,8 +27,8 @@ def gather(log: PassLog | None, values: Any) -> Any:
     for rank, one in enumerate(shares):
         if isinstance(one, str):
             raise StokerError(f"gather failed on rank {rank}: {one}")
-    passes = [one.found for one in shares if len(one.found.places)]
-    filled = [deserialize(one.values) for one in shares if len(one.found.places)]
+    passes = [found for found, _ in shares if len(found.places)]
+    filled = [deserialize(theirs) for found, theirs in shares if len(found.places)]
     return _select(filled, _choose(passes, filled), values) if filled else values
 
 
@@ -89,15 +81,16 @@ def _alone(log: PassLog | None, values: Any) -> Any:
     return _select([values], np.flatnonzero(positions != REPEAT), values)
 
 
-def _share(log: PassLog | None, values: Any) -> _RankValues:
+def _share(log: PassLog | None, values: Any) -> tuple[Places, SerializedBatch]:
+    """The places of this rank's values, and those values as they are sent."""
     if log is None:
         raise StokerError("there is no record of a pass over this loader; call gather after one")
     if log.too_long:
         raise StokerError("the pass was too long to keep a record of its samples")
     found = log.places()
     _check_length(values, len(found.places), "values")
-    values = _detached(dict(values) if isinstance(values, Mapping) else values)
-    return _RankValues(found, serialize(values, leaves_host=True)[0])
+    values = dict(values) if isinstance(values, Mapping) else values
+    return found, serialize(values, leaves_host=True)[0]
 
 
 def _check_length(values: Any, count: int, name: str) -> None:
@@ -116,18 +109,6 @@ def _check_length(values: Any, count: int, name: str) -> None:
             f"{name} has {len(values)} entries, but the last pass delivered {count} samples; "
             "give one value per sample, in the order that they came"
         )
-
-
-def _detached(values: Any) -> Any:
-    if isinstance(values, torch.Tensor):
-        return values.detach()
-    if type(values) is dict:
-        return {key: _detached(item) for key, item in values.items()}
-    if type(values) in (list, tuple):
-        return type(values)(map(_detached, values))
-    if isinstance(values, tuple) and hasattr(values, "_make"):
-        return values._make(map(_detached, values))
-    return values
 
 
 def _select(shares: list[Any], chosen: np.ndarray, like: Any) -> Any:

@@ -60,9 +60,8 @@ class Stager:
         staged = _Pinning(batch)
         if self._copier is not None and self._ahead:
             if self._thread is None:  # Not earlier: the workers are forked first.
-                self._thread = ThreadPoolExecutor(
-                    1, "stoker-pin", self._copier.thread_initializer()
-                )
+                enter = self._copier.thread_initializer()
+                self._thread = ThreadPoolExecutor(1, "stoker-pin", enter)
             staged.future = self._thread.submit(staged.pin, self._copier)
         return staged
 
@@ -141,26 +140,25 @@ class DirectStager(Stager):
                 self._notice = f"Pinning shared memory failed, so torch pins a copy: {error}"
                 return False
         # The loaders of a Zip share their slots, and the last to copy from one answers for it.
-        slot.unpin = functools.partial(_unpin, self._direct, slot)
+        slot.unpin = functools.partial(self._unpin, slot)
         _last_users[slot] = self
         return True
+
+    def _unpin(self, slot: Slot) -> None:
+        if _last_users.pop(slot, None) is not None:
+            slot.unpin = None
+            self._direct.unregister(slot.segment.address)
 
     def close(self) -> None:
         if self._pid == os.getpid():
             self._reap(0)
             for slot, user in list(_last_users.items()):
                 if user is self:
-                    _unpin(self._direct, slot)
+                    self._unpin(slot)
         super().close()
 
 
 _last_users: dict[Slot, DirectStager] = {}
-
-
-def _unpin(copier: DeviceCopier, slot: Slot) -> None:
-    if _last_users.pop(slot, None) is not None:
-        slot.unpin = None
-        copier.unregister(slot.segment.address)
 
 
 def _cover(tensors: list[torch.Tensor], slot: Slot) -> bool:

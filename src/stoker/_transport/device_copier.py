@@ -1,7 +1,6 @@
 """Every call that stoker makes to an accelerator. Tests put a stand-in in a copier's place."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -48,9 +47,13 @@ class DeviceCopier:
     def thread_initializer(self) -> Callable[[], None]:
         """A new thread starts on device 0, where pinning would make a context for every rank."""
         module, index = getattr(torch, self._device.type), self._device.index
-        return functools.partial(
-            _enter_thread, module, module.current_device() if index is None else index
-        )
+        index = module.current_device() if index is None else index
+
+        def enter() -> None:
+            torch.set_num_threads(1)  # As in torch's pinning thread, or each copy takes every core.
+            module.set_device(index)
+
+        return enter
 
     def pin(self, batch: Any) -> Any:
         return torch_private.pin(batch)
@@ -59,13 +62,10 @@ class DeviceCopier:
         with torch.cuda.device(self._device):
             status = torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)
             if int(status):
-                self._clear_error()
+                # CUDA keeps the error, and torch would raise it at the loop's next kernel.
+                with contextlib.suppress(RuntimeError):
+                    torch.zeros(1, device=self._device).add_(1)
                 raise torch.cuda.CudaError(int(status))
-
-    def _clear_error(self) -> None:
-        """CUDA keeps the error, and torch would raise it at the loop's next kernel."""
-        with contextlib.suppress(RuntimeError):
-            torch.zeros(1, device=self._device).add_(1)
 
     def unregister(self, address: int) -> None:
         with torch.cuda.device(self._device):
@@ -83,11 +83,6 @@ class DeviceCopier:
         return Transfer(copies, self._stream)
 
 
-def _enter_thread(module: Any, index: int) -> None:
-    torch.set_num_threads(1)  # As torch's pinning thread does, or each copy takes every core.
-    module.set_device(index)
-
-
 def accelerator_type() -> str | None:
     if not hasattr(torch, "accelerator"):
         return "cuda" if torch.cuda.is_available() else None
@@ -103,6 +98,5 @@ def copier_for(device: torch.device) -> DeviceCopier | None:
             f'device="{device}" is not available: torch finds {module.device_count()} '
             f"{device.type} devices"
         )
-    return (
-        DeviceCopier(device) if device.type != "mps" and device.type == accelerator_type() else None
-    )
+    can_pin = device.type != "mps" and device.type == accelerator_type()
+    return DeviceCopier(device) if can_pin else None

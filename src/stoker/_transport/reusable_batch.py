@@ -20,14 +20,9 @@ class ReusableBatch(NamedTuple):
     def of(
         writer: RowWriter, size: int, end: int, serialized: SerializedBatch
     ) -> "ReusableBatch | None":
-        partial = writer.partial
-        if (
-            serialized.inline is None
-            or None in partial.layout.fields
-            or len(partial.placed) != size
-        ):
-            return None
-        if writer.segment is None or writer.segment.view.obj is not serialized.inline:
+        partial, segment = writer.partial, writer.segment
+        is_all_bytes = None not in partial.layout.fields and len(partial.placed) == size
+        if not is_all_bytes or segment is None or segment.view.obj is not serialized.inline:
             return None
         return ReusableBatch(writer, size, end, serialized, dict(collate_map))
 

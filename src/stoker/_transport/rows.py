@@ -149,7 +149,8 @@ class RowWriter:
                 if leaf.dtype is not dtype or leaf.shape != shape or leaf.requires_grad:
                     raise Mismatch
                 if not leaf.is_cpu or not count:
-                    _require_dense(leaf)
+                    if not is_dense(leaf):
+                        raise Mismatch
                 elif (view := self._views.get(offset)) is not None:
                     view.copy_(leaf)
                 elif leaf.is_contiguous() and not (leaf.is_conj() or leaf.is_neg()):
@@ -167,11 +168,6 @@ class RowWriter:
             partial.loose[row] = snapshot(sample)
         else:
             partial.placed.append(row)
-
-
-def _require_dense(tensor: torch.Tensor) -> None:
-    if not is_dense(tensor):
-        raise Mismatch
 
 
 def _write_array(leaf: np.ndarray, field: ArrayLeaf, segment: Segment, offset: int) -> None:

@@ -2,6 +2,7 @@
 
 import copyreg
 import io
+import operator
 import pickle
 import types
 from collections.abc import Callable
@@ -30,7 +31,7 @@ _all_leave_host = False
 
 
 def serialize_for_other_hosts() -> None:
-    """In a remote worker: from now on, `serialize` takes `leaves_host` to be true."""
+    """In a remote worker: from now on, `serialize` copies a GPU's tensors to the CPU."""
     global _all_leave_host
     _all_leave_host = True
 
@@ -83,21 +84,8 @@ def _itself(value: Any) -> Any:
     return value
 
 
-def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
-    return tensor.untyped_storage()
-
-
 def storage_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-
-
-def _fills_its_memory(tensor: torch.Tensor) -> bool:
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True
 
 
 class _Serializer(pickle.Pickler):
@@ -112,6 +100,7 @@ class _Serializer(pickle.Pickler):
         self.copies: list[tuple[Any, int, int, int]] = []
         self._main_is_shared = main_is_shared
         self._leaves_host = leaves_host or _all_leave_host
+        self._detaches = leaves_host
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -131,14 +120,15 @@ class _Serializer(pickle.Pickler):
         if isinstance(value, type):
             return reduce_class(value, self._main_is_shared)
         if kind is torch.UntypedStorage and value.device.type == "cpu":
-            return _storage_of, (storage_bytes(value),)
+            return operator.methodcaller("untyped_storage"), (storage_bytes(value),)
         reducer = ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
         return (
             NotImplemented if reducer is None or kind in copyreg.dispatch_table else reducer(value)
         )
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        if self._leaves_host and not (tensor.is_cpu or tensor.is_meta):
+        is_tied_to_host = self._leaves_host and not (tensor.is_cpu or tensor.is_meta)
+        if is_tied_to_host or (self._detaches and tensor.requires_grad):
             return _itself, (tensor.detach().cpu(),)
         kind = type(tensor)
         ordinary = kind is torch.Tensor or (
@@ -155,7 +145,7 @@ class _Serializer(pickle.Pickler):
             tensor = tensor.resolve_conj().resolve_neg()
         strides = None
         if not tensor.is_contiguous():
-            if _fills_its_memory(tensor):
+            if torch.empty_like(tensor).stride() == tensor.stride():  # It has no gap or overlap.
                 strides = tensor.stride()  # channels_last, for one, is worth keeping.
             else:
                 tensor = tensor.contiguous()
@@ -180,7 +170,7 @@ def serialize(
     """Write `value` into memory from `space`, after the `used` bytes already in `begun`.
 
     A tensor on a GPU goes as a handle, which only this host can open, unless `leaves_host` asks for
-    a copy on the CPU.
+    a detached copy of each tensor on the CPU.
     """
     file = io.BytesIO()
     pickler = _Serializer(file, used, main_is_shared, leaves_host)

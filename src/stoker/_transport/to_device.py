@@ -7,45 +7,40 @@ from typing import Any
 
 import torch
 
-Move = Callable[[torch.Tensor], torch.Tensor]
 
-
-def place(batch: Any, device: torch.device, move: Move) -> Any:
+def place(batch: Any, device: torch.device, move: Callable[[torch.Tensor], Any]) -> Any:
     """`move` gets the tensors of `tensors_of`, in its order. What has a `to` moves itself."""
-    return _rebuild(batch, move, lambda value: _or(value.to(device), value))
+
+    def moved(value: Any) -> Any:
+        result = move(value) if isinstance(value, torch.Tensor) else value.to(device)
+        return value if result is None else result  # Some move in place.
+
+    return _rebuild(batch, moved)
 
 
 def tensors_of(batch: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
+    found: list[Any] = []
 
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        found.append(tensor)
-        return tensor
+    def note(value: Any) -> Any:
+        found.append(value)
+        return value
 
-    _rebuild(batch, note, lambda value: value)
-    return found
-
-
-def _or(result: Any, value: Any) -> Any:
-    return value if result is None else result  # Some move in place.
+    _rebuild(batch, note)
+    return [value for value in found if isinstance(value, torch.Tensor)]
 
 
-def _rebuild(value: Any, move: Move, move_whole: Callable[[Any], Any]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return move(value)
+def _rebuild(value: Any, move: Callable[[Any], Any]) -> Any:
     if callable(getattr(type(value), "to", None)):
-        return move_whole(value)
+        return move(value)
     if isinstance(value, Mapping):
-        items = {key: _rebuild(item, move, move_whole) for key, item in value.items()}
-        return _like_mapping(value, items)
+        return _like_mapping(value, {key: _rebuild(item, move) for key, item in value.items()})
     if isinstance(value, list | tuple):
-        parts = [_rebuild(item, move, move_whole) for item in value]
-        return _like_sequence(value, parts)
+        return _like_sequence(value, [_rebuild(item, move) for item in value])
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         clone = copy.copy(value)
         for field in dataclasses.fields(value):
             if hasattr(value, field.name):
-                part = _rebuild(getattr(value, field.name), move, move_whole)
+                part = _rebuild(getattr(value, field.name), move)
                 object.__setattr__(clone, field.name, part)  # It may be frozen.
         return clone
     return value
