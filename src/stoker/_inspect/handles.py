@@ -1,5 +1,6 @@
 """Open files and connections that a forked worker inherits."""
 
+import contextlib
 import functools
 import io
 import os
@@ -30,7 +31,7 @@ def fragile_handles(roots: Mapping[str, Any]) -> str | None:
 
 
 def _open_kind(value: Any) -> str | None:
-    try:
+    with contextlib.suppress(Exception):
         if is_a(value, "_socket", "socket"):
             return "socket" if sys.modules["_socket"].socket.fileno(value) >= 0 else None
         if is_a(value, "sqlite3", "Cursor"):
@@ -42,8 +43,6 @@ def _open_kind(value: Any) -> str | None:
             return "HDF5 file" if value.id.valid else None
         if package_of(type(value)) == "tables" and is_a(value, "tables", "File"):
             return "HDF5 file" if value.isopen else None
-    except Exception:
-        return None
     return None
 
 
@@ -58,18 +57,15 @@ def reopen_read_files(roots: Mapping[str, Any]) -> None:
         return
     held = functools.cache(lambda: _descriptors_in(roots))
     for name in names:
-        try:
+        # The listing's own descriptor fails, as does a file that may not be opened again.
+        with contextlib.suppress(OSError):
             _reopen(int(name), held)
-        except OSError:  # The listing's own descriptor, or a file that may not be opened again.
-            continue
 
 
 def _descriptors_in(roots: Mapping[str, Any]) -> set[int]:
-    found = set()
-    for node in walk(roots, budget=400, share=3):
-        if type(node.value) in (io.FileIO, io.BufferedRandom) and not node.value.closed:
-            found.add(node.value.fileno())
-    return found
+    held = (node.value for node in walk(roots, budget=400, share=3))
+    files = (one for one in held if type(one) in (io.FileIO, io.BufferedRandom))
+    return {file.fileno() for file in files if not file.closed}
 
 
 def _reopen(descriptor: int, held: Callable[[], set[int]]) -> None:

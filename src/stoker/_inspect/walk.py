@@ -9,7 +9,7 @@ import functools
 import gc
 import itertools
 import types
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -169,10 +169,9 @@ class _PartSampler:
             positions = [key for key in self.keys if type(key) is int and 0 <= key < length]
             positions = positions or _spread(length, share)
         picked = [base.__getitem__(value, position) for position in positions]
-        if length <= _NAMED_PARTS and any(map(self.is_part, picked[:8])):
+        has_parts = length <= _NAMED_PARTS and any(map(self.is_part, picked[:8]))
+        if has_parts or (base is tuple and length <= 8):
             children = [(f"[{at}]", item, 1.0) for at, item in zip(positions, picked, strict=True)]
-        elif base is tuple and length <= 8:
-            children = [(f"[{at}]", item, 1.0) for at, item in enumerate(picked)]
         else:
             children = _weighted(picked, length)
         return children if type(value) is base else children + _fields(value, share)
@@ -212,9 +211,7 @@ def _spread(length: int, count: int) -> list[int]:
 
 def _weighted(picked: list[Any], length: int) -> list[_Child]:
     """Let each sampled element stand for its part of the container, unless it is repeated."""
-    counts: dict[int, int] = {}
-    for item in picked:
-        counts[id(item)] = counts.get(id(item), 0) + 1
+    counts = Counter(map(id, picked))
     return [(ANY, item, length / len(picked) if counts[id(item)] == 1 else 1.0) for item in picked]
 
 

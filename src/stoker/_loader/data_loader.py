@@ -114,7 +114,8 @@ class DataLoader(StockLoader[_Sample_co]):
         if isinstance(num_workers, str):
             setup.auto_workers = self.num_workers
         choose_options(self, options)
-        if fallback.relies_on_torch(type(self)):  # It may never call `__iter__` here.
+        # Such a loader may never call `__iter__` here.
+        if fallback.relies_on_torch(type(self)):  # type: ignore[arg-type]
             stock_engine.serve()
         index_sampler_of(self)  # Refuses a sampler that a Mix cannot follow.
 

@@ -1,10 +1,10 @@
 """Finds the loaders that rely on torch's own iterator, and must keep it."""
 
+import functools
 import inspect
 import multiprocessing.context
 import sys
 import types
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +15,6 @@ from stoker._inspect.objects import names_in
 from stoker._util import torch_private
 from stoker._util.torch_private import ITERATOR_INTERNALS, ITERATOR_MAKERS
 
-_reasons: "weakref.WeakKeyDictionary[type, str | None]" = weakref.WeakKeyDictionary()
 _announced: set[str] = set()
 
 
@@ -34,13 +33,6 @@ def _has_own_context(loader: Any) -> bool:
         return False
     announce(type(loader), f"its multiprocessing_context is a {type(context).__name__} of its own")
     return True
-
-
-def relies_on_torch(kind: type) -> str | None:
-    """The reason why a class of loader needs torch's iterator, if it does."""
-    if kind not in _reasons:
-        _reasons[kind] = _find_reason(kind)
-    return _reasons[kind]
 
 
 def applies_to_class(kind: type) -> bool:
@@ -77,7 +69,9 @@ def _is_ours(module: Any) -> bool:
     return str(module).partition(".")[0] == "stoker"
 
 
-def _find_reason(kind: type) -> str | None:
+@functools.lru_cache(maxsize=32)
+def relies_on_torch(kind: type) -> str | None:
+    """The reason why a class of loader needs torch's iterator, if it does."""
     for owner in kind.__mro__:
         if owner in DataLoader.__mro__ or _is_ours(owner.__module__):
             continue

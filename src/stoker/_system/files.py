@@ -55,20 +55,16 @@ class OpenFile:
 
     def write_at(self, offset: int, data: Any) -> None:
         """Write all of `data`. Where the system lacks pwrite, threads must take turns."""
-        done = 0
-        if type(data) is bytes and hasattr(os, "pwrite"):  # twice for each sample of a cache
-            done = os.pwrite(self.fd, data, offset)
-            if done == len(data):
-                return
-        rest = memoryview(data)
-        offset, rest = offset + done, rest.cast("B")[done:] if rest.nbytes else memoryview(b"")
-        while rest:
+        if type(data) is not bytes:
+            view = memoryview(data)
+            data = view.cast("B") if view.nbytes else b""
+        while data:
             if hasattr(os, "pwrite"):
-                count = os.pwrite(self.fd, rest, offset)
+                count = os.pwrite(self.fd, data, offset)
             else:
                 os.lseek(self.fd, offset, os.SEEK_SET)
-                count = os.write(self.fd, rest)
-            offset, rest = offset + count, rest[count:]
+                count = os.write(self.fd, data)
+            offset, data = offset + count, data[count:]
 
 
 class WriteLock:
@@ -81,19 +77,18 @@ class WriteLock:
         self._opened = opened
 
     def __enter__(self) -> None:
-        self._held = WriteLock._threads
-        self._held.acquire()
+        self._threads.acquire()
         try:
             self._lock(exclusive=True)
         except BaseException:
-            self._held.release()
+            self._threads.release()
             raise
 
     def __exit__(self, *exception: object) -> None:
         try:
             self._lock(exclusive=False)
         finally:
-            self._held.release()
+            self._threads.release()
 
     def _lock(self, exclusive: bool) -> None:
         if self._opened.has_locks:
@@ -102,13 +97,9 @@ class WriteLock:
             except OSError as error:
                 self._opened.has_locks = error.errno == errno.EDEADLK
 
-    @staticmethod
-    def after_fork() -> None:
-        WriteLock._threads = threading.RLock()  # Another thread may have held it.
 
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=WriteLock.after_fork)
+if hasattr(os, "register_at_fork"):  # Another thread may have held the lock.
+    os.register_at_fork(after_in_child=WriteLock._threads._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class SharedFile:

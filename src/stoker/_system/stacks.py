@@ -5,7 +5,6 @@ import faulthandler
 import os
 import re
 import signal
-import sys
 
 _FUTEX_CALLS = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221, "s390x": 238}
 _FUTEX_WAITS = (0, 9)  # FUTEX_WAIT and FUTEX_WAIT_BITSET
@@ -47,8 +46,6 @@ def waits_on_own_lock(pid: int) -> bool:
 
     Nothing outside the process can end such a wait. False wherever the system does not tell.
     """
-    if sys.platform != "linux":
-        return False
     try:
         switches = _context_switches(pid)
         if not all(_waits_for_ever(_read(pid, f"task/{tid}/syscall")) for tid in switches):
@@ -68,15 +65,12 @@ def arm_stack_dumps(descriptor: int) -> None:
 
 def request_stack(pid: int, number: int = STACK_SIGNAL) -> bool:
     """Ask a process for its stacks. False if it is gone or not yet armed, and so was not asked."""
+    caught = _caught_signals(pid) or 0
     with contextlib.suppress(OSError):
-        if number and (number == _IGNORED_BY_DEFAULT or _catches(pid, number)):
+        if number and (number == _IGNORED_BY_DEFAULT or caught >> (number - 1) & 1):
             os.kill(pid, number)
             return True
     return False
-
-
-def _catches(pid: int, number: int) -> bool:
-    return bool((_caught_signals(pid) or 0) >> (number - 1) & 1)
 
 
 def _context_switches(pid: int) -> dict[str, list[str]]:

@@ -37,8 +37,8 @@ class EvenRanks:
         taken, self._has_run_out = position.delivered - self._before[0], batch is END
         if batch is END:
             step = taken + position.repeats - self._before[1] + 1
-            return self._repeat(again) if self._supplies.without_batch(step, taken) else END
-        if self._supplies.with_batch(taken, taken + ahead()):
+            return self._repeat(again) if self._supplies.takes_place(step, taken) else END
+        if self._supplies.takes_place(taken, taken + max(0, ahead())):
             return batch
         del batch
         self._drop_the_rest(own, samples, is_first=taken == 1)

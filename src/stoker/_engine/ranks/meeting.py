@@ -1,8 +1,7 @@
 """How a pass finds the same pass on the other ranks."""
 
 import os
-import weakref
-from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -14,15 +13,8 @@ from stoker._engine.ranks.supplies import Supplies, SuppliesByCollective
 from stoker._engine.turns.mailbox import RankMailbox, mailbox_of
 from stoker._engine.turns.turn import Turn
 
-
-class _Earlier(NamedTuple):
-    """The latest pass that used a mailbox, after any open ones that have the same number."""
-
-    number: int
-    turns: list[Turn]
-
-
-_earlier: "weakref.WeakKeyDictionary[RankMailbox, _Earlier]" = weakref.WeakKeyDictionary()
+# By mailbox: the latest pass's number, and its turn after any open ones that have the same number.
+_earlier: "WeakKeyDictionary[RankMailbox, tuple[int, list[Turn]]]" = WeakKeyDictionary()
 
 
 def meet_ranks(epoch: Epoch) -> tuple[EvenRanks | None, RankGuards | None]:
@@ -47,13 +39,11 @@ def meet_ranks(epoch: Epoch) -> tuple[EvenRanks | None, RankGuards | None]:
 
 def _number(mailbox: RankMailbox, epoch: Epoch) -> int:
     """The pass's number on all ranks. A look, which may be one rank's alone, uses none up."""
-    number, turns = 0, []
-    if (earlier := _earlier.get(mailbox)) is not None:
+    number, turns = _earlier.get(mailbox, (0, []))
+    if turns:
         # A stream's length may differ by epoch, and a resumed pass is shorter.
-        is_as_long = epoch.order is not None or earlier.turns[-1].epoch == epoch.turn.epoch
-        is_again = all(map(Turn.was_a_look, earlier.turns)) and is_as_long
-        is_again &= epoch.turn.is_fresh
-        number = earlier.number + (not is_again)
-        turns = [one for one in earlier.turns if is_again and one.is_open()]
-    _earlier[mailbox] = _Earlier(number, [*turns, epoch.turn])
+        is_as_long = epoch.order is not None or turns[-1].epoch == epoch.turn.epoch
+        if not (all(map(Turn.was_a_look, turns)) and is_as_long and epoch.turn.is_fresh):
+            number, turns = number + 1, []
+    _earlier[mailbox] = number, [*filter(Turn.is_open, turns), epoch.turn]
     return number

@@ -44,22 +44,20 @@ class Supplies:
         self._posted = supply
         self._mailbox.post(f"{self._topic}/{self._mailbox.rank}", tuple(supply))
 
-    def with_batch(self, step: int, sure: int) -> bool:
-        """Whether a step takes place for which this rank has a batch, of `sure` in all."""
+    def takes_place(self, step: int, sure: int) -> bool:
+        """Whether a step takes place. This rank is `sure` of so many batches, or has run out."""
+        if step > sure:
+            if not self._posted.is_final:
+                self._post(Supply(self._number, sure, True))
+            return not self._stops and self._is_agreed(step)
         if sure > self._posted.batches and 2 * self._posted.batches <= step + sure:
             self._post(Supply(self._number, sure, False))
-        if not self._stops or self._takes_place(step):
+        if not self._stops or self._is_agreed(step):
             return True
         self._post(self._posted._replace(is_final=True))
         return False
 
-    def without_batch(self, step: int, batches: int) -> bool:
-        """Whether a step takes place that comes after all of this rank's `batches`."""
-        if not self._posted.is_final:
-            self._post(Supply(self._number, batches, True))
-        return not self._stops and self._takes_place(step)
-
-    def _takes_place(self, step: int) -> bool:
+    def _is_agreed(self, step: int) -> bool:
         """Wait until all ranks have that many batches, or under "repeat" until any has."""
         if step <= self._agreed:
             return True
@@ -124,15 +122,9 @@ class SuppliesByCollective:
     def __init__(self, epoch: Epoch) -> None:
         self._stops = epoch.settings.options.even_ranks == "stop"
 
-    def with_batch(self, step: int, sure: int) -> bool:
-        return self._takes_place(True)
-
-    def without_batch(self, step: int, batches: int) -> bool:
-        return self._takes_place(False)
-
-    def _takes_place(self, has_batch: bool) -> bool:
+    def takes_place(self, step: int, sure: int) -> bool:
         with torch.inference_mode(False):  # The back end fills it from a thread that is outside.
-            flag = torch.tensor([int(has_batch)], device="cpu")
+            flag = torch.tensor([int(step <= sure)], device="cpu")
             dist.all_reduce(flag, dist.ReduceOp.MIN if self._stops else dist.ReduceOp.MAX)
         return bool(flag)
 
