@@ -4,15 +4,12 @@ The plan is the sample's structure, with each array's dtype and shape. Samples o
 begin with the same plan, so a batch of them is read by column.
 """
 
-from __future__ import annotations
-
 import functools
 import io
 import marshal
 import math
 import pickle
 import struct
-from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
@@ -21,11 +18,12 @@ import torch
 from torch.utils.data import default_collate
 
 from stoker._datasets.arrays import array_type, dtype_name, is_simple, raw_bytes
-from stoker._datasets.pickling import ValueUnpickler, is_plain_tensor, reduce_tensor
+from stoker._datasets.pickling import ValuePickler, is_plain_tensor
 
 _PLAN_SIZE = struct.Struct("<I")
 _WIDEST = 256  # A longer container is pickled whole.
 _ATOMS = {int, float, str, bytes, bool, type(None)}
+_Bytes = bytes | memoryview
 
 
 def encode(sample: Any) -> bytes:
@@ -35,9 +33,12 @@ def encode(sample: Any) -> bytes:
     return b"".join([_PLAN_SIZE.pack(len(plan)), plan, *arrays, _dump(others)])
 
 
-def decode(entry: memoryview) -> Any:
+def decode(entry: _Bytes) -> Any:
     plan = _plan(_head(entry))
-    return plan.root.sample(entry, _load(entry[plan.size :]))
+    leaves = _load(entry[plan.size :])
+    for number, kind, shape, start, _ in plan.arrays:
+        leaves.insert(number, kind.read(entry, start, shape))
+    return _join(plan.tree, leaves, tuple)
 
 
 def decode_batch(entries: list[memoryview]) -> Any:
@@ -47,10 +48,17 @@ def decode_batch(entries: list[memoryview]) -> Any:
         return NotImplemented
     plan = _plan(head)
     others = zip(*[_load(entry[plan.size :]) for entry in entries], strict=True)
-    return plan.root.batch(entries, list(others), list)
+    leaves = [default_collate(kind(one)) for kind, one in zip(plan.columns, others, strict=True)]
+    for number, kind, shape, start, stop in plan.arrays:
+        if kind.stacks and start < stop:
+            batch = kind.stack([entry[start:stop] for entry in entries], shape)
+        else:
+            batch = default_collate([kind.read(entry, start, shape) for entry in entries])
+        leaves.insert(number, batch)
+    return _join(plan.tree, leaves, list)
 
 
-def _head(entry: memoryview) -> bytes:
+def _head(entry: _Bytes) -> bytes:
     return bytes(entry[: _PLAN_SIZE.size + _PLAN_SIZE.unpack_from(entry)[0]])
 
 
@@ -81,93 +89,52 @@ def _split(value: Any, arrays: list[Any], others: list[Any]) -> Any:
     return None
 
 
-class _TensorPickler(pickle.Pickler):
-    """A pickler that writes plain tensors compactly."""
+def _join(tree: Any, leaves: list[Any], for_tuple: type) -> Any:
+    """The inverse of `_split`. A sample's tuples become `for_tuple`, which in a batch is list."""
+    if type(tree) is int:
+        return leaves[tree]
+    kind, keys, parts = tree
+    items = [leaves[one] if type(one) is int else _join(one, leaves, for_tuple) for one in parts]
+    if kind == "dict":
+        return dict(zip(keys, items, strict=True))
+    return for_tuple(items) if kind == "tuple" else items
 
-    def reducer_override(self, value: Any) -> Any:
-        return reduce_tensor(value) if is_plain_tensor(value) else NotImplemented
 
-
-def _load(data: memoryview) -> Any:
-    return ValueUnpickler(data, []).load() if data[0] == pickle.PROTO[0] else marshal.loads(data)
+def _load(data: _Bytes) -> Any:
+    return pickle.loads(data) if data[0] == pickle.PROTO[0] else marshal.loads(data)
 
 
 def _dump(others: list[Any]) -> bytes:
     if _ATOMS.issuperset(map(type, others)):
         return marshal.dumps(others, 2)  # quicker than a pickle, both ways
     try:
-        _TensorPickler(buffer := io.BytesIO(), 5).dump(others)
+        ValuePickler(buffer := io.BytesIO()).dump(others)
     except (pickle.PicklingError, AttributeError):  # A class from a notebook or a function.
         return cloudpickle.dumps(others, 5)
     return buffer.getvalue()
 
 
 class _EntryPlan:
-    """A parsed plan: a tree of readers, one for each part of a sample."""
+    """A parsed plan. In its `tree`, each array and each other value is the number of a leaf."""
 
     def __init__(self, head: bytes) -> None:
         self.size = len(head)  # in the end, where the other values start
-        self._others = 0
-        self.root = self._node(marshal.loads(head[_PLAN_SIZE.size :]))
+        self.arrays: list[tuple[Any, ...]] = []  # number, type, shape, start and end of each
+        self.columns: list[type] = []  # what the default collate gets each other value in
+        self.tree = self._numbered(marshal.loads(head[_PLAN_SIZE.size :]), list)
 
-    def _node(self, plan: Any) -> _ValueReader | _ArrayReader | _ContainerReader:
+    def _numbered(self, plan: Any, column: type) -> Any:
+        number = len(self.arrays) + len(self.columns)
         if plan is None:
-            self._others += 1
-            return _ValueReader(self._others - 1)
-        if plan[0] in ("tensor", "ndarray"):
-            array = _ArrayReader(plan[0], plan[1], plan[2], self.size)
-            self.size = array.stop
-            return array
-        return _ContainerReader(plan[0], plan[1], [self._node(item) for item in plan[2]])
+            self.columns.append(column)
+        elif plan[0] in ("tensor", "ndarray"):
+            kind, shape, start = array_type(plan[0], plan[1]), plan[2], self.size
+            self.size += math.prod(shape) * kind.carrier.itemsize
+            self.arrays.append((number, kind, shape, start, self.size))
+        else:  # The default collate leaves text in a list under a dict, and in a tuple elsewhere.
+            column = list if plan[0] == "dict" else tuple
+            return plan[0], plan[1], [self._numbered(part, column) for part in plan[2]]
+        return number
 
 
 _plan = functools.lru_cache(maxsize=1024)(_EntryPlan)
-
-
-class _ValueReader:
-    """A reader of a value that is neither an array nor a container of arrays."""
-
-    def __init__(self, number: int) -> None:
-        self._number = number
-
-    def sample(self, entry: memoryview, others: list[Any]) -> Any:
-        return others[self._number]
-
-    def batch(self, entries: list[memoryview], others: Sequence[Any], column: type) -> Any:
-        return default_collate(column(others[self._number]))
-
-
-class _ArrayReader:
-    """A reader of an array or a tensor at a fixed place in an entry."""
-
-    def __init__(self, kind: str, dtype: str, shape: tuple[int, ...], start: int) -> None:
-        self._type, self._shape, self._start = array_type(kind, dtype), shape, start
-        self.stop = start + math.prod(shape) * self._type.carrier.itemsize
-
-    def sample(self, entry: memoryview, others: Any) -> Any:
-        return self._type.read(entry, self._start, self._shape)
-
-    def batch(self, entries: list[memoryview], others: Sequence[Any], column: type) -> Any:
-        start, stop = self._start, self.stop
-        if not self._type.stacks or start == stop:
-            return default_collate([self.sample(entry, None) for entry in entries])
-        return self._type.stack([entry[start:stop] for entry in entries], self._shape)
-
-
-class _ContainerReader:
-    """A reader of a dict, list or tuple, whose items have readers of their own."""
-
-    def __init__(self, kind: str, keys: tuple[str, ...], nodes: list[Any]) -> None:
-        self._kind, self._keys, self._nodes = kind, keys, nodes
-
-    def sample(self, entry: memoryview, others: list[Any]) -> Any:
-        items = [node.sample(entry, others) for node in self._nodes]
-        if self._kind == "dict":
-            return dict(zip(self._keys, items, strict=True))
-        return tuple(items) if self._kind == "tuple" else items
-
-    def batch(self, entries: list[memoryview], others: Sequence[Any], column: type) -> Any:
-        # The default collate leaves text in a list under a dict, and in a tuple elsewhere.
-        column = list if self._kind == "dict" else tuple
-        items = [node.batch(entries, others, column) for node in self._nodes]
-        return dict(zip(self._keys, items, strict=True)) if self._kind == "dict" else items
