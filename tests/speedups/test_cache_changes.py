@@ -160,8 +160,9 @@ def test_a_change_that_the_full_queue_drops():
     cache = filled("a/b/file", "other/b/file")
     if (most := int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())) > 1 << 17:
         pytest.skip("the queue is too long to fill")
+    write("0", b""), write("1", b"")
     for number in range(most + 1):
-        os.utime(("folder-link/..", "other")[number % 2])
+        os.utime(str(number % 2))
     write("a/b/file", b"new")
     assert (cache.load(read, "a/b/file"), cache.load(read, "other/b/file")) == (b"new", b"new")
     assert cache.counts().hits == 1

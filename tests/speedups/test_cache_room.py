@@ -172,12 +172,16 @@ def test_readers_and_kills_during_compaction(on_disk):
                     table.discard(entry) if (entry := table.find(key)) else None
                     table.add(key, b"", key * (key[0] * 20 + 1))
                 table.compact()
-        reads = 0
-        while reads < 1000:
-            if (entry := table.find(key := random.choice(keys))) and (data := table.read(entry)):
-                assert data == key * (key[0] * 20 + 1)
-                reads += 1
-        os.kill(child, signal.SIGKILL), os.waitpid(child, 0)
+        found = []
+        try:
+            while len(found) < 1000:
+                if (entry := table.find(key := random.choice(keys))) and (
+                    data := table.read(entry)
+                ):
+                    found.append(data == key * (key[0] * 20 + 1))
+        finally:
+            os.kill(child, signal.SIGKILL), os.waitpid(child, 0)
+        assert all(found)
     for entry in list(table.entries()):
         table.discard(entry)
     table.compact()

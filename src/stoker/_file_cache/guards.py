@@ -52,14 +52,16 @@ class Guards:
 
     def is_quiet(self, guard: Guard) -> bool:
         """Whether no change has been reported since the guard was made."""
-        return self.reports.catch_up() is not None and self._was_quiet(guard)
+        tick = self.reports.catch_up()
+        return tick is not None and (tick == guard.tick or self._was_quiet(guard))
 
     def _was_quiet(self, guard: Guard) -> bool:
         return bool(max(map(self.reports.changed.__getitem__, guard.slots)) <= guard.tick)
 
-    def was_written(self, guard: Guard) -> bool:
+    def was_written(self, guard: Guard | None) -> bool:
         """Whether the file itself has changed, whatever its status says."""
-        return bool(guard.watch and self.reports.changed[slot_of(guard.watch)] > guard.tick)
+        changed = self.reports.changed
+        return bool(guard and guard.watch and changed[slot_of(guard.watch)] > guard.tick)
 
     def holds(self, guard: Guard, path: str) -> bool:
         """Whether the file is unchanged, and nobody who has opened it since can write to it."""

@@ -159,7 +159,7 @@ class Versions:
 
     def _is_same(self, source: FileSource, stamp: Stamp) -> bool:
         """Whether a stamp proves that a source's file has not changed."""
-        was_written = source.guard is not None and self.guards.was_written(source.guard)
+        was_written = self.guards.was_written(source.guard)
         return source.is_settled and source.has_stamp(stamp) and not was_written
 
     def recheck(self, source: FileSource) -> bool:
@@ -238,7 +238,7 @@ class Versions:
                 stamp = Stamp.of(os.stat(source.path))
             except OSError:
                 return drops_missing
-            return not source.has_stamp(stamp)
+            return not source.has_stamp(stamp) or self.guards.was_written(source.guard)
 
         def sources(sample: int | None) -> Any:
             share = sample and -(-sample // len(tables))
@@ -251,6 +251,7 @@ class Versions:
 
         if not (sample := list(sources(_SAMPLE))):
             return False
+        self.guards.reports.catch_up()
         with ThreadPoolExecutor(_THREADS) as pool:
 
             def changed(some: list[FileSource]) -> list[FileSource]:
