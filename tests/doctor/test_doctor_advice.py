@@ -15,6 +15,7 @@ from stoker._doctor import api
 from stoker._doctor.findings import verdict
 from stoker._doctor.findings.gains import AS_IT_IS, CACHED, PLAIN
 from stoker._doctor.report import Report
+from stoker._doctor.trials import pace
 from stoker._speedups.runtime import scope
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
@@ -48,6 +49,13 @@ def test_only_a_gain_that_was_measured_is_advised():
         repr(Report(report._run)).split()
     )
     assert advice(1.0, 0.25)["without_cache"] is None
+
+
+@pytest.mark.parametrize(
+    ("sizes", "needed"), [([10, 20, 31, 40], 4000), ([50, 75], 100), ([8, 8, 8], 8), ([], 0)]
+)
+def test_a_cache_is_expected_to_grow_on_unless_its_growth_dies_down(sizes, needed):
+    assert pace.cache_bytes_for(100, sizes) == needed
 
 
 class Sleeps(IterableDataset):

@@ -19,6 +19,7 @@ from stoker._system.host import available_memory, usable_cores
 
 Settings = dict[str, Any]
 _ENDLESS = 1000  # The batches that are assumed of a loader without a length.
+_STEADY_GROWTH = 0.7
 _LARGE_TENSOR, _PAGE = 1 << 20, 4096
 
 
@@ -38,7 +39,9 @@ def batches_in(loader: Any) -> int:
         return _ENDLESS
 
 
-def pace_under(loader: Any, settings: Settings | None, seconds: float) -> Pace:
+def pace_under(
+    loader: Any, settings: Settings | None, seconds: float, uncached: Pace | None = None
+) -> Pace:
     """The pace with these flags of `stoker run`. None stands for the loader as it is."""
     if settings is None:
         twin = twins.on_stoker(loader) if hasattr(loader, "stats") else twins.on_torch(loader)
@@ -47,28 +50,43 @@ def pace_under(loader: Any, settings: Settings | None, seconds: float) -> Pace:
         count = workers_for(most_workers(loader.dataset), loader.num_workers, wanted)
         twin = twins.on_stoker(loader, **settings | {"workers": count})
         if "cache" in settings:
-            return _cached_pace(loader, twin, seconds)
+            return _cached_pace(loader, twin, seconds, uncached)
     with twins.trial(loader, twin):
         return _median(lambda: _read(loader, twin, seconds), seconds, twin)
 
 
-def _cached_pace(loader: Any, twin: Any, seconds: float) -> Pace:
-    """Fill the cache, and read the same batches again. What has no room goes at the first pace."""
+def _cached_pace(loader: Any, twin: Any, seconds: float, uncached: Pace | None) -> Pace:
+    """Fill the cache, and read the same batches again. What has no room goes at `uncached`."""
+    stats, sizes = loader_state_of(twin).stats, list[int]()
 
     def read(most: float) -> Pace:
         with twins.trial(loader, twin, keeps_cache=True):
-            return _read(loader, twin, seconds, most)
+            return _read(loader, twin, seconds, most, lambda: sizes.append(stats.cache.bytes))
 
     try:
         first = read(math.inf)
-        stats = loader_state_of(twin).stats
-        needed = stats.cache.bytes * max(1, batches_in(loader) / stats.batches)
+        needed = cache_bytes_for(batches_in(loader) / first.batches_read, sizes)
         held = min(1.0, available_memory() / 2 / (needed or 1))
         later = _median(lambda: read(first.batches_read), seconds / 2, twin)
-        each = held * later.batch_seconds + (1 - held) * first.batch_seconds
-        return later._replace(batch_seconds=each)
+        rest = uncached or first
+        rest_seconds = rest.batch_seconds * rest.share_of_cores / later.share_of_cores
+        return later._replace(batch_seconds=held * later.batch_seconds + (1 - held) * rest_seconds)
     finally:
         twin.close()
+
+
+def cache_bytes_for(times: float, sizes: list[int]) -> float:
+    """A cache's size after so many times the reading that had these sizes at even steps.
+
+    Where samples share what is decoded, as clips do frames, its growth dies down.
+    """
+    half = len(sizes) // 2
+    if not half or times <= 1:
+        return max(sizes, default=0) * max(1.0, times)
+    early, late = sizes[half - 1], sizes[2 * half - 1] - sizes[half - 1]
+    if late > _STEADY_GROWTH * early:
+        return sizes[-1] * times
+    return min(sizes[-1] * times, max(sizes[-1], early / (1 - late / (early or 1))))
 
 
 def _median(read: Callable[[], Pace], seconds: float, twin: Any) -> Pace:
@@ -78,7 +96,7 @@ def _median(read: Callable[[], Pace], seconds: float, twin: Any) -> Pace:
         paces.append(read())
     ours, idle, total = (now - then for now, then in zip(_cpu_seconds(), before, strict=True))
     wanted = elapsed * min(usable_cores(), max(1, twin.num_workers))
-    share = min(1.0, max(ours / wanted, (ours + idle) / total if total else 1.0))
+    share = min(1.0, max(0.01, ours / wanted, (ours + idle) / total if total else 1.0))
     return sorted(paces)[(len(paces) - 1) // 2]._replace(share_of_cores=share)
 
 
@@ -89,7 +107,13 @@ def _cpu_seconds() -> tuple[float, float, float]:
     return time.process_time() + childrens_cpu_seconds(), idle, sum(host[:8])
 
 
-def _read(loader: Any, twin: Any, seconds: float, most: float = math.inf) -> Pace:
+def _read(
+    loader: Any,
+    twin: Any,
+    seconds: float,
+    most: float = math.inf,
+    on_round: Callable[[], Any] = bool,
+) -> Pace:
     """Workers finish their batches together, so only a round with one from each is timed."""
     began, count, samples = time.perf_counter(), 0, 0
     rounds: list[float] = []
@@ -98,6 +122,7 @@ def _read(loader: Any, twin: Any, seconds: float, most: float = math.inf) -> Pac
         _touch(batch)
         if not count % (width := max(1, twin.num_workers)):
             rounds.append(time.perf_counter() - began)
+            on_round()
             if rounds[-1] - rounds[0] > seconds or count >= most:
                 break
     else:

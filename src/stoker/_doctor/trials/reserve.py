@@ -63,8 +63,9 @@ def _answer(folder: str, doctor: int, number: int, loader: Any) -> None:
         os.environ.pop(trace.FOLDER_VARIABLE, None)
         with open(path, encoding="utf-8") as file:
             trials, seconds = json.load(file)
-        for name, settings in trials.items():
-            pace = pace_under(loader, settings, seconds)
+        pace = None
+        for name, settings in trials.items():  # The one with a cache is the last.
+            pace = pace_under(loader, settings, seconds, pace)
             figures = pace.batch_seconds, pace.share_of_cores
             trace.send(folder, "trial", {"loader": number, "name": name, "figures": figures})
     finally:
