@@ -103,9 +103,9 @@ class CacheClient:
     def source(self, data: Any) -> Source | None:
         """The present version of a path, a file object or some bytes; None if it has none."""
         raw = data.raw if type(data) is io.BufferedReader else data
+        if type(raw) is CachedFile:
+            return None if raw.closed else raw.source
         with contextlib.suppress(OSError, ValueError, TypeError, BufferError):
-            if type(raw) is CachedFile:
-                return raw.source if raw.source.is_current() else None
             if type(raw) is io.BytesIO or type(raw) in _CONTENTS:
                 return self._of_contents(raw.getvalue() if type(raw) is io.BytesIO else raw)
             if type(raw) is io.FileIO and type(raw.name) in (str, bytes) and not raw.writable():
@@ -170,7 +170,8 @@ class CacheClient:
         self._pixel_hits += 1
         if type(source) is FileSource and source.stamp.size <= MOST_FILE_BYTES:
             self._hits += self._is_first(source.path)  # The reader may never open it.
-        return Kept(description, lambda view, at: table.read_into(entry, start + at, view))
+        read_into = functools.partial(table.read_into, entry)
+        return Kept(description, read_into, entry.size)
 
     def admits(self, source: Source | None, nbytes: int, seconds: float | None = None) -> bool:
         """Whether a result would be kept that has this size, and takes this long to make."""

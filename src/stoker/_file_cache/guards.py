@@ -52,8 +52,7 @@ class Guards:
 
     def is_quiet(self, guard: Guard) -> bool:
         """Whether no change has been reported since the guard was made."""
-        tick = self.reports.catch_up()
-        return tick is not None and (tick == guard.tick or self._was_quiet(guard))
+        return self.reports.catch_up() is not None and self._was_quiet(guard)
 
     def _was_quiet(self, guard: Guard) -> bool:
         return bool(max(map(self.reports.changed.__getitem__, guard.slots)) <= guard.tick)
@@ -64,9 +63,9 @@ class Guards:
         return bool(guard and guard.watch and changed[slot_of(guard.watch)] > guard.tick)
 
     def holds(self, guard: Guard, path: str) -> bool:
-        """Whether the file is unchanged, and nobody who has opened it since can write to it."""
+        """Whether the events so far show the file unchanged, and nobody able to write to it."""
         reports, slot = self.reports, slot_of(guard.watch)
-        if not self.is_quiet(guard):
+        if not self._was_quiet(guard):
             return False
         if reports.opened[slot] <= reports.probed[slot]:
             return True

@@ -78,11 +78,21 @@ def memory_of(tensor: torch.Tensor, size: int) -> Any:
 class Kept:
     """A result in the cache. Each read makes a new copy, or fails if the entry is lost by now."""
 
-    def __init__(self, description: bytes, read_into: Callable[[Any, int], bool]) -> None:
-        (dtype, self.shape, self.strides, is_writeable), self.meta = pickle.loads(description)
+    def __init__(
+        self, description: bytes, read_into: Callable[[int, Any], bool], size: int
+    ) -> None:
+        fields, self.meta = pickle.loads(description)
+        dtype, self.shape, self.strides, self._is_writeable = fields
         self.dtype = np.dtype(dtype) if type(dtype) is str else dtype
-        self._layout = Layout(self.dtype, self.shape, self.strides, is_writeable)
-        self._read_into = read_into
+        self._read_into, self._start, self._nbytes = (
+            read_into,
+            len(description),
+            size - len(description),
+        )
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self.dtype, self.shape, self.strides, self._is_writeable)
 
     def read_into(self, buffer: Any, start: int = 0) -> bool:
         """Fill a contiguous array, tensor or buffer with the result's memory from byte `start`."""
@@ -90,9 +100,9 @@ class Kept:
             memory = memory_of(buffer, buffer.nbytes)
             return buffer.is_contiguous() and self.read_into(memory, start)
         view = memoryview(buffer)
-        if not 0 <= start <= _span(self._layout) - view.nbytes:
+        if not 0 <= start <= self._nbytes - view.nbytes:
             raise IndexError(f"{view.nbytes} bytes from {start} are not within the result")
-        return not view.nbytes or self._read_into(view.cast("B"), start)
+        return not view.nbytes or self._read_into(self._start + start, view.cast("B"))
 
     def value(self) -> Any:
         """The whole result, with the dtype, shape and strides that it had."""

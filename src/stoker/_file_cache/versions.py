@@ -55,18 +55,24 @@ def record_of(
 class FileSource(Source):
     """One version of a file."""
 
+    identity = b""  # Until it is examined.
+    guard: Guard | None = None
+    is_settled = is_saved = _is_outdated = False
+    _held_at = -1  # The tick at which its guard last held.
+
     def __init__(self, versions: "Versions", path: str, kind: int, stamp: Stamp) -> None:
         self.path, self.kind, self.stamp = path, kind, stamp
-        self.identity = b""  # Until it is examined.
-        self.guard: Guard | None = None
-        self.is_settled = self.is_saved = self._is_outdated = False
         self._versions = versions
 
     def is_current(self) -> bool:
-        if self._is_outdated or not super().is_current():
+        if self._is_outdated or not Source.is_current(self):
             return False
-        if self.guard is not None and self._versions.guards.holds(self.guard, self.path):
-            return True
+        if (guard := self.guard) is not None:
+            guards = self._versions.guards
+            tick = guards.reports.catch_up()
+            if tick is not None and (tick == self._held_at or guards.holds(guard, self.path)):
+                self._held_at = tick
+                return True
         self._is_outdated = not self._versions.recheck(self)
         return not self._is_outdated
 
