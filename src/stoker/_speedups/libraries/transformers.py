@@ -38,7 +38,10 @@ _STEPS = (
     ),
 )
 _SCALING = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
-_MODES = {None: "bilinear", **{number: name for name, number in resize.FILTERS.items()}}
+_MODES: dict[Any, str] = {
+    None: "bilinear",
+    **{number: name for name, number in resize.FILTERS.items()},
+}
 _INSIDE = ("transformers.image_", _QWEN, "PIL.", "torchvision.")
 _DOWNLOADERS = ("load_image", "load_image_as_tensor")
 
@@ -105,7 +108,7 @@ def _new_size(old: Size, settings: dict[str, Any], is_qwen: bool) -> Any:
     if size.longest_edge or size.max_height:
         return None
     if size.shortest_edge:
-        outline = torch.empty((3, height, width), device="meta")
+        outline: Any = torch.empty((3, height, width), device="meta")
         return backends.get_resize_output_image_size(
             outline, size.shortest_edge, False, None, "channels_first"
         )
@@ -192,8 +195,9 @@ def _are_alike(ours: Any, theirs: Any) -> bool:
     if type(ours) is list or type(ours) is backends.BatchFeature:
         if type(theirs) is not type(ours) or len(ours) != len(theirs):
             return False
-        keys = range(len(ours)) if type(ours) is list else ours.keys()
-        return all(_are_alike(ours[key], theirs[key]) for key in keys)
+        if type(ours) is list:
+            return all(map(_are_alike, ours, theirs))
+        return all(_are_alike(value, theirs[key]) for key, value in dict(ours).items())
     return are_same(ours, theirs)
 
 

@@ -28,8 +28,10 @@ def resized(plan: Plan, size: tuple[int, int], resample: int) -> Plan:
 
 
 def _resize(self: Image.Image, size: Any, resample: Any, box: Any, reducing_gap: Any) -> Any:
-    chosen = Image.Resampling.BICUBIC if resample is None else resample
-    if not isinstance(chosen, int) or not (chosen in RADII or chosen == Image.Resampling.NEAREST):
+    chosen: Any = Image.Resampling.BICUBIC if resample is None else resample
+    if type(chosen) not in (int, Image.Resampling) or not (
+        chosen in RADII or chosen == Image.Resampling.NEAREST
+    ):
         return scope.decline("resize with an unusual filter")
     if not are_numbers(size, 2, np.integer) or not is_usual(size := (int(size[0]), int(size[1]))):
         return NotImplemented
@@ -99,7 +101,7 @@ def _reduced(plan: Plan, factors: tuple[int, int]) -> Plan:
 
 
 def _reduce(self: Image.Image, factor: Any, box: Any) -> Any:
-    factors = (factor, factor) if type(factor) is int else factor
+    factors: Any = (factor, factor) if type(factor) is int else factor
     box = (0, 0, *self.size) if box is None else box
     if not (are_numbers(factors, 2) and are_numbers(box, 4)) or self.mode not in CHANNELS:
         return NotImplemented

@@ -80,7 +80,8 @@ def _is_planar(image: torch.Tensor) -> bool | None:
 
 def run(ending: Ending, transforms: Any, value: Any) -> tuple[Any, int]:
     """The result, and how many of `transforms` it has been through, which may be none."""
-    kind, moves = type(value), transforms[: ending.crops + len(ending.flips)]
+    kind: Any = type(value)
+    moves = transforms[: ending.crops + len(ending.flips)]
     if not (is_picture(value) if ending.is_v2 else kind is torch.Tensor):
         return value, 0
     if (draws := global_draws()) is None or any(map(is_customised, moves)):

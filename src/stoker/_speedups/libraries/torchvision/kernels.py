@@ -60,8 +60,10 @@ def normalize(library: Any, image: Any, mean: Any, std: Any) -> Any:
         return NotImplemented
     result = torch.empty_like(image)
     for plane in range(image.numel() // count):
-        addresses = (one.data_ptr() + 4 * count * plane for one in (image, result))
-        native.normalize(*addresses, count, means[plane % channels], deviations[plane % channels])
+        source, target = (one.data_ptr() + 4 * count * plane for one in (image, result))
+        native.normalize(
+            source, target, count, means[plane % channels], deviations[plane % channels]
+        )
     return NORMALIZE.checked(result, lambda: library(image, mean, std))
 
 
@@ -133,7 +135,7 @@ def _blur_order(library: Any, weights: Any, size: Any, strides: Any, *state: Any
 
 
 def _axes(image: torch.Tensor) -> tuple[int, ...]:
-    return tuple(sorted(range(3), key=lambda axis: -image.stride(axis)))
+    return tuple(sorted(range(3), key=lambda axis: -image.stride()[axis]))
 
 
 def blur(library: Any, weights: Any, image: Any, size: Any, sigma: Any) -> Any:
