@@ -79,7 +79,7 @@ class Png(Costly):
         inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
         try:
             rows = self._inflated = inflater.decompress(stream, total + 1)
-        except isal_zlib.error:
+        except Exception:  # The library meets the fault again, and names it.
             return False
         is_whole = len(rows) == total and inflater.eof and not inflater.unused_data
         if not is_whole or max(rows[:: self._step]) > _MOST_FILTER:
