@@ -1,7 +1,6 @@
 """A loader's cache: results under the identity of their source, and their upkeep between epochs."""
 
 import functools
-import os
 import struct
 from typing import Any
 
@@ -16,17 +15,15 @@ LABEL = struct.Struct("<16sIBB10x")
 class FileCache:
     """The cache as all of its users share it. A small file's own bytes are one of its results."""
 
-    def __init__(self, entries: Tables, versions: Versions, room: Room, pid: int = 0) -> None:
+    def __init__(self, entries: Tables, versions: Versions, room: Room) -> None:
         self.entries, self.versions, self.room = entries, versions, room
-        self._pid, self._epoch = pid or os.getpid(), 0
+        self._epoch = 0
 
     def __reduce__(self) -> Any:
-        return FileCache, (self.entries, self.versions, self.room, -1)
+        return FileCache, (self.entries, self.versions, self.room)
 
     def begin_epoch(self) -> None:
-        """In the process that opened the cache: find changed files, and take back room."""
-        if self._pid != os.getpid():
-            return
+        """Find changed files, and take back room."""
         self._epoch += 1
         if self._epoch == 1:
             self.versions.check_stored(self.entries.used() > self.room.limit // 2)

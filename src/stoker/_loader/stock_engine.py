@@ -63,7 +63,6 @@ class _Collate:
 
 def _arrive(*settings: Any) -> _Collate:
     _wrap_loading()
-    session.prepare(*settings[1:3])  # `worker_init_fn` may write to a cached file.
     return _Collate(*settings)
 
 

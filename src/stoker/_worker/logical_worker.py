@@ -21,7 +21,6 @@ from stoker._protocol.messages import (
 )
 from stoker._protocol.worker_status import COLLATING, SENDING, WorkerStatus
 from stoker._rng.generators import capture_globals, globals_preserved
-from stoker._speedups.runtime import session
 from stoker._transport import rows
 from stoker._transport.layout import learn
 from stoker._transport.reusable_batch import ReusableBatch
@@ -70,7 +69,6 @@ class LogicalWorker:
         self._reusable: ReusableBatch | None = None
         self._changes: dataset_changes.Changes | None = None
         self._tell = functools.partial(_tell, send, begin.spec, begin.worker)
-        session.prepare(False, spec.cache)  # `worker_init_fn` may write to a cached file.
         seed_as_stock_does(begin.base_seed, begin.worker)
         seeded = capture_globals()
         publish_worker_info(self._info)
@@ -99,6 +97,8 @@ class LogicalWorker:
             self.source = MapSource(spec, status, self.guards, self._seeder, upcoming)
 
     def begin(self, begin: Begin) -> None:
+        if self.spec.node_cache and self.spec.cache is not None:  # The loop cannot reach it.
+            self.spec.cache.begin_epoch()
         self._seed_for(begin.round)
         self._epoch_failure = self._setup_failure
         if begin.changes is not None and self._epoch_failure is None:
