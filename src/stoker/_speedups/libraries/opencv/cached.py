@@ -9,7 +9,6 @@ import numpy as np
 
 from stoker._file_cache.cached_file import descriptor_of
 from stoker._file_cache.client import CacheClient
-from stoker._speedups.libraries import opencv_png  # noqa: F401
 from stoker._speedups.runtime import hooks
 
 _BUILD = cv2.__version__, cv2.__file__
