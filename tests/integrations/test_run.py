@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from integration_kit import STOKER_RUN, python, tests_of
 
@@ -95,7 +96,7 @@ def test_a_bad_flag_is_named_before_anything_runs(flags, said, capsys):
 
 
 EVERY_KIND = """
-import os, numpy as np, torch
+import numpy as np, torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -110,16 +111,12 @@ class Keeps(DataLoader):
     def __iter__(self): yield from self._get_iterator()
 
 if __name__ == "__main__":
-    for index in range(8):
-        np.save(f"{index}.npy", np.array(index))
     loaders = [
         DataLoader(Files(), 4),
         Keeps(Files(), 4, num_workers=1, multiprocessing_context="spawn", persistent_workers=True),
         StatefulDataLoader(Files(), 4),
     ]
     list(loaders[0])
-    for index in range(8):
-        os.system(f"rm {index}.npy")
     for loader in loaders:
         print([[part.tolist() for part in batch] for batch in loader])
     print(torch.cat(list(DataLoader(Unsharded(), 4))).tolist())
@@ -129,10 +126,12 @@ if __name__ == "__main__":
 @pytest.mark.slow
 def test_workers_and_the_cache_reach_loaders_on_either_engine(tmp_path):
     (tmp_path / "train.py").write_text(EVERY_KIND)
+    for index in range(8):
+        np.save(tmp_path / f"{index}.npy", np.array(index))
     done = python(*STOKER_RUN, "--workers", "2", "--cache", "auto", "train.py", cwd=tmp_path)
     batches = str([[[0, 1, 2, 3], [2] * 4], [[4, 5, 6, 7], [2] * 4]])
     assert done.stdout.splitlines() == [batches] * 3 + ["[0, 1, 2, 3]"], done.stderr
-    assert "Files (train.py:20), 2 workers: 16 samples" in done.stderr
+    assert "Files (train.py:18), 2 workers: 16 samples" in done.stderr
     assert done.stderr.count("speedups: np.load 100%; cache: 100% hits") == 2
     assert "Unsharded gets num_workers=0" in done.stderr
     assert "served no loader" not in done.stderr

@@ -19,7 +19,7 @@ from stoker._system.host import available_memory, usable_cores
 
 Settings = dict[str, Any]
 _ENDLESS = 1000  # The batches that are assumed of a loader without a length.
-_STEADY_GROWTH = 0.7
+_STEADY_GROWTH = 0.9
 _LARGE_TENSOR, _PAGE = 1 << 20, 4096
 
 
@@ -65,7 +65,9 @@ def _cached_pace(loader: Any, twin: Any, seconds: float, uncached: Pace | None) 
 
     try:
         first = read(math.inf)
-        needed = cache_bytes_for(batches_in(loader) / first.batches_read, sizes)
+        is_shared = stats.cache.pixel_hits  # Or it can only grow on.
+        times = batches_in(loader) / first.batches_read
+        needed = cache_bytes_for(times, sizes if is_shared else sizes[-1:])
         held = min(1.0, available_memory() / 2 / (needed or 1))
         later = _median(lambda: read(first.batches_read), seconds / 2, twin)
         rest = uncached or first
