@@ -2,7 +2,7 @@
 
 import os
 
-from stoker._doctor import trace
+from stoker._doctor import agent, trace  # noqa: F401 (the agent notes when it is imported)
 from stoker._launch.hooks import after_import
 
 HOOK = f"{__name__}:hook"
