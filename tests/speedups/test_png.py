@@ -12,11 +12,12 @@ import pytest
 from cache_kit import Cached
 from PIL import Image, ImageFile
 from png_kit import any_png, chunk
-from speedups_kit import encoded, outcome, picture, same_with_speedups, side
+from speedups_kit import any_file, damaged, encoded, outcome, picture, same_with_speedups, side
 from test_pillow_chains import chain
 from torchvision.datasets.folder import default_loader
 
 from stoker._speedups.pixels import png
+from stoker._speedups.runtime.scope import current
 
 SEEDS = range(int(os.environ.get("STOKER_TEST_SEEDS", 500)))
 
@@ -160,11 +161,11 @@ def test_image_folders_loader_on_tiny_files(tmp_path, monkeypatch):
         rng = random.Random(seed)
         path.write_bytes(any_png(rng, rng.randint(1, 40), rng.randint(1, 40), seed % 3 == 0))
         seen.update(same_with_speedups(lambda: default_loader(str(path)), seed))
-    assert seen["small png"] > len(SEEDS) / 20, seen
+    assert seen["folder loader"] > len(SEEDS) / 20, seen
     path.write_bytes(encoded(picture(random.Random(0), 9, 9), "PNG"))
-    assert "small png" in same_with_speedups(lambda: default_loader(str(path)))
+    assert "folder loader" in same_with_speedups(lambda: default_loader(str(path)))
     monkeypatch.setattr(Image, "open", lambda file, real=Image.open: real(file).rotate(90))
-    assert "small png" not in same_with_speedups(lambda: default_loader(str(path)))
+    assert "folder loader" not in same_with_speedups(lambda: default_loader(str(path)))
 
 
 def test_chains_under_a_cache(tmp_path):
@@ -174,3 +175,24 @@ def test_chains_under_a_cache(tmp_path):
         data = any_png(rng, side(rng), side(rng), is_damaged=seed % 5 == 0)
         cached.assert_as_library(lambda: chain(data, seed), seed)  # noqa: B023
     assert cached.counts().pixel_hits > 80
+
+
+def test_image_folders_loader_under_a_cache(tmp_path, monkeypatch):
+    cached, taken = Cached(), 0
+    for seed in SEEDS[:150]:
+        data = any_file(rng := random.Random(seed))
+        (path := tmp_path / f"{seed}.jpg").write_bytes(
+            damaged(rng, data) if seed % 4 == 0 else data
+        )
+        cached.assert_as_library(lambda: default_loader(str(path)), seed)
+        taken += (
+            cached.load(
+                lambda: default_loader(str(path)) and "folder loader" in current.sample.taken
+            )
+            if seed % 4
+            else 0
+        )
+    assert taken > 30
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 40)
+    for seed in range(1, 20):
+        cached.assert_as_library(lambda: default_loader(str(tmp_path / f"{seed}.jpg")), seed)  # noqa: B023

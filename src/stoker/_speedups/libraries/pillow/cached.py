@@ -21,12 +21,16 @@ from stoker._file_cache.client import CacheClient
 from stoker._file_cache.results import Kept
 from stoker._speedups.libraries.pillow.rendering import array_of, packed_pixels
 from stoker._speedups.libraries.pillow.state import is_plain
-from stoker._speedups.pixels.plans import Box, Costly, Plan, Stored
+from stoker._speedups.pixels.plans import Box, Costly, Plan, Size, Stored
 from stoker._speedups.runtime import hooks, scope
 from stoker._speedups.runtime.paths import FastPath
 
 _BUILD = Image.__version__, features.version("jpg"), features.version("libjpeg_turbo")
 _DECODERS = {"JPEG": "jpeg", "PNG": "zip", "TIFF": "libtiff"}  # By format.
+# Of a JPEG file that Pillow opens without a warning. EXIF and further pictures can cause one.
+_PLAIN_INFO = {"dpi", "comment", "icc_profile", "adobe", "adobe_transform", "jfif"}
+_PLAIN_INFO |= {"jfif_version", "jfif_unit", "jfif_density"}
+_UNTOUCHED = "untouched", _BUILD
 _this_thread = threading.local()
 
 
@@ -46,35 +50,52 @@ def plan_through_cache(
     """
     if (cache := scope.cache()) is None or (source := cache.source(file := image.fp)) is None:
         return make()
+    is_untouched = vars(_this_thread).pop("untouched", lambda: None)() is image
     if (kept := cache.find(source, key := _key_of(image, "stoker"))) is not None:
-        file.seek(*(0, io.SEEK_END) if kept.meta is None else (kept.meta,))
-        return _CachedPixels(image, kept, rereader(file, source), paths)
+        file.seek(*(0, io.SEEK_END) if kept.meta is None else (kept.meta,))  # Version 1 had none.
+        return _CachedPixels(kept, image.size, rereader(file, source), paths)
     start = time.perf_counter()
     if (plan := make()) is None or not cache.admits(source, math.prod(plan.size) * plan.channels):
         return plan
     pixels = packed_pixels(plan)
-    cache.keep(
-        source, key, pixels, time.perf_counter() - start, None if file.closed else file.tell()
-    )
+    key, meta = (_UNTOUCHED, image.info) if is_untouched else (key, file.tell())
+    cache.keep(source, key, pixels, time.perf_counter() - start, meta)
     return Stored(pixels, paths)
+
+
+def untouched(image: Any) -> Any:
+    """An image that was just opened, and is loaded next. Its `info` may be kept with its pixels."""
+    if image.format == "JPEG" and image.info.keys() <= _PLAIN_INFO:
+        _this_thread.untouched = weakref.ref(image)
+    return image
+
+
+def find_untouched(file: Any, paths: tuple[FastPath, ...]) -> tuple[Plan | None, dict[Any, Any]]:
+    """The plan and the `info` of such an image, without opening it."""
+    if (cache := scope.cache()) is None:
+        return None, {}
+    if (kept := cache.find(source := cache.source(file), _UNTOUCHED)) is None:
+        return None, {}
+    return _CachedPixels(
+        kept, (kept.shape[1], kept.shape[0]), rereader(file, source), paths
+    ), kept.meta
 
 
 class _CachedPixels(Costly):
     """Decoded pixels in a cache, of which only the rows that are kept are read."""
 
     def __init__(
-        self, image: Any, kept: Kept, reread: Callable[[], bytes], paths: tuple[FastPath, ...]
+        self, kept: Kept, size: Size, reread: Callable[[], bytes], paths: tuple[FastPath, ...]
     ) -> None:
-        self.size, self.paths = image.size, paths
-        self.channels = math.prod(kept.shape) // math.prod(image.size)
-        self._pixels, self._reread, self._kind = kept, reread, type(image)
+        self.size, self.paths, self._pixels, self._reread = size, paths, kept, reread
+        self.channels = math.prod(kept.shape) // math.prod(size)
 
     def compute(self, box: Box) -> np.ndarray:
         left, top, right, bottom = box
         rows = np.empty((bottom - top, self.size[0], self.channels), np.uint8)
         if not self._pixels.read_into(rows, top * self.size[0] * self.channels):
             with scope.libraries_alone(uses_cache=False):
-                rows = array_of(self._kind(io.BytesIO(self._reread())))[top:bottom]
+                rows = array_of(Image.open(io.BytesIO(self._reread())))[top:bottom]
         return rows[:, left:right]
 
 

@@ -1,4 +1,7 @@
-"""`ImageFolder`'s loader on tiny PNG files, which take Pillow longer to open than to decode."""
+"""`ImageFolder`'s loader, where opening a file would take Pillow about as long as all the rest.
+
+That is so for a tiny PNG file, and for a JPEG file whose pixels are in the cache.
+"""
 
 import functools
 import io
@@ -9,50 +12,65 @@ from typing import Any
 from PIL import Image
 from torchvision.datasets import folder
 
-from stoker._speedups.libraries.pillow import deferred, images, png
+from stoker._speedups.libraries.pillow import cached, deferred, images, png
 from stoker._speedups.pixels.plans import Converted
 from stoker._speedups.pixels.png import END, START, read_chunk
-from stoker._speedups.runtime import hooks
+from stoker._speedups.runtime import hooks, scope
 from stoker._speedups.runtime.paths import FastPath
 from stoker._speedups.runtime.watches import Calls, CodeWatch, Entry
 
 _MOST_BYTES = 1 << 15
 _MODES = {b"\x08\0\0\0\0": "L", b"\x08\2\0\0\0": "RGB", b"\x08\6\0\0\0": "RGBA"}  # By header.
 _TO_RGB = functools.partial(Image.Image.convert, mode="RGB")
+# By format: the plugin's classes, and the methods that Pillow calls without naming them.
+_PLUGINS = {
+    "PNG": (("PngImageFile", "PngStream"), "__init__ _open load_read chunk_IHDR chunk_IDAT"),
+    "JPEG": (("JpegImageFile",), "__init__ _open load_read"),
+}
 
-SMALL_PNG = FastPath("small png", "torchvision")
+FOLDER_LOADER = FastPath("folder loader", "torchvision")
 
 
 @functools.cache
-def _watch(plugin: Any) -> CodeWatch:
-    classes = Image.Image, plugin.PngImageFile, plugin.PngStream
-    entries = Entry(vars(Image), "open"), Entry(Image.OPEN, "PNG"), Entry(Image.DECODERS, "zip")
-    methods = "__init__ _open load_read chunk_IHDR chunk_IDAT"
-    return CodeWatch(Calls((_LOADER,), classes, methods, entries))
+def _watch(name: str) -> CodeWatch:
+    plugin, (classes, methods) = sys.modules[f"PIL.{name.title()}ImagePlugin"], _PLUGINS[name]
+    decoders = (Entry(Image.DECODERS, decoder) for decoder in ("zip", "jpeg"))
+    entries = Entry(vars(Image), "open"), Entry(Image.OPEN, name), *decoders
+    kinds = Image.Image, *(getattr(plugin, one) for one in classes)
+    return CodeWatch(Calls((_LOADER,), kinds, methods, entries))
+
+
+def _small_png(file: Any) -> Any:
+    """The plan of a file that has no chunk but its header and its pixels."""
+    data = file.read(_MOST_BYTES)
+    if not (data.startswith(START) and data.endswith(END) and data[37:41] == b"IDAT"):
+        return None
+    (chunks := io.BytesIO(data)).seek(len(START))
+    header = read_chunk(chunks, START[-8:]) or b""
+    if (mode := _MODES.get(header[8:])) is None or not png.PNG.is_on():
+        return None
+    if not images.is_usual(size := struct.unpack_from(">II", header)):
+        return None
+    plan = png.plan_of(chunks, size, mode, mode, images.PATHS)
+    return plan if chunks.tell() == len(data) - len(END) else None
 
 
 def _load(path: Any) -> Any:
-    """The picture of a file that has no chunk but its header and its pixels."""
-    plugin = sys.modules.get("PIL.PngImagePlugin")
-    if plugin is None or type(path) is not str or not path.endswith((".png", ".PNG")):
+    name = "PNG" if type(path) is str and path.endswith((".png", ".PNG")) else "JPEG"
+    if name not in Image.OPEN or (name == "JPEG" and scope.cache() is None):
         return NotImplemented
-    with open(path, "rb", buffering=0) as opened:
-        data = opened.read(_MOST_BYTES)
-    if not (data.startswith(START) and data.endswith(END)):
+    if not (_watch(name).holds() and images.can_defer() and FOLDER_LOADER.is_on()):
         return NotImplemented
-    (file := io.BytesIO(data)).seek(len(START))
-    header = read_chunk(file, START[-8:]) or b""
-    if (mode := _MODES.get(header[8:])) is None or data[37:41] != b"IDAT":
-        return NotImplemented
-    if not (images.is_usual(size := struct.unpack_from(">II", header)) and _watch(plugin).holds()):
-        return NotImplemented
-    if not (images.can_defer() and png.PNG.is_on() and SMALL_PNG.is_on()):
-        return NotImplemented
-    plan: Any = png.plan_of(file, size, mode, mode, images.PATHS)
-    if plan is None or file.tell() != len(data) - len(END):
-        return NotImplemented
-    image = deferred.derive(Image.Image(), plan if mode == "RGB" else Converted(plan, _TO_RGB, 3))
-    return SMALL_PNG.checked(image, lambda: _LOADER(path))
+    with open(path, "rb") as file:  # Only once, since a slow drive takes long over that.
+        start, plan = Image.Image(), None
+        if name == "JPEG":
+            plan, start.info = cached.find_untouched(file, images.PATHS)
+        elif file.seekable():
+            plan = _small_png(file)
+        if plan is None or not images.is_usual(plan.size):
+            return cached.untouched(Image.open(file)).convert("RGB")
+    image = deferred.derive(start, plan if plan.channels == 3 else Converted(plan, _TO_RGB, 3))
+    return FOLDER_LOADER.checked(image, lambda: _LOADER(path))
 
 
 _LOADER: Any = hooks.hook(folder, "pil_loader", _load)
