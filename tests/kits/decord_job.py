@@ -7,10 +7,13 @@ from pathlib import Path
 
 import torch  # isort: skip
 import decord
-from media_kit import FRAMES, SEEDS, Cached, assert_same_series
+from media_kit import FRAMES, SEEDS, Cached, assert_same_series, unchecked
+
+from stoker._speedups.media.frames import LazyVideo
 
 
 def any_decord_call(rng, near):
+    """No rough seek is among them: after one, decord alone gives other frames now and then."""
     index = rng.choice([near + rng.randint(-1, 3), rng.randint(0, FRAMES)])
     indices = [index + rng.randint(-3, 6) for _ in range(rng.randint(1, 5))]
     calls = [
@@ -19,10 +22,8 @@ def any_decord_call(rng, near):
         lambda video: video.get_batch(indices).asnumpy(),
         lambda video: video.next().asnumpy(),
         lambda video: video.next().asnumpy(),
-        lambda video: video.seek_accurate(index),
-        lambda video: video.seek(index),
+        lambda video: (video.seek_accurate(index), video.next().asnumpy()),
         lambda video: video.seek(0),
-        lambda video: video.skip_frames(2),
         lambda video: (len(video), video.get_avg_fps(), video.get_key_indices()),
         lambda video: video.get_frame_timestamp(indices),
     ]
@@ -49,16 +50,34 @@ def clip(indices):
     return frames
 
 
+def hits_after(move):
+    """How much the cache gives for the next call."""
+    video = cached(lambda: decord.VideoReader(str(folder / "b-frames.mp4")))
+    cached(lambda: move(video))
+    cached.stats()
+    cached(lambda: video.get_batch([3]))
+    return cached.stats().pixel_hits
+
+
+def one_by_one():
+    video = decord.VideoReader(str(folder / "b-frames.mp4"))
+    return [video.next().asnumpy() for _ in range(FRAMES)]
+
+
 folder = Path(sys.argv[1])
 for name in ("b-frames.mp4", "short-groups.mp4", "b-frames.mkv", "varying-rate.mp4", "hevc.mp4"):
     for seed in range(SEEDS):
-        for tries_left in (3, 2, 1, 0):  # After a rough seek, decord's threads may race.
-            try:
-                compare(folder / name, seed)
-                break
-            except AssertionError:
-                if not tries_left:
-                    raise
+        compare(folder / name, seed)
 cached = Cached()
 cached.assert_same(lambda: clip([3, 25, 50]))
 cached.assert_needs_no_decoder(lambda: clip([58, 1, 17, 17, 30]))
+assert hits_after(lambda video: video.seek(0))
+assert not hits_after(lambda video: video.seek(25))
+assert not hits_after(lambda video: video.skip_frames(2))
+assert not hits_after(lambda video: video.seek_accurate(25))
+
+# The last stretch cannot be kept, and comes after more calls than a reader remembers.
+keep = LazyVideo._keep_stretch
+LazyVideo._keep_stretch = lambda self, cache, a, b: b < FRAMES and keep(self, cache, a, b)
+with unchecked():
+    Cached().assert_same(one_by_one)

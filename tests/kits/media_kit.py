@@ -30,8 +30,19 @@ VIDEOS = {
     "hevc.mp4": ("libx265", {"x265-params": f"{_OPEN_GOP}:log-level=none:pools=none"}),
     "vp9.webm": ("libvpx-vp9", {"g": "16", "deadline": "realtime"}),
     "mpeg4.avi": ("mpeg4", {"g": "12", "bf": "2"}),
+    "b-frames.avi": ("libx264", {"g": "20", "bf": "3"}),
     "stream.ts": ("libx264", {"g": "10"}),
 }
+
+
+def torchcodec_or_skip():
+    """Without FFmpeg's libraries, old versions fail at their import, and new ones at first use."""
+    try:
+        torchcodec = pytest.importorskip("torchcodec")
+        torchcodec._core.get_ffmpeg_library_versions()
+    except (RuntimeError, OSError):
+        pytest.skip("needs FFmpeg's libraries", allow_module_level=True)
+    return torchcodec
 
 
 def write_video(path, seed=0, size=(112, 48), count=FRAMES):
@@ -109,7 +120,11 @@ class Cached:
             assert is_same, f"{note} {time}: {str(actual)[:300]} != {str(expected)[:300]}"
 
     def assert_needs_no_decoder(self, call):
-        with counted(LazyDecoder, "open") as opened, counted(LazyDecoder, "start") as started:
+        with (
+            counted(LazyDecoder, "open") as opened,
+            counted(LazyDecoder, "start") as started,
+            unchecked(),
+        ):
             self.assert_same(call)
         assert started
         assert not opened
@@ -127,6 +142,14 @@ def assert_same_series(cached, open_video, any_call, rng, note):
         actual = run(lambda call=call: attempt(lambda: call(ours[0])))
         is_same = actual == expected
         assert is_same, f"{note}, step {step}: {str(actual)[:300]} != {str(expected)[:300]}"
+
+
+@contextlib.contextmanager
+def unchecked():
+    """No self-check falls due. When one does depends on the tests that have run before."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(paths, "CHECKED_EVERY", 1 << 60)
+        yield
 
 
 @contextlib.contextmanager

@@ -1,12 +1,16 @@
 """PyAV through the cache, against PyAV alone."""
 
+import contextlib
 import io
 import itertools
+import os
 import random
 import shutil
+import sys
+import threading
 
 import pytest
-from media_kit import SEEDS, VIDEOS, Cached, assert_same_series, damage, write_video
+from media_kit import SEEDS, VIDEOS, Cached, assert_same_series, damage, unchecked, write_video
 
 av = pytest.importorskip("av")
 PROPERTIES = "pts dts time time_base duration key_frame pict_type colorspace color_range rotation"
@@ -109,3 +113,91 @@ def test_a_rotated_copy_keeps_its_rotation(videos, tmp_path):
     cached.assert_same(lambda: clip(videos["b-frames.mp4"], 0, 9))
     assert 90 in clip(tmp_path / "a.mp4", 0, 9)[-1][0]
     cached.assert_same(lambda: clip(tmp_path / "a.mp4", 0, 9))
+
+
+def test_frames_that_the_scaler_refuses_are_left_to_the_library(tmp_path, monkeypatch):
+    options = {"x264-params": "colormatrix=YCgCo"}
+    monkeypatch.setitem(VIDEOS, "ycgco.mp4", ("libx264", options))
+    path = write_video(tmp_path / "ycgco.mp4", count=6)
+
+    def planes():
+        with av.open(path) as video:
+            return [frame.to_ndarray() for frame in video.decode(video=0)]
+
+    Cached().assert_same(planes)
+
+
+def test_a_reorder_depth_that_the_program_sets_after_a_seek_is_heeded(videos):
+    def counts(depth):
+        with av.open(videos["b-frames.mp4"]) as video:
+            next(video.decode(video=0))
+            video.seek(av.time_base)
+            if depth:
+                video.streams.video[0].codec_context.reorder_depth = depth
+            return [len(packet.decode()) for packet in video.demux()]
+
+    cached = Cached()
+    with unchecked():
+        cached.assert_same(lambda: counts(None))
+        cached.assert_same(lambda: counts(5))
+
+
+def test_self_tests_on_two_threads_do_not_fail_each_other(videos, monkeypatch):
+    Cached()(lambda: clip(videos["b-frames.mp4"], 0, 1))
+    decoding, results = sys.modules["stoker._speedups.libraries.av.decoding"], []
+    begun, may_go_on, original = threading.Event(), threading.Event(), av.open
+    other = threading.Thread(target=lambda: results.append(decoding._self_test()))
+
+    @contextlib.contextmanager
+    def open_video(*arguments):
+        if threading.current_thread() is other:
+            begun.set()
+            may_go_on.wait()
+        with original(*arguments) as video:
+            yield video
+        if threading.current_thread() is not other:
+            other.start()
+            begun.wait()
+
+    monkeypatch.setattr(av, "open", open_video)
+    try:
+        results.append(decoding._self_test())
+    finally:
+        may_go_on.set()
+    other.join()
+    assert results == [True, True]
+
+
+def test_frames_out_of_order_bear_on_the_timestamps_after_a_seek(videos):
+    def times():
+        with av.open(videos["b-frames.avi"]) as video:
+            first = [*itertools.islice(video.decode(video=0), 23)]
+            video.seek(0)
+            return [one.best_effort_timestamp for one in (*first, *video.decode(video=0))]
+
+    with unchecked():
+        Cached().assert_same(times)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the processors of a thread")
+@pytest.mark.skipif("libsvtav1" not in av.codecs_available, reason="needs an encoder for AV1")
+def test_av1_frames_come_as_late_as_with_this_number_of_processors(tmp_path, monkeypatch):
+    monkeypatch.setitem(VIDEOS, "av1.mp4", ("libsvtav1", {"preset": "12", "svtav1-params": "lp=1"}))
+    path, allowed = (
+        write_video(tmp_path / "av1.mp4", size=(64, 64), count=12),
+        os.sched_getaffinity(0),
+    )
+
+    def times():
+        with av.open(path) as video:
+            next(video.decode(video=0))
+            video.seek(0)
+            return [[frame.pts for frame in packet.decode()] for packet in video.demux()]
+
+    (cached := Cached())(times)
+    try:
+        os.sched_setaffinity(0, [min(allowed)])
+        with unchecked():
+            cached.assert_same(times)
+    finally:
+        os.sched_setaffinity(0, allowed)

@@ -8,15 +8,14 @@ import subprocess
 
 import numpy as np
 import pytest
-from media_kit import SEEDS, Cached, attempt, counted, damage, write_sound
+from media_kit import SEEDS, Cached, attempt, counted, damage, torchcodec_or_skip, write_sound
 
 from stoker._file_cache.results import Kept
 from stoker._speedups.media import sounds
 from stoker._speedups.runtime import paths
 
-soundfile, librosa, torchaudio, torchcodec = map(
-    pytest.importorskip, ["soundfile", "librosa", "torchaudio", "torchcodec"]
-)
+torchcodec = torchcodec_or_skip()
+soundfile, librosa, torchaudio = map(pytest.importorskip, ["soundfile", "librosa", "torchaudio"])
 AudioDecoder, _ = torchcodec.decoders.AudioDecoder, librosa.load
 NAMES = ["a.flac", "mono.flac", "a.wav", "a.mp3", "a.ogg", "a.opus"]
 
@@ -120,6 +119,33 @@ def test_a_slice_copies_only_itself(recordings, read, monkeypatch):
     monkeypatch.setattr(Kept, "read_into", measure)
     cached.assert_same(lambda: read(path, 65_000, 1000), times=1)
     assert 0 < sum(sizes) <= 16_000
+
+
+@pytest.mark.parametrize("change", ["directory", "file"])
+def test_an_open_recording_stays_the_one_that_was_opened(recordings, tmp_path, monkeypatch, change):
+    (other := tmp_path / "other").mkdir()
+
+    def read():
+        shutil.copy(recordings["a.flac"], tmp_path / "a.flac")
+        shutil.copy(recordings["mono.flac"], other / "a.flac")
+        monkeypatch.chdir(tmp_path)
+        with soundfile.SoundFile("a.flac") as sound:
+            os.chdir(other) if change == "directory" else os.replace(other / "a.flac", "a.flac")
+            return sound.read(100)
+
+    Cached().assert_same(read, times=3)
+
+
+@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")
+def test_librosa_warns_each_time_that_soundfile_fails_within_a_slice(recordings, tmp_path):
+    data = recordings["a.flac"].read_bytes()
+    (path := tmp_path / "a.flac").write_bytes(data[: len(data) * 3 // 4])
+
+    def read():
+        return librosa.load(path, sr=None, offset=0.5, duration=2.4)
+
+    assert attempt(read)[1]
+    Cached().assert_same(read)
 
 
 def test_random_slices_do_not_fill_the_cache(recordings):

@@ -20,10 +20,13 @@ from media_kit import (
     assert_same_series,
     attempt,
     damage,
+    unchecked,
     write_video,
 )
 
-torchcodec = pytest.importorskip("torchcodec")
+from stoker._speedups.runtime import hooks
+
+torchcodec = media_kit.torchcodec_or_skip()
 VideoDecoder = torchcodec.decoders.VideoDecoder
 
 
@@ -106,6 +109,63 @@ def test_another_clip_of_the_same_groups_opens_no_decoder(video, kind):
     cached, clip = Cached(), CLIPS[kind]
     cached.assert_same(lambda: clip(video, [3, 25, 50]))
     cached.assert_needs_no_decoder(lambda: clip(video, [58, 1, 17, 17, 30]))
+
+
+def test_times_are_found_as_the_library_does_where_packets_have_other_times(videos):
+    cached, path = Cached(), videos["b-frames.avi"]
+
+    def played(start):
+        return vars(VideoDecoder(path).get_frames_played_in_range(start / 30, (start + 3) / 30))
+
+    with unchecked():
+        for start in range(6):
+            cached.assert_same(lambda start=start: played(start))
+
+
+def test_a_long_frame_is_played_instead_of_the_later_ones_that_it_covers(tmp_path):
+    av, path = pytest.importorskip("av"), tmp_path / "long.mkv"
+    video = write_video(tmp_path / "short-groups.mp4")
+    with av.open(video) as source, av.open(path, "w") as copy:
+        stream = copy.add_stream_from_template(source.streams.video[0])
+        for number, packet in zip(range(FRAMES), source.demux(), strict=False):
+            packet.stream, packet.duration = stream, packet.duration * (9 if number == 4 else 1)
+            copy.mux(packet)
+
+    def played():
+        return (decoder := VideoDecoder(path))[4], [*decoder.get_frame_played_at(0.25)]
+
+    with unchecked():
+        Cached().assert_same(played)
+
+
+def test_a_decoder_keeps_its_file_when_the_working_directory_changes(video, tmp_path, monkeypatch):
+    (other := tmp_path / "other").mkdir()
+    write_video(other / "b-frames.mp4", seed=1)
+
+    def frames(index):
+        monkeypatch.chdir(tmp_path)
+        decoder = VideoDecoder("b-frames.mp4")
+        monkeypatch.chdir(other)
+        return decoder[index]
+
+    cached = Cached()
+    for index in (3, 50):
+        cached.assert_same(lambda index=index: frames(index))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors in /proc")
+def test_kept_decoders_do_not_each_hold_a_second_file(tmp_path):
+    def used(path):
+        (decoder := VideoDecoder(path))[0]
+        return decoder
+
+    cached, kept = Cached(), []
+    for seed in range(24):
+        (folder := tmp_path / str(seed)).mkdir()
+        path = write_video(folder / "b-frames.mp4", seed, count=2)
+        kept.append(cached(lambda path=path: used(path)))
+    names = [os.path.realpath(f"/proc/self/fd/{one}") for one in os.listdir("/proc/self/fd")]
+    assert sum(name.startswith(f"{tmp_path.resolve()}/") for name in names) <= len(kept) + 16
 
 
 def test_a_file_from_fsspec_is_served(video):
@@ -205,3 +265,12 @@ def test_decord_gives_what_it_gives_alone(videos):
 def test_a_decoder_is_served_in_the_sample_that_imports_its_library(video):
     script = os.path.join(os.path.dirname(media_kit.__file__), "late_import_job.py")
     subprocess.run([sys.executable, script, video], check=True)
+
+
+def test_torchcodec_without_ffmpeg_is_no_fault(monkeypatch):
+    monkeypatch.setattr(torchcodec._core, "ffmpeg_major_version", None, raising=False)
+    monkeypatch.setattr(torchcodec._core, "get_ffmpeg_library_versions", lambda: 1 / 0)
+    monkeypatch.setattr(hooks, "code_reader", lambda *_: None)
+    spec = importlib.util.find_spec("stoker._speedups.libraries.torchcodec")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    assert module.VERSIONS[-1] is None

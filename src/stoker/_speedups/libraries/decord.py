@@ -54,13 +54,6 @@ class DecordReader(LazyVideo):
         pixels = self.decode(self.spare(), 0)[0]
         return keys, self.call("GetFrameCount"), pixels.nbytes, None
 
-    def spare(self) -> Any:
-        return self._spare
-
-    @functools.cached_property
-    def _spare(self) -> Any:
-        return self.open_another()
-
     def decode(self, decoder: Any, index: int) -> tuple[Any, Any]:
         # As a batch, which is stricter about a frame's shape than `next` is.
         return _NATIVE["GetBatch"](decoder, ndarray.array(np.array([index], np.int64))).asnumpy()[

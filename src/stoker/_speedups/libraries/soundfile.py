@@ -57,15 +57,12 @@ def _block(cache: CacheClient, sound: Any, ctype: str, number: int) -> Any:
     if (kept := cache.find(source, key)) is None:
         shape = min(_BLOCK, sound.frames - number * _BLOCK), sound.channels
         block = np.empty(shape, _DTYPES[ctype])
-        if not cache.admits(source, block.nbytes):
+        if not (cache.admits(source, block.nbytes) and source.is_current()):
             return None
-        began, file = time.perf_counter(), sound.name
+        began, file = time.perf_counter(), files.again(sound.name, source)
         _sources[sound] = None  # Unless all goes well: a damaged file is left to the library.
         try:  # With a decoder of its own, since an error would stay with the program's.
-            with (
-                sounds.kept_here(),
-                SoundFile(files.FileView(file) if hasattr(file, "read") else file) as spare,
-            ):
+            with sounds.kept_here(), SoundFile(file) as spare:
                 spare.seek(number * _BLOCK)
                 if len(spare.read(out=block)) < len(block):
                     return None
@@ -106,6 +103,7 @@ def _cdata_io(
             if ours != buffer:
                 _PATH.switch_off()
             return count
+    latest.format = None  # Also if it raises, after a block has been read.
     frames = original(self, action, data, ctype, frames)
     latest.format = self.format
     return frames

@@ -29,7 +29,6 @@ from stoker._util.patching import copy_of
 
 _FACTS = {"get_container_json_metadata", "get_stream_json_metadata", "_get_key_frame_indices"}
 _MOST_SOUND_CALLS = 4  # On one decoder. A result is kept for the whole series that led to it.
-_ROUNDING = 1e-9  # Seconds.
 
 
 def _floats(values: Any) -> torch.Tensor:
@@ -42,7 +41,6 @@ class TorchcodecDecoder(LazyVideo):
     path = CachedPath("cached torchcodec", "torchcodec")
     are_same = staticmethod(are_all_same)  # type: ignore[assignment]
     _options: Any = None  # Of the stream that has been added.
-    _spare: Any = None
     _sound_calls: tuple[Any, ...] = ()
 
     @classmethod
@@ -81,8 +79,7 @@ class TorchcodecDecoder(LazyVideo):
     def survey(self) -> tuple[list[int], int, int, Any]:
         decoder = exact = self.spare()
         if self.is_approximate:  # Only a scan of the file finds the key frames.
-            file = files.FileView(self.file) if hasattr(self.file, "read") else self.file
-            exact = _CREATE(source=file, seek_mode="exact")
+            exact = _CREATE(source=files.again(self.file, self.source), seek_mode="exact")
             core.ops.add_video_stream(exact, stream_index=self._options["stream_index"])
         frame = core.get_frame_at_index(decoder, frame_index=0)[0]
         batch = core.get_frames_in_range(decoder, start=0, stop=1)[0]
@@ -91,19 +88,16 @@ class TorchcodecDecoder(LazyVideo):
         keys = core._get_key_frame_indices(exact).tolist()
         return keys, self._stream.num_frames, frame.nbytes, layouts
 
-    def spare(self) -> Any:
-        if self.is_approximate:
-            return self.open_another()
-        if self._spare is None:  # Kept, because opening it scans the whole file.
-            self._spare = self.open_another()
-        return self._spare
-
     def decode(self, decoder: Any, index: int) -> tuple[Any, Any]:
         batch, start, duration = core.get_frames_in_range(decoder, start=index, stop=index + 1)
         if self.is_approximate:  # At a varying rate, its indices are not those of the key frames.
             place = (start.item() - self._stream.begin_stream_seconds) * self._rate()
             if not abs(place - index) < 0.25:
                 raise NotKept
+        elif not core._test_frame_pts_equality(
+            decoder, frame_index=index, pts_seconds_to_test=start.item()
+        ):  # The library finds a time by its packets' times, and `_index_at` by the frames'.
+            raise NotKept
         if self._options.get("dimension_order") != "NHWC":
             batch = batch.permute(0, 2, 3, 1)
         return batch.view(-1).numpy(), (start.item(), duration.item())
@@ -207,24 +201,6 @@ class TorchcodecDecoder(LazyVideo):
 
         return self._serve_batch(call, locate)
 
-    def _get_frame_at_pts(self, call: Call, seconds: Any) -> Any:
-        """Here the library seeks to the nearest tick, and goes by the frames' durations."""
-        if not _are_numbers(seconds):
-            return self.run(call)
-
-        def locate(cache: CacheClient) -> list[int]:
-            [index] = self._checked([self._index_at(cache, seconds)])
-            start, duration = self.frame(cache, index).meta[0]
-            tick = float(getattr(self._stream, "time_base", None) or duration)
-            # A later tick might take the seek to the next key frame.
-            end = start + (tick if self.is_approximate else duration) - tick / 2 - _ROUNDING
-            overlaps = index and sum(self.frame(cache, index - 1).meta[0]) > start + _ROUNDING
-            if overlaps or not start <= seconds < end:
-                raise NotKept
-            return [index]
-
-        return self.serve(call, locate, self._single)
-
     def _get_frames_by_pts_in_range_audio(
         self, call: Call, start_seconds: Any, stop_seconds: Any
     ) -> Any:
@@ -274,7 +250,9 @@ def _create_decoder(cache: CacheClient, original: Any, source: Any, seek_mode: A
     return decoder.start(cache)
 
 
-VERSIONS = "torchcodec", torchcodec.__version__, core.get_ffmpeg_library_versions()["libavcodec"]
+_HAS_FFMPEG = getattr(core, "ffmpeg_major_version", 0) is not None  # Images need none.
+_LIBAVCODEC = core.get_ffmpeg_library_versions()["libavcodec"] if _HAS_FFMPEG else None
+VERSIONS = "torchcodec", torchcodec.__version__, _LIBAVCODEC
 # The function has moved between versions.
 _HOME = sys.modules.get(
     "torchcodec._core._decoder_utils", sys.modules["torchcodec.decoders._decoder_utils"]

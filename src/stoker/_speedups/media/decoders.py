@@ -76,12 +76,15 @@ class LazyDecoder:
 
     def open_another(self) -> Any:
         """A decoder with the same settings, whose use the program does not notice."""
-        return self.open(files.FileView(self.file) if hasattr(self.file, "read") else self.file)
+        return self.open(files.again(self.file, self.source))
 
     def real(self) -> Any:
         if self._real is None:
-            pinned = self._pinned
-            file = self.file if pinned is None or self.source.is_current() else pinned
+            pinned, file = self._pinned, self.file
+            if pinned is not None and not self.source.is_current():
+                file = pinned
+            elif files.is_path(file):
+                file = files.again(file, self.source)
             if hasattr(file, "read") and not file.closed:
                 file.seek(0)
             self._real = self.open(file)
@@ -127,9 +130,9 @@ class LazyDecoder:
             raise
 
     def start_over(self) -> None:
-        """Stop serving, and have a new real decoder go through the calls so far."""
+        """Stop serving, and have a new real decoder repeat the calls so far, if all are known."""
         self.is_served = False
-        if self.calls and self.source.is_current():
+        if 0 < len(self.calls) < _REMEMBERED_CALLS and self.source.is_current():
             self._real, self.skipped = None, []
             for call in self.calls:
                 with contextlib.suppress(IndexError):

@@ -13,6 +13,7 @@ import torch
 from stoker._file_cache.cached_file import CachedFile
 from stoker._file_cache.client import CacheClient
 from stoker._file_cache.sources import Source
+from stoker._file_cache.versions import absolute
 
 # How the files begin that hold all of their data, and in which a seek lands on a key frame.
 # FFmpeg also opens playlists, patterns of names and transport streams, which do not.
@@ -43,6 +44,17 @@ def hold(cache: CacheClient, path: Any) -> Any:
     if isinstance(file := cache.open_raw(path), CachedFile):
         cache.left_open.append(weakref.ref(file))
     return file
+
+
+def again(file: Any, source: Source) -> Any:
+    """What a decoder was given, for another one, whose reads the program does not notice."""
+    if not is_path(file):
+        return FileView(file) if hasattr(file, "read") else file
+    whole = getattr(source, "path", file)
+    with contextlib.suppress(OSError):
+        if absolute(os.fsdecode(file)) == whole:
+            return file
+    return whole  # The working directory has changed.
 
 
 def head_of(file: Any) -> bytes:

@@ -7,6 +7,7 @@ kept only as far as the two agree. Where they do not, the library's decoder does
 """
 
 import bisect
+import collections
 import itertools
 import time
 import weakref
@@ -24,6 +25,9 @@ from stoker._speedups.media.decoders import Call, LazyDecoder
 _LEAST_STRETCH = 16  # Frames. To come from the group before a shorter one would cost too much.
 _SEEK_GAP = 32  # A decoder seeks to a key frame that is further ahead than this, in frames.
 _RETRY_SECONDS = 60  # A stretch is left for this long to the worker that has begun it.
+_MOST_SPARES = 16  # Each holds a file and memory, and a program may keep many decoders.
+
+_with_spares: collections.deque[Any] = collections.deque()  # Weak references, the oldest first.
 
 
 class NotKept(Exception):
@@ -46,6 +50,7 @@ class LazyVideo(LazyDecoder):
     is_approximate = False  # Whether it seeks to a frame's time, and not to its key frame's.
     _stretch_bytes = 1  # Of the latest in this process, to tell whether a new file is worth a look.
     _table: Any = None
+    _spare: Any = None
     _has_filled = False
     _position: int | None = -1  # The frame that the library's decoder would have given last.
     _real_position: int | None = -1
@@ -56,7 +61,14 @@ class LazyVideo(LazyDecoder):
 
     def spare(self) -> Any:
         """A decoder for filling the cache. If it is approximate, it must be new."""
-        return self.open_another()
+        if self.is_approximate:
+            return self.open_another()
+        if (spare := self._spare) is None:  # Kept, because opening it scans the whole file.
+            spare = self._spare = self.open_another()
+            _with_spares.append(weakref.ref(self))
+            if len(_with_spares) > _MOST_SPARES and (oldest := _with_spares.popleft()()):
+                oldest._spare = None
+        return spare
 
     def decode(self, decoder: Any, index: int) -> tuple[Any, Any]:
         """A frame as a contiguous array, and its label."""
