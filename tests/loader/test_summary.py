@@ -94,6 +94,13 @@ def test_the_cache_is_advised_for_time_in_a_decoder(said, tmp_path):
     assert "--cache auto would be about" in text
 
 
+def test_it_is_advised_for_time_in_a_native_reader(said, tmp_path):
+    cv2 = pytest.importorskip("cv2")
+    noise = np.random.default_rng(0).integers(0, 32, (900, 900, 3), np.uint8)
+    cv2.imwrite(path := str(tmp_path / "0.jpg"), noise)
+    assert "--cache auto would be about" in advice(said, lambda _: cv2.imread(path)[0, 0])
+
+
 def test_it_is_not_advised_where_the_pixels_have_no_room(said, tmp_path, monkeypatch):
     image = pytest.importorskip("PIL.Image")
     image.effect_noise((900, 900), 20).save(tmp_path / "0.jpg", progressive=True)

@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from stoker._inspect.libraries import is_own
 from stoker._speedups.runtime import registry, scope, threads, watches
 from stoker._speedups.runtime.scope import current
+from stoker._util.events import on_read
 from stoker._util.patching import Patch, code_for, copy_of, unwrapped, wrapper_of
 
 
@@ -134,6 +135,7 @@ def reader(owner: Any, name: str, around: Callable[..., Any], wraps_any: bool = 
     """
 
     def read(original: Any, /, *arguments: Any, **options: Any) -> Any:
+        on_read(arguments or (*options.values(),))
         if (cache := current.sample.cache) is None or current.skips_cache:
             return original(*arguments, **options)
         return around(cache, original, *arguments, **options)
@@ -148,7 +150,9 @@ def code_reader(module: types.ModuleType, name: str, around: Callable[..., Any])
     """
     if (function := _own_function(module, name)) is not None:
         result = "_original({}) if (_c := _cache()) is None else _around(_c, _original, {})"
-        _swap_code(READERS, function, result, _cache=scope.cache, _around=around)
+        values = {"_on_read": on_read, "_cache": scope.cache, "_around": around}
+        source = function.__code__.co_varnames[0]
+        _swap_code(READERS, function, f"_on_read(({source},)) or ({result})", **values)
     return function is not None
 
 
