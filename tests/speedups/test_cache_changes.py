@@ -1,6 +1,9 @@
 """The cache never gives what a file held before it changed."""
 
+import concurrent.futures
 import contextlib
+import io
+import itertools
 import mmap
 import os
 import shutil
@@ -9,6 +12,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +23,7 @@ from PIL import Image
 from stream_kit import on_ranks
 
 import stoker
-from stoker._file_cache import guards, reports, sources, versions
+from stoker._file_cache import cached_file, guards, reports, sources, versions
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernel's reports are inotify")
 
@@ -177,6 +181,66 @@ def test_a_change_whose_report_a_killed_worker_took():
         os._exit(0)
     assert os.waitpid(child, 0)[1] == signal.SIGKILL
     assert cache.load(read, "a/b/file") == b"new"
+
+
+def test_a_change_whose_report_another_worker_takes_meanwhile(monkeypatch):
+    cache = filled("a/b/file")
+    source = cache.client(lambda client: client.source("a/b/file"))
+    assert source.is_current() and source.is_current()
+    write("a/b/file", b"new")
+
+    def look(*arguments, ioctl=reports.ioctl):
+        cache.cache.versions.guards.reports.note()
+        return ioctl(*arguments)
+
+    monkeypatch.setattr(reports, "ioctl", look)
+    assert not source.is_current()
+
+
+@pytest.mark.parametrize("watching", ["files", "folders"], indirect=True)
+def test_a_map_that_leaves_the_times_as_they_were(monkeypatch, watching):
+    """tmpfs does, if a page is read before it is written."""
+    monkeypatch.setattr(sources.Stamp, "of", lambda s: sources.Stamp(s.st_size, 1, 1, s.st_ino))
+    cache = filled("a/b/file")
+    through_closed_map()
+    assert cache.load(read, "a/b/file") == b"new"
+
+
+def test_an_epoch_begins_after_the_main_thread_has_ended(monkeypatch):
+    cache = filled("a/b/file", "other/b/file")
+    monkeypatch.setattr(concurrent.futures.thread, "_shutdown", True)
+    monkeypatch.setattr(versions, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    cache.begin_epoch()
+    assert (cache.load(read, "a/b/file"), cache.counts().hits) == (b"old", 1)
+
+
+@pytest.mark.parametrize("is_by_descriptor", [False, True])
+def test_an_open_file_whose_inode_a_new_file_takes(monkeypatch, is_by_descriptor):
+    cache = filled("a/b/file")
+
+    def remake_and_read():
+        with open("a/b/file", "rb", 0) as file:
+            os.remove("a/b/file"), write("a/b/file", b"newer")
+            inode = os.stat("a/b/file").st_ino  # On ext4, it is the same without our help.
+            file.source.stamp = file.source.stamp._replace(inode=inode)
+            return os.read(file.fileno(), 9) if is_by_descriptor else file.read()
+
+    assert cache.load(remake_and_read) == b"old"
+
+
+def test_an_open_file_that_is_replaced_just_as_its_descriptor_is_made(monkeypatch):
+    cache = filled("a/b/file")
+
+    def open_late(name):
+        replace("a/b/file", b"newer")
+        return io.FileIO(name)
+
+    def read_descriptor():
+        with open("a/b/file", "rb") as file:
+            return os.read(file.fileno(), 9)
+
+    monkeypatch.setattr(cached_file, "io", SimpleNamespace(FileIO=open_late))
+    assert cache.load(read_descriptor) == b"old"
 
 
 def test_an_epochs_start_finds_what_another_host_wrote():

@@ -118,7 +118,7 @@ def any_table(rng, folder):
             table, results = file["table"], []
             for index in indices:
                 try:
-                    results.append(table[index])
+                    results += [found := table[index], found.dtype.byteorder]
                 except Exception as error:
                     results.append(repr(error))
         return results
@@ -188,6 +188,40 @@ def test_a_table_that_changes(tmp_path):
         os.replace(shutil.copy(other, tmp_path / "copy"), path)
         for _ in range(3):
             assert (cache.load(row, path)[0], cache.load(lambda: held["table"][3])[0]) == (3, 2)
+
+
+def test_a_table_that_another_process_resizes(tmp_path):
+    path = write_table(tmp_path / "file.h5", 1)
+    with h5py.File(other := shutil.copy(path, tmp_path / "other.h5"), "r+") as file:
+        file["table"].resize(6, axis=0)
+    versions = path.read_bytes(), other.read_bytes()
+
+    def read():
+        path.write_bytes(versions[0])
+        with h5py.File(path, locking=False) as file:
+            before = (table := file["table"])[:]
+            path.write_bytes(versions[1])
+            table.refresh()
+            return before.shape, table[:-2].shape
+
+    assert read() == ((8, 4096), (4, 4096))
+    assert same_with_speedups(read) == {"HDF5 chunk"}
+
+
+def test_a_scan_that_is_replaced_during_its_check(tmp_path, monkeypatch):
+    path, other = tmp_path / "a.nii.gz", tmp_path / "b.nii.gz"
+    for value, name in enumerate((path, other)):
+        nibabel.save(nibabel.Nifti1Image(np.full((9, 9), value, "u1"), None), name)
+    same_with_speedups(read := lambda: nibabel.load(path).get_fdata())
+    module = sys.modules["stoker._speedups.libraries.nibabel"]
+
+    def inflate(*given, right=module._inflate):
+        return right(*given), os.replace(other, path)
+
+    monkeypatch.setattr(module, "_inflate", lambda *given: inflate(*given)[0])
+    monkeypatch.setattr(paths, "CHECKED_EVERY", 1)
+    assert outcome(read, True)[0] == outcome(read, False)[0]
+    assert "gzip volume" not in paths.switched_off
 
 
 @pytest.mark.parametrize("name", ["gzip volume", "HDF5 chunk"])

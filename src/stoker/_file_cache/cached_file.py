@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker._file_cache.hash_table import HashTable, TableEntry
+from stoker._file_cache.sources import Stamp
 from stoker._file_cache.versions import FileSource
 from stoker._system.files import UnnamedFile
 
@@ -68,12 +69,7 @@ class CachedFile(io.RawIOBase):
 
     def _is_same_or_unlinked(self) -> bool:
         """A file that has lost its name stays as it was for those who have it open."""
-        try:
-            return self.source.is_current() or (
-                os.stat(self.source.path).st_ino != self.source.stamp.inode
-            )
-        except OSError:
-            return True
+        return self.source.is_current() or not self.source.has_its_name()
 
     def pin(self) -> None:
         """Open the real file now, and leave later reads to it. Any thread may call this."""
@@ -82,9 +78,14 @@ class CachedFile(io.RawIOBase):
                 self._pinned = self._open_real()
 
     def _open_real(self) -> io.FileIO:
-        if not self.source.is_current() and self._is_same_or_unlinked():
-            return self._open_copy() or io.FileIO(self.source.path)
-        return io.FileIO(self.source.path)
+        """The file is judged once it is open, since another may take its name at any time."""
+        source = self.source
+        with contextlib.suppress(OSError):
+            stamp = Stamp.of(os.fstat((real := io.FileIO(source.path)).fileno()))
+            if (source.is_settled and stamp == source.stamp) or source.has_its_name():
+                return real
+            real.close()
+        return self._open_copy() or io.FileIO(source.path)
 
     def _open_copy(self) -> io.FileIO | None:
         if (data := self.contents()) is None:

@@ -12,7 +12,7 @@ import sys
 from typing import NamedTuple
 
 from stoker._file_cache import writers
-from stoker._file_cache.reports import EVERYTHING, Reports, slot_of
+from stoker._file_cache.reports import EVERYTHING, Reports, is_of_name, slot_of
 
 if sys.platform == "linux":
     from inotify_simple import flags
@@ -58,9 +58,18 @@ class Guards:
         return bool(max(map(self.reports.changed.__getitem__, guard.slots)) <= guard.tick)
 
     def was_written(self, guard: Guard | None) -> bool:
-        """Whether the file itself has changed, whatever its status says."""
-        changed = self.reports.changed
-        return bool(guard and guard.watch and changed[slot_of(guard.watch)] > guard.tick)
+        """Whether the file itself may have changed, whatever its status says."""
+        if guard is None:
+            return False
+        # Writes to a file that has no watch are reported under its name.
+        slots = [slot_of(guard.watch)] if guard.watch else filter(is_of_name, guard.slots)
+        return any(self.reports.changed[slot] > guard.tick for slot in slots)
+
+    def is_of_another(self, guard: Guard | None, path: str) -> bool:
+        """Whether the file at a path is not the one that is watched, or raise OSError."""
+        if guard is None or not guard.watch or self.reports.catch_up() is None:
+            return False
+        return self.reports.watch(os.path.realpath(path), _ITSELF) != guard.watch
 
     def holds(self, guard: Guard, path: str) -> bool:
         """Whether the events so far show the file unchanged, and nobody able to write to it."""

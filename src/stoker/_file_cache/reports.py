@@ -37,6 +37,10 @@ def slot_of(watch: int, name: str = "") -> int:
     return _WATCHES + xxh3_64_intdigest(os.fsencode(name), watch) % _NAMES
 
 
+def is_of_name(slot: int) -> bool:
+    return slot >= _WATCHES
+
+
 def join(file: UnnamedFile) -> "Reports":
     """Make the instance; or if another rank has, a mailbox to which that one will send it."""
     reports = Reports(file, None, None)
@@ -130,9 +134,9 @@ class Reports:
         if state[_SERVED] != state[_MEMBERS]:
             self._serve()
         tick: int = state[_TICK]  # Before the two looks, or its events might still be to come.
-        if ioctl(self._inotify.fileno(), FIONREAD, _NOTHING) == _NOTHING and not state[_IS_BUSY]:
-            return tick
-        return self.note()
+        is_empty = ioctl(self._inotify.fileno(), FIONREAD, _NOTHING) == _NOTHING
+        # Another process may be noting the events now, or have done so since the tick was read.
+        return tick if is_empty and not state[_IS_BUSY] and state[_TICK] == tick else self.note()
 
     def note(self, slot: int | None = None) -> int:
         """Note the queue's events, and a change at `slot`, under a new tick."""

@@ -84,6 +84,14 @@ class FileSource(Source):
         """Whether a file's status is as it was. The first format had only its first two parts."""
         return self.stamp == stamp or self.stamp == Stamp(stamp.size, stamp.modified)
 
+    def has_its_name(self) -> bool:
+        """Whether the path still leads to this file. A new file may get a removed one's inode."""
+        try:
+            is_alike = os.stat(self.path).st_ino == self.stamp.inode
+            return is_alike and not self._versions.guards.is_of_another(self.guard, self.path)
+        except OSError:
+            return False
+
 
 class Versions:
     """The records of files, by absolute path.
@@ -263,8 +271,10 @@ class Versions:
             def changed(some: list[FileSource]) -> list[FileSource]:
                 start = time.perf_counter()
                 first = [source for source in some[:1] if has_changed(source)]
-                is_slow = time.perf_counter() - start > 1e-4  # Else threads cost more than it.
-                answers = (pool.map if is_slow else map)(has_changed, some[1:])
+                answers: Any = map(has_changed, some[1:])
+                if time.perf_counter() - start > 1e-4:  # Else threads cost more than they save.
+                    with contextlib.suppress(RuntimeError):  # The main thread has ended.
+                        answers = pool.map(has_changed, some[1:])
                 return first + list(itertools.compress(some[1:], answers))
 
             found = changed(sample)

@@ -89,6 +89,7 @@ def _layout_of(dataset: Any) -> _Layout | None:
     codes, _, values, _ = zip(*map(settings.get_filter, range(count)), strict=True)
     is_shuffled = list(codes) == _SHUFFLED and values[0] == (dtype.itemsize,)
     room = dataset.id.get_access_plist().get_chunk_cache()[1]
+    dtype = np.dtype(dtype.str)  # Unlike the dataset's, a result's names no byte order.
     return _Layout(
         shape, sides, nbytes, dtype, is_shuffled or list(codes) == _GZIP, is_shuffled, room
     )
@@ -202,6 +203,7 @@ def _chunks_of(dataset: Any) -> _Chunks | None:
         return None
     # h5py would have made this reader, which decides its error once the file is closed.
     is_usual = dataset._fast_read_ok and dataset._fast_reader
+    is_usual = is_usual and dataset.shape == layout.shape  # `refresh` may have found another.
     return _Chunks(layout, source, place.objno) if is_usual else None
 
 

@@ -14,6 +14,7 @@ from nibabel import arrayproxy, fileslice, openers
 
 from stoker._file_cache.client import CacheClient
 from stoker._file_cache.results import Kept
+from stoker._file_cache.sources import Stamp
 from stoker._speedups.runtime import hooks, scope
 from stoker._speedups.runtime.paths import FastPath
 from stoker._speedups.runtime.watches import Calls, CodeWatch
@@ -63,9 +64,23 @@ def _whole(proxy: Any, nbytes: int) -> Any:
     """All the voxels by the fast inflater, or NotImplemented."""
     if not (scope.current.sample.is_fast and proxy.file_like.endswith(_GZIP) and _PATH.is_on()):
         return NotImplemented
+    is_checked = _PATH.is_due()
+    before = _stamp_of(proxy.file_like) if is_checked else None
     if (memory := _inflate(proxy.file_like, int(proxy._offset), nbytes)) is None:
         return scope.decline("damaged or unusual gzip file")
-    return _PATH.checked(_array(proxy, memory), lambda: _GET_UNSCALED(proxy, ()), _are_same)
+    array = _array(proxy, memory)
+    if is_checked and not _are_same(array, expected := _GET_UNSCALED(proxy, ())):
+        if _stamp_of(proxy.file_like) == before:  # Else the two have read different files.
+            _PATH.switch_off()
+        return expected
+    scope.take(_PATH.name)
+    return array
+
+
+def _stamp_of(path: str) -> Stamp | None:
+    with contextlib.suppress(OSError):
+        return Stamp.of(os.stat(path))
+    return None
 
 
 def _are_same(ours: Any, theirs: Any) -> bool:
