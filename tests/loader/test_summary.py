@@ -1,5 +1,6 @@
 """The summary that `stoker run` prints at exit."""
 
+import gc
 import os
 import runpy
 import signal
@@ -80,7 +81,11 @@ def test_a_leak_is_told(said):
 def advice(said, sample):
     """The clock that counts is the loader's, so a short run can stand for a long one."""
     loader = stoker.DataLoader(Calls(sample, 16), 2)
-    list(loader)
+    gc.disable()  # A collection can outlast all the batches.
+    try:
+        list(loader)
+    finally:
+        gc.enable()
     stats = loader._loader_state.stats
     stats.wait_seconds, stats.elapsed_seconds = 99, 100
     return said()
@@ -108,8 +113,35 @@ def test_it_is_not_advised_where_the_pixels_have_no_room(said, tmp_path, monkeyp
     assert "--cache" not in advice(said, lambda _: image.open(tmp_path / "0.jpg").getpixel((0, 0)))
 
 
-def test_it_is_not_advised_for_time_elsewhere(said, tmp_path):
+def test_it_is_not_advised_for_time_elsewhere(said, tmp_path, monkeypatch):
+    hours = []
+    monkeypatch.setattr(read_timer, "perf_counter", lambda: time.perf_counter() + sum(hours))
     np.save(tmp_path / "row.npy", np.zeros(4))
     assert "--cache" not in advice(
-        said, lambda _: time.sleep(0.05) or np.load(tmp_path / "row.npy")
+        said, lambda _: hours.append(3600) or np.load(tmp_path / "row.npy")
     )
+
+
+def test_it_is_not_advised_for_what_a_sample_encodes_itself(said):
+    cv2 = pytest.importorskip("cv2")
+    noise = np.random.default_rng(0).integers(0, 32, (400, 400, 3), np.uint8)
+    text = advice(said, lambda _: cv2.imdecode(cv2.imencode(".jpg", noise)[1], 1)[0, 0])
+    assert "--cache" not in text
+
+
+def test_timing_a_batch_opens_no_more_of_an_hdf5_group_than_the_sample_does(said, tmp_path):
+    def sample(index):
+        time.sleep(0.003)
+        with Listed(tmp_path / "rows.h5") as file:
+            return file["rows"][index]
+
+    h5py, listings = pytest.importorskip("h5py"), []
+
+    class Listed(h5py.File):
+        def values(self):
+            listings.append(self)
+            return super().values()
+
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        file["rows"] = np.arange(16)
+    assert "16 samples" in advice(said, sample) and not listings

@@ -3,7 +3,10 @@
 import contextlib
 import importlib
 import os
+import pickle
 import signal
+import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from loader_kit import Calls, Items, both_platforms, first_time, flat, wait_unti
 from stoker._engine import notices
 from stoker._worker import reads
 
+OPEN = open
 READERS = {
     "pathlib": lambda module, path: path.read_bytes(),
     "numpy": lambda module, path: module.load(path),
@@ -138,3 +142,74 @@ def test_a_crash_names_it(load, reading, reports, tmp_path):
 
     assert flat(load(Calls(reading(crash, "cv2"), 8))) == list(range(8))
     assert reports.one_warning(r"killed.*sample 6 of Calls, after opening \S+/6.bin")
+
+
+def test_a_path_from_an_array_is_named_and_a_format_is_not(load, tmp_path):
+    def sample(index):
+        with open(paths[0], "rb"):
+            cv2.imencode(".png", np.zeros((2, 2), np.uint8))
+        fail()
+
+    cv2, paths = pytest.importorskip("cv2"), np.array([__file__])
+    with pytest.raises(ValueError) as error:
+        list(load(Calls(sample, 1), num_workers=0))
+    assert f"after opening {__file__}." in story(error)
+
+
+def test_a_path_that_downloads_is_asked_only_by_the_reader(load):
+    class Remote:
+        downloads = 0
+
+        def __fspath__(self):
+            self.downloads += 1
+            return __file__
+
+    def sample(index):
+        with open(path := Remote(), "rb"):
+            return path.downloads
+
+    assert flat(load(Calls(sample, 2), num_workers=0)) == [1, 1]
+
+
+def test_looking_for_the_file_does_not_replace_the_error(load):
+    def sample(index):
+        gone = weakref.proxy(set())
+        return fail() or gone
+
+    with pytest.raises(ValueError, match="no name in here"):
+        list(load(Calls(sample, 1), num_workers=0, speedups=False))
+
+
+def test_openers_that_a_dataset_has_stored_are_still_recognized(load):
+    def sample(index):
+        return {open: 1}[opener] + (pickle.loads(pickle.dumps(decoder)) is image.open)
+
+    image = pytest.importorskip("PIL.Image")
+    opener, decoder = open, image.open
+    assert flat(load(Calls(sample, 2), num_workers=0)) == [2, 2]
+
+
+@pytest.mark.parametrize("kind", [mock.Mock, mock.MagicMock])
+@pytest.mark.parametrize("name", ["PIL.Image.open", "h5py.File", "av.open", "builtins.open"])
+def test_a_mock_of_an_opener_is_left_alone(load, name, kind):
+    library, _, function = name.rpartition(".")
+    module = pytest.importorskip(library)
+    with mock.patch(name, fake := kind(return_value=7)):
+        source = Calls(lambda index: getattr(module, function) is fake and fake("a.b"), 2)
+        if library == "builtins":  # The loader opens files of its own.
+            fake.side_effect = lambda *given, **more: (
+                7 if given == ("a.b",) else OPEN(*given, **more)
+            )
+        assert flat(load(source, num_workers=0)) == [7, 7]
+
+
+def test_a_thread_may_open_a_file_between_two_batches():
+    noted = reads.Reads(mock.Mock(), mock.Mock(is_stream=False), False)
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, reads.listener, "reads", reads.listener.reads)
+        noted.on_thread(0)
+        reads._on_read(("ahead.bin",))
+        noted.end()  # Of a batch without the hooks.
+        noted.begin()
+        noted.end()
+    assert "ahead.bin" in noted.latest()

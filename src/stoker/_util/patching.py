@@ -47,6 +47,12 @@ class _Unbound(functools.partial[Any]):
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self
 
+    def __eq__(self, other: object) -> bool:
+        return bool(unwrapped(self) == unwrapped(other))
+
+    def __hash__(self) -> int:
+        return hash(unwrapped(self))
+
     def __reduce__(self) -> Any:
         return functools.partial, (self.__wrapped__,)
 

@@ -14,7 +14,9 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
+import torch
 
+from stoker._inspect.objects import fields
 from stoker._speedups.runtime import hooks
 from stoker._transport.layout import weigh
 from stoker._util import events
@@ -38,7 +40,7 @@ class ReadTimer:
         self._totals: dict[str, float] = {}
         self._began = self._not_blocked = 0.0
         self._next = float("inf")  # A first batch has the self-checks.
-        self._is_timing = self._is_held = False
+        self._is_timing = self._is_held = self._has_encoded = False
         self._open: dict[int, tuple[Any, float, float]] = {}  # By thread: call, start, cost then.
         self._cost = self._served = self._reading = self._nbytes = 0.0
 
@@ -86,7 +88,10 @@ class ReadTimer:
     def _see(self, frame: FrameType, event: str, value: Any) -> None:
         began = perf_counter()
         if self._is_timing:
-            self._look(frame, event, value)
+            try:
+                self._look(frame, event, value)
+            except Exception:  # It would be raised in the dataset's own code.
+                self._open.clear()
             self._cost += _CALL_COST * min(perf_counter() - began, _LONGEST_LOOK)
         else:
             sys.setprofile(None)
@@ -114,13 +119,27 @@ class ReadTimer:
         if call[0] is not frame or isinstance(result, io.IOBase):
             self._reading += seconds
             return
-        nbytes = copied = weigh(vars(result) if dataclasses.is_dataclass(result) else result)
+        nbytes = copied = _bytes_in(result)
         if _decodes_image(frame, str(frame.f_globals.get("__name__"))):  # It is kept whole.
             nbytes = 3 * math.prod(frame.f_locals["self"].size)
             copied = copied if isinstance(result, np.ndarray) else nbytes
-        if (saved := seconds - _HIT_SECONDS - copied / _HIT_BYTES_PER_SECOND) > 0:
+        # What a sample has itself encoded, as an augmentation may, is new each time.
+        around = getattr(frame.f_locals.get("around"), "__qualname__", "")
+        encodes = around.startswith(f"{hooks.encoder.__name__}.")
+        if encodes or (self._has_encoded and nbytes):
+            self._has_encoded = encodes
+        elif (saved := seconds - _HIT_SECONDS - copied / _HIT_BYTES_PER_SECOND) > 0:
             self._served += saved
             self._nbytes += nbytes
+
+
+def _bytes_in(result: Any) -> int:
+    """It looks into no library's container, since listing an HDF5 group opens all its members."""
+    if dataclasses.is_dataclass(type(result)):
+        return sum(map(_bytes_in, fields(result).values()))
+    if type(result) in (list, tuple):
+        return sum(map(_bytes_in, result[:64])) * len(result) // max(1, len(result[:64]))
+    return weigh(result) if isinstance(result, np.ndarray | torch.Tensor | bytes) else 0
 
 
 def _decodes_image(frame: FrameType, module: str) -> bool:

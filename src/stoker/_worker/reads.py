@@ -3,16 +3,16 @@
 It sees the calls that the libraries' modules declare as readers, Python's `open` among them.
 """
 
-import contextlib
-import functools
+import inspect
 import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from pathlib import PurePath
 from time import perf_counter
 from traceback import walk_tb
+from types import ModuleType
 from typing import Any
 
 from stoker._inspect.objects import attributes
@@ -29,7 +29,7 @@ QUICK_BATCH, _IDLE_BATCHES, _IDLE_RETRY = 0.002, 8, 64
 _QUICK_FILE = 120e-6  # So would samples that open a file this often. They get `recover` instead.
 _SYSTEM = ("/proc/", "/sys/")
 # By library: the class and the function that open a file, where the cache needs no hook on those.
-_waiting = {"av": ("", "open"), "h5py": ("File", "__init__")}
+_waiting = {"av": ("", "open"), "h5py._hl.files": ("File", "__init__")}
 
 
 class _Listener(threading.local):
@@ -52,7 +52,7 @@ class Reads:
         self._status, self._in_worker, self._is_stream = status, in_worker, spec.is_stream
         self._is_on = spec.speedups or spec.cache is not None
         self._opened: deque[tuple[int, int, str]] = deque(maxlen=_REMEMBERED)
-        self._last = ""  # Of the earlier batches.
+        self._last = ""
         self._opens = self._all_opens = 0
         self._note_file = status.note_file if in_worker else None
         self._rest = _IDLE_BATCHES  # Batches until the hooks count as idle.
@@ -81,7 +81,6 @@ class Reads:
             self._all_opens += opens
             is_dense = self._all_opens > _REMEMBERED and seconds < opens * _QUICK_FILE
             self._is_dense = is_dense and not self._is_stream
-            self._last = self._opened[-1][2] if opens else self._last
             # A stream that missed an opening would name the file before it.
             if opens or (self._is_stream and self._last):
                 self._rest = 0 if self._is_dense else _IDLE_BATCHES
@@ -94,10 +93,11 @@ class Reads:
     def recover(self, error: Exception, mark: int) -> None:
         """Where the hooks are out, note the innermost path that an error's frames have at hand."""
         frames = [] if self._is_held else [one for one, _ in walk_tb(error.__traceback__)]
-        for value in (value for frame in frames[::-1] for value in frame.f_locals.values()):
-            path = attributes(value).get("filename", value)
-            if isinstance(path, str | PurePath) and os.path.isfile(path):
-                return self._opened.append((mark, len(self.progress), os.fspath(path)))
+        # A module's own file is not what the sample read.
+        calls = [one for one in frames[::-1] if one.f_code.co_flags & inspect.CO_OPTIMIZED]
+        for value in (value for frame in calls for value in list(frame.f_locals.values())):
+            if os.path.isfile(path := _path_text(attributes(value).get("filename", value))):
+                return self._opened.append((mark, len(self.progress), path))
 
     def on_thread(self, thread: int) -> None:
         """Call from one of the loader's own threads, ahead of a sample."""
@@ -113,8 +113,7 @@ class Reads:
 
     def latest(self) -> str:
         """For a stream, whose item may come from a file that an earlier one opened."""
-        path = self._opened[-1][2] if self._opened else self._last
-        return files_text([path] if path else [])
+        return files_text([self._last] if self._last else [])
 
     def _named(self, mark: int) -> str:
         place = mark, len(self.progress)
@@ -126,18 +125,27 @@ def files_text(paths: list[str]) -> str:
     return f", after opening {' and '.join(paths)}" if paths else ""
 
 
+def _path_text(value: Any) -> str:
+    """Or "". No other object is asked, since a proxy may raise and a cloud's path downloads."""
+    if issubclass(kind := type(value), str):
+        return str.__str__(value)
+    if issubclass(kind, PurePath):
+        return str(value)
+    return os.fsdecode(value) if kind is os.DirEntry else ""
+
+
 def _on_read(arguments: tuple[Any, ...]) -> None:
     """A method's source comes after its object. Small files notice each call that is made here."""
     if (reads := listener.reads) is not None:
         for path in arguments[:2]:
-            if type(path) is not str:
-                if not hasattr(type(path), "__fspath__"):
-                    continue
-                path = os.fsdecode(path)
-            if ("." in path or "/" in path) and not path.startswith(_SYSTEM):
+            if type(path) is not str and not (path := _path_text(path)):
+                continue
+            # Neither a mode such as "rb" nor a format such as ".jpg" is a file.
+            if ("/" in path or path.rfind(".") > 0) and not path.startswith(_SYSTEM):
                 note, thread = reads._note_file, listener.thread
                 mark = note(path, thread) if note else reads._status.current_mark(thread)
                 reads._opens += 1
+                reads._last = path
                 reads._opened.append((mark, len(reads.progress), path))
             return
 
@@ -147,13 +155,21 @@ def _opening(original: Any, /, *arguments: Any, **options: Any) -> Any:
     return original(*arguments, **options)
 
 
+def observe(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Wrap a function along with the readers. A mock of it, or of its owner, is left alone."""
+
+    def make(found: Any) -> Any:
+        return wrapper_of(found, around) if inspect.isroutine(found) else found
+
+    if issubclass(type(owner), type | ModuleType) and name in vars(owner):
+        hooks.READERS.add(Patch(owner, name, make))
+
+
 def _declare_openers() -> None:
     for library in [one for one in _waiting if one in sys.modules]:
-        with contextlib.suppress(AttributeError, KeyError):  # It may be of any version.
-            owner, name = _waiting.pop(library)
-            holder = getattr(sys.modules[library], owner) if owner else sys.modules[library]
-            getattr(holder, name)
-            hooks.READERS.add(Patch(holder, name, functools.partial(wrapper_of, around=_opening)))
+        owner, name = _waiting.pop(library, ("", ""))  # Another thread may have taken it.
+        holder = getattr(sys.modules[library], owner, None) if owner else sys.modules[library]
+        observe(holder, name, _opening)
 
 
 events.read_observers.append(_on_read)

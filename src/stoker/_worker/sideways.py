@@ -1,13 +1,12 @@
 """Noticing photographs that are upright only by an EXIF tag, which the dataset never reads."""
 
+import contextlib
 import functools
 import re
 import sys
 from typing import Any
 
-from stoker._speedups.runtime import hooks
-from stoker._util.patching import Patch, wrapper_of
-from stoker._worker.reads import listener
+from stoker._worker.reads import listener, observe
 
 # The first entry for the orientation, in either byte order. Parsing could warn of a damaged block.
 _ORIENTATION = re.compile(
@@ -30,22 +29,23 @@ def watch() -> None:
 
 @functools.cache
 def _declare() -> None:
-    from PIL import Image
+    """`Image.open` itself stays as it is, since datasets store, compare and pickle it."""
+    with contextlib.suppress(ImportError, AttributeError):  # Pillow may be a test's stub.
+        from PIL import Image, ImageFile
 
-    for owner, name, around in ((Image, "open", _open), (Image.Image, "getexif", _getexif)):
-        hooks.READERS.add(Patch(owner, name, functools.partial(wrapper_of, around=around)))
+        observe(ImageFile.ImageFile, "__init__", _open)
+        observe(Image.Image, "getexif", _getexif)
 
 
-def _open(original: Any, /, *arguments: Any, **options: Any) -> Any:
+def _open(original: Any, image: Any, /, *arguments: Any, **options: Any) -> None:
+    original(image, *arguments, **options)
     if (reads := listener.reads) is None or reads.has_read_tags:
-        return original(*arguments, **options)
-    image = original(*arguments, **options)
-    exif = getattr(image, "info", {}).get("exif")
+        return
+    exif = image.info.get("exif")
     found = type(exif) is bytes and _ORIENTATION.search(exif, 0, _FIRST_DIRECTORY_BYTES)
     if found and (how := _TURNED.get(found[1] or found[2])):
         name = image.filename or getattr(image.fp, "name", "one that was read from memory")
         reads.sideways = _TEXT.format(how=how, name=name)
-    return image
 
 
 def _getexif(original: Any, image: Any) -> Any:
