@@ -2,12 +2,12 @@
 
 import sys
 import time
+from types import SimpleNamespace
 
 import doctor_cases as cases
-import numpy as np
 import pytest
 from doctor_kit import Command, examine
-from PIL import Image
+from loader_kit import Calls
 from torch.utils.data import DataLoader, IterableDataset
 
 import stoker
@@ -59,35 +59,64 @@ def test_a_cache_is_expected_to_grow_on_unless_its_growth_dies_down(sizes, neede
 
 
 class Sleeps(IterableDataset):
-    """Its gains are sleeps, which a busy machine does not change."""
+    """Without a cache it also puts the trials' clock so far ahead that no load can matter."""
 
     def __init__(self, path):
-        self.path, self.seen = path, 0
+        self.path, self.seen, self.ahead = path, 0, 0
+
+    def clock(self):
+        return time.perf_counter() + self.ahead
 
     def __iter__(self):
         for index in range(4):
             self.seen += 1
             self.path.read_bytes()
-            time.sleep(0.004 if scope.current.sample.cache else 0.15)
+            if not scope.current.sample.cache:
+                time.sleep(0.15)
+                self.ahead += 10**5
             yield index
 
 
-def test_the_trials_run_on_a_copy_and_find_what_the_cache_gains(tmp_path):
+def test_the_trials_run_on_a_copy_and_find_what_the_cache_gains(tmp_path, monkeypatch):
     (path := tmp_path / "file").write_bytes(b"sample")
-    report = stoker.doctor(DataLoader(dataset := Sleeps(path), 2))
+    dataset = Sleeps(path)
+    clocks = SimpleNamespace(perf_counter=dataset.clock, process_time=time.process_time)
+    monkeypatch.setattr(pace, "time", clocks)
+    report = stoker.doctor(DataLoader(dataset, 2))
     assert "--cache" in report.prescription["flags"] and report.prescription["gain"] > 2
     assert dataset.seen == 2 * report.verdict["batches"]
 
 
+def test_a_trial_consumes_none_of_the_files_that_the_run_has_left(tmp_path):
+    def consume(index):
+        time.sleep(0.15)
+        next(tmp_path.iterdir()).unlink()
+        return consumed.append(index) or index
+
+    consumed = []
+    for number in range(200):
+        (tmp_path / str(number)).write_bytes(b"sample")
+    stoker.doctor(DataLoader(Calls(consume, 4), 2))
+    assert len(list(tmp_path.iterdir())) == 200 - len(consumed)
+
+
 PAGES = """
-    import time, torch
-    from PIL import Image
-    from torchvision.transforms import functional as F
+    import time, torch, types
+    from stoker._doctor.trials import pace
+    from stoker._speedups.runtime import scope
 
     class Pages:
-        def __len__(self): return 64
+        ahead = 0  # Of the trials' clock, so that no load can matter.
+        def __len__(self): return 8
         def __getitem__(self, index):
-            return F.to_tensor(Image.open("page.jpg").crop((0, 0, 32, 32)))
+            if not scope.current.sample.cache:
+                time.sleep(0.05)
+                Pages.ahead += 10**5
+            return index
+
+    pace.time = types.SimpleNamespace(
+        perf_counter=lambda: time.perf_counter() + Pages.ahead, process_time=time.process_time
+    )
 
     print("began", flush=True)
     time.sleep(8)  # As for a model to load.
@@ -98,7 +127,6 @@ PAGES = """
 
 @pytest.mark.slow
 def test_the_command_outwaits_a_set_up_and_runs_the_script_once(tmp_path):
-    Image.fromarray(np.zeros((2000, 2000, 3), np.uint8)).save(tmp_path / "page.jpg")
     doctor = Command(tmp_path)
     result = doctor.run("--seconds", "5", doctor.write("pages.py", PAGES))
     assert (result.status, result.out.count("began")) == (0, 1)

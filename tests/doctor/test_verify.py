@@ -236,3 +236,18 @@ def test_a_script_with_no_loader_fails():
     done = python("-m", "stoker", "verify", "--", sys.executable, "-c", "pass")
     assert done.returncode == 1
     assert "before it iterated" in done.stderr
+
+
+@pytest.mark.parametrize("fault", [lambda: -1, lambda: 1 // 0])
+def test_a_field_that_never_repeats_hides_no_fault_in_another(fault):
+    def sample(index):
+        is_wrong = index == 5 and scope.current.sample.is_fast
+        return os.urandom(16), fault() if is_wrong else index
+
+    result = stoker.verify(DataLoader(Calls(sample, 8), 4))
+    assert result.outcome == "different" and result.difference.startswith("batch 1, ")
+
+
+def test_an_error_beyond_the_compared_batches_does_not_lose_the_outcome(monkeypatch):
+    monkeypatch.setattr(verify, "_MOST_BATCHES", 2)
+    assert stoker.verify(DataLoader(Calls(lambda index: 1 // (8 - index), 12), 4))

@@ -1,5 +1,6 @@
 """A batch as digests of its fields and rows, and the first place where two such batches differ."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -47,6 +48,14 @@ def _fields(path: str, value: Any, depth: int) -> Iterator[tuple[str, FieldDiges
     yield path, FieldDigest(form, [] if parts and depth else [sample_digest(value)])
     for inner, item in parts.items() if depth else ():
         yield from _fields(inner, item, depth - 1)
+
+
+def repeating_fields(
+    one: list[dict[str, FieldDigest]], other: list[dict[str, FieldDigest]]
+) -> set[str]:
+    """The fields that are the same in every batch of two runs."""
+    pairs = list(itertools.zip_longest(one, other, fillvalue=dict[str, FieldDigest]()))
+    return {path for path in one[0] if all(a.get(path) == b.get(path) for a, b in pairs)}
 
 
 def first_difference(

@@ -50,7 +50,7 @@ class OldFiles:
             vars(accessor).update({name: getattr(os, name) for name in taken}, open=io.open)
         for module in ("safetensors.torch", "safetensors.numpy"):  # They write in native code.
             after_import(module, functools.partial(self._adapt_safetensors, module))
-        sys.addaudithook(self._refuse)
+        sys.addaudithook(self.refuse)
 
     def _stand_in(self, path: Any) -> str:
         whole = os.fsencode(os.path.abspath(path))
@@ -122,8 +122,8 @@ class OldFiles:
 
         members["serialize_file"] = save
 
-    def _refuse(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """For the calls that come by another way, such as `io.FileIO`."""
+    def refuse(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """An audit hook, which also sees the calls that come by another way, as `io.FileIO`'s."""
         if event == "open":
             paths = arguments[:1] if arguments[2] & _WRITING else ()
             paths = () if arguments[2] & os.O_EXCL else paths

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import json
 import os
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,7 @@ import psutil
 from stoker._doctor import trace
 from stoker._doctor.agent import loop, patches
 from stoker._doctor.trials import forks
+from stoker._doctor.trials.old_files import OldFiles
 
 _MOST_LOADERS = 4
 _NAP = 0.1
@@ -60,6 +62,8 @@ def _answer(folder: str, doctor: int, number: int, loader: Any) -> None:
     try:
         from stoker._doctor.trials.pace import pace_under
 
+        # A dataset that deletes or rewrites what it reads must not do so for a trial.
+        sys.addaudithook(OldFiles(folder, os.stat(path).st_ctime_ns).refuse)
         os.environ.pop(trace.FOLDER_VARIABLE, None)
         with open(path, encoding="utf-8") as file:
             trials, seconds = json.load(file)

@@ -12,7 +12,12 @@ from torch.utils.data import DataLoader
 
 from stoker._doctor.report.source import plain
 from stoker._doctor.trials import cpu_time, forks, twins
-from stoker._doctor.trials.comparison import FieldDigest, digest_batch, first_difference
+from stoker._doctor.trials.comparison import (
+    FieldDigest,
+    digest_batch,
+    first_difference,
+    repeating_fields,
+)
 from stoker._engine.settings import options_of
 from stoker._loader.summary import rate
 from stoker._speedups.runtime import paths
@@ -24,6 +29,7 @@ _MOST_BATCHES = 64
 _TURNS = 3
 _LONGEST_RUN = 120.0
 _SWITCHED_OFF = " is switched off"
+_ERROR = "an error, "
 Digests = list[dict[str, FieldDigest]]
 
 
@@ -56,7 +62,7 @@ class Verification:
         verdicts = {
             "identical": f"identical in the first {self.batches} batches.",
             "different": f"stoker differs from torch at {self.difference}. torch's loader repeats "
-            "itself, so unless the dataset depends on the loader this is a fault of stoker's: try "
+            "that, so unless the dataset depends on the loader this is a fault of stoker's: try "
             "--no-speedups, and please report it.",
             "unrepeatable": "the dataset differs from itself: two runs of torch's own loader with "
             f"the same seeds differ at {self.difference}. It draws from a generator that is not "
@@ -111,9 +117,11 @@ def compare(loader: Any, name: str, seconds: float) -> Verification:
         return result
     difference, result.speedups, result.slow_paths = trials.run(_by_stoker, theirs, None)
     if difference:
-        own = first_difference(theirs, trials.run(_by_torch, len(theirs), math.inf)[0])
-        result.outcome = "unrepeatable" if own else "different"
-        result.difference = own or difference
+        again = trials.run(_by_torch, len(theirs), math.inf)[0]
+        if own := first_difference(theirs, again):
+            difference = _lasting_difference(trials, theirs, again)
+        result.outcome = "different" if difference else "unrepeatable"
+        result.difference = difference or own
     if result.outcome == "unrepeatable" and result.speedups:
         checks_all = _CheckAll(loader.worker_init_fn)
         _, result.speedups, result.slow_paths = trials.run(_by_stoker, theirs, checks_all)
@@ -124,6 +132,26 @@ def compare(loader: Any, name: str, seconds: float) -> Verification:
     if not error:
         _time(trials, result, seconds / 2)
     return result
+
+
+def _lasting_difference(trials: "_Trials", theirs: Digests, again: Digests) -> str | None:
+    """An error of stoker's, or a difference in a field that torch repeats, if two runs show it."""
+    if len(theirs) != len(again) or any(map(_is_error, theirs + again)):
+        return None
+    run = functools.partial(trials.run, _by_stoker, theirs, None, repeating_fields(theirs, again))
+    difference = run()[0]
+    return difference if difference and difference == run()[0] else None
+
+
+def _is_error(batch: dict[str, FieldDigest]) -> bool:
+    return batch["batch"].form.startswith(_ERROR)
+
+
+def _only(fields: set[str] | None, digests: Digests) -> Digests:
+    return [
+        one if fields is None or _is_error(one) else {k: v for k, v in one.items() if k in fields}
+        for one in digests
+    ]
 
 
 class _Trials:
@@ -166,7 +194,9 @@ def _by_torch(loader: Any, count: int, seconds: float) -> tuple[Digests, str | N
         return _read(twin, count, seconds)
 
 
-def _by_stoker(loader: Any, theirs: Digests, checks_all: _CheckAll | None) -> tuple[Any, ...]:
+def _by_stoker(
+    loader: Any, theirs: Digests, checks_all: _CheckAll | None, fields: set[str] | None = None
+) -> tuple[Any, ...]:
     """The first difference from torch's batches, and the paths that were taken and left."""
     twin = twins.on_stoker(loader, seeding="worker", repair=False, threads=1, on_error="raise")
     vars(twin).update(worker_init_fn=checks_all or loader.worker_init_fn)
@@ -175,7 +205,7 @@ def _by_stoker(loader: Any, theirs: Digests, checks_all: _CheckAll | None) -> tu
         for _ in range(2 if options.cache or options.cache_path else 1):  # Then from the cache.
             with twins.trial(loader, twin, keeps_cache=True):
                 ours = _read(twin, len(theirs), math.inf)[0]
-            difference = difference or first_difference(theirs, ours)
+            difference = difference or first_difference(_only(fields, theirs), _only(fields, ours))
     stats = twin.stats()
     twin.close()
     return difference, stats.speedups, stats.slow_paths
@@ -207,7 +237,9 @@ def _stretches(loader: Any, make_twin: Callable[[Any], Any], seconds: float) -> 
         with twins.trial(loader, make_twin(loader)) as twin:
             return cpu_time.stretches_of(loader, twin, seconds)
     except StokerError as refusal:
-        return str(refusal)
+        return str(refusal) if make_twin is twins.on_stoker else []
+    except Exception:  # Timing reads further than the comparison, whose outcome still stands.
+        return []
 
 
 def _read(twin: Any, count: int, seconds: float) -> tuple[Digests, str | None]:
@@ -220,6 +252,6 @@ def _read(twin: Any, count: int, seconds: float) -> tuple[Digests, str | None]:
             if time.monotonic() > deadline and len(digests) > 1:
                 break
     except Exception as error:
-        digests.append({"batch": FieldDigest(f"an error, {type(error).__name__}", [])})
+        digests.append({"batch": FieldDigest(f"{_ERROR}{type(error).__name__}", [])})
         return digests, f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]:.300}"
     return digests, None
