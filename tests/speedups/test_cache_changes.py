@@ -24,6 +24,7 @@ from stream_kit import on_ranks
 
 import stoker
 from stoker._file_cache import cached_file, guards, reports, sources, versions
+from stoker._speedups.runtime import paths as checks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernel's reports are inotify")
 
@@ -241,6 +242,20 @@ def test_an_open_file_that_is_replaced_just_as_its_descriptor_is_made(monkeypatc
 
     monkeypatch.setattr(cached_file, "io", SimpleNamespace(FileIO=open_late))
     assert cache.load(read_descriptor) == b"old"
+
+
+def test_an_array_that_is_replaced_during_its_check(monkeypatch):
+    np.save("array.npy", np.zeros(3)), np.save("next.npy", np.ones(3))
+    cache = Cached()
+    cache.load(np.load, "array.npy")
+    module = sys.modules["stoker._speedups.libraries.numpy"]
+
+    def read_and_replace(file, right=module._read):
+        return right(file), os.replace("next.npy", "array.npy")
+
+    monkeypatch.setattr(module, "_read", lambda file: read_and_replace(file)[0])
+    monkeypatch.setattr(checks, "CHECKED_EVERY", 1)
+    assert not cache.load(np.load, "array.npy").any() and "np.load" not in checks.switched_off
 
 
 def test_an_epochs_start_finds_what_another_host_wrote():

@@ -93,9 +93,15 @@ def _load(file: Any, mmap_mode: Any, allow_pickle: Any) -> Any:
         array = _read(opened)
         if array is None and not opened.seek(0) and opened.read(2) == b"PK":
             return NotImplemented  # An archive, whose members have a hook of their own.
-    if array is None:
-        return scope.decline("np.load of another file than a plain array of numbers")
-    return _PATH.checked(array, lambda: _LOAD(file))
+        if array is None:
+            return scope.decline("np.load of another file than a plain array of numbers")
+        return _PATH.checked(array, lambda: _load_again(opened))
+
+
+def _load_again(opened: Any) -> Any:
+    """What numpy reads from the same file, whose name another may have taken by now."""
+    opened.seek(0)
+    return _LOAD(io.BufferedReader(opened))
 
 
 def _contents(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes | None:
