@@ -71,7 +71,7 @@ def test_a_file_cache_serves_every_file():
     table = Path("file-cache/files.stoker-cache")
     table.write_bytes(lzma.decompress(Path("files.stoker-cache.xz").read_bytes()))
     table.chmod(0o600)
-    files.write_texts("new")  # So only the cache still has the old words.
+    files.write_texts("old")
     loader = stoker.DataLoader(files.Labelled(files.TEXTS), None, cache_path="file-cache")
     assert list(map(tuple, loader)) == files.texts("old")
     assert (loader.stats().cache.hits, loader.stats().cache.misses) == (files.LENGTH, 0)

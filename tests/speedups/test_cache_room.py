@@ -188,16 +188,29 @@ def test_readers_and_kills_during_compaction(on_disk):
     assert table.used() == 0
 
 
-def test_the_pixels_in_a_cache_of_version_1_are_used(tmp_path):
-    cv2 = pytest.importorskip("cv2")
-    data = encoded(picture(random.Random(0), 8, 4), "PNG")
-    source = Source(xxh3_128_digest(data), 0)
-    (path := tmp_path / "files.stoker-cache").touch(0o600)
+def of_version_1(folder):
+    (path := folder / "files.stoker-cache").touch(0o600)
     file = UnnamedFile(os.open(path, os.O_RDWR))
     file.open().write_at(
         0, hash_table._HEADER.pack(b"STOKERFC", 1, b"").ljust(4096 + (8 << 18), b"\0")
     )
-    older, marked = HashTable(file, True, version=1), bytes(range(96))
+    return HashTable(file, True, version=1)
+
+
+@pytest.mark.parametrize("data", [b"old", b"new"])
+def test_a_file_in_a_cache_of_version_1_is_used_if_it_is_the_same(tmp_path, data):
+    (path := tmp_path / "file").write_bytes(data)
+    label = migration._FILE.pack(xxh3_128_digest(b"old"), path.stat().st_mtime_ns)
+    of_version_1(tmp_path).add(xxh3_128_digest(bytes(path)), label, b"old")
+    cache = Cached(folder=tmp_path)
+    assert (cache.load(path.read_bytes), cache.counts().hits) == (data, data == b"old")
+
+
+def test_the_pixels_in_a_cache_of_version_1_are_used(tmp_path):
+    cv2 = pytest.importorskip("cv2")
+    data = encoded(picture(random.Random(0), 8, 4), "PNG")
+    source = Source(xxh3_128_digest(data), 0)
+    older, marked = of_version_1(tmp_path), bytes(range(96))
     key = source.key(("imdecode", 1, (cv2.__version__, cv2.__file__)))
     older.add(key, migration._ARRAY.pack(b"|u1", 4, 8, 3), marked)
     older.add(source.key(cached._key_of(Image.open(io.BytesIO(data)), "Pillow")), b"", marked)

@@ -27,8 +27,8 @@ def move(older: HashTable, records: HashTable, entries: Tables) -> None:
                 parts = packed(values.reshape(shape if shape[2] else shape[:2]).copy())
             elif any(entry.label):
                 identity, modified = _FILE.unpack(entry.label)
-                stamp = Stamp(entry.size, modified)
-                records.add(key, *record_of(identity, 0, stamp, True, "", None))
+                stamp = Stamp(entry.size, modified)  # Too little: its first use compares the bytes.
+                records.add(key, *record_of(identity, 0, stamp, False, "", None))
                 key, parts = copy_key(identity, key), (b"", data)
             assert parts is not None
             entries.of(key).add(key, LABEL.pack(identity, len(parts[0]), 0, 0), *parts)

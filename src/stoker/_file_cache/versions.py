@@ -80,10 +80,6 @@ class FileSource(Source):
         if not self.is_saved:
             self._versions.save(self)
 
-    def has_stamp(self, stamp: Stamp) -> bool:
-        """Whether a file's status is as it was. The first format had only its first two parts."""
-        return self.stamp == stamp or self.stamp == Stamp(stamp.size, stamp.modified)
-
     def has_its_name(self) -> bool:
         """Whether the path still leads to this file. A new file may get a removed one's inode."""
         try:
@@ -174,7 +170,7 @@ class Versions:
     def _is_same(self, source: FileSource, stamp: Stamp) -> bool:
         """Whether a stamp proves that a source's file has not changed."""
         was_written = self.guards.was_written(source.guard)
-        return source.is_settled and source.has_stamp(stamp) and not was_written
+        return source.is_settled and source.stamp == stamp and not was_written
 
     def recheck(self, source: FileSource) -> bool:
         """Whether a file without a quiet guard is unchanged. Its record follows the answer."""
@@ -252,7 +248,7 @@ class Versions:
                 stamp = Stamp.of(os.stat(source.path))
             except OSError:
                 return drops_missing
-            return not source.has_stamp(stamp) or self.guards.was_written(source.guard)
+            return source.stamp != stamp or self.guards.was_written(source.guard)
 
         def sources(sample: int | None) -> Any:
             share = sample and -(-sample // len(tables))
