@@ -34,7 +34,7 @@ class Guard(NamedTuple):
     slots: tuple[int, ...]
 
 
-class Place(NamedTuple):
+class Destination(NamedTuple):
     """Where a path leads."""
 
     real: str
@@ -42,7 +42,7 @@ class Place(NamedTuple):
     guard: Guard  # Its watch is that of the folder that holds the name, or 0.
 
 
-class Guards:
+class FileGuards:
     """The maker and the judge of guards."""
 
     def __init__(self, reports: Reports) -> None:
@@ -96,7 +96,7 @@ class Guards:
             self.reports.probed[slot_of(guard.watch)] = tick
         return False
 
-    def locate(self, path: str) -> Place | None:
+    def locate(self, path: str) -> Destination | None:
         """Watch the way to a file. None if there is no file, or not all of it can be watched."""
         try:
             if (tick := self.reports.catch_up()) is None:
@@ -106,17 +106,17 @@ class Guards:
             return None
         return place if place.guard.watch else None
 
-    def _follow(self, path: str, tick: int, links: int) -> Place:
+    def _follow(self, path: str, tick: int, links: int) -> Destination:
         head, _, name = path.rpartition("/")
         folder, (_, watch, slots) = self._folder(head, tick, links)
         status = os.lstat(real := os.path.normpath(os.path.join(folder, name)))
         slots = (*slots, slot_of(watch, name)) if watch else slots
         if not stat.S_ISLNK(status.st_mode):
-            return Place(real, status, Guard(tick, watch, slots))
+            return Destination(real, status, Guard(tick, watch, slots))
         if not watch or links > _MOST_LINKS or real.startswith("/proc/"):
             raise OSError("nothing would report a change of this link")
         real, status, inner = self._follow(os.path.join(folder, os.readlink(real)), tick, links + 1)
-        return Place(real, status, inner._replace(slots=tuple({*slots, *inner.slots})))
+        return Destination(real, status, inner._replace(slots=tuple({*slots, *inner.slots})))
 
     def _folder(self, path: str, tick: int, links: int) -> tuple[str, Guard]:
         if (known := self._folders.get(path)) is not None and self._was_quiet(known[1]):
@@ -138,7 +138,7 @@ class Guards:
         self._folders[path] = real, guard
         return real, guard
 
-    def guard(self, place: Place) -> Guard | None:
+    def guard(self, place: Destination) -> Guard | None:
         """Watch the file that was located. What is learnt of it from now on holds for the guard."""
         reports, (_, folder, slots), watch = self.reports, place.guard, 0
         with contextlib.suppress(OSError):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 
-class Layout(NamedTuple):
+class ResultLayout(NamedTuple):
     """What it takes to make an array or a tensor of some bytes."""
 
     dtype: Any  # torch's for a tensor, numpy's for an array, and None for bytes.
@@ -18,11 +18,11 @@ class Layout(NamedTuple):
     is_writeable: bool = True
 
 
-def _itemsize(layout: Layout) -> int:
+def _itemsize(layout: ResultLayout) -> int:
     return 1 if layout.dtype is None else int(layout.dtype.itemsize)
 
 
-def _span(layout: Layout) -> int:
+def _span(layout: ResultLayout) -> int:
     """The bytes from the first element to the end of the last."""
     steps = zip(layout.shape, layout.strides, strict=True)
     return sum((n - 1) * step for n, step in steps) + _itemsize(layout) if all(layout.shape) else 0
@@ -32,16 +32,18 @@ def packed(value: Any, meta: Any = None) -> tuple[bytes, Any] | None:
     """A result's description and its memory; None if it is not of a kind that can be kept."""
     memory: Any
     if type(value) is bytes:
-        layout, memory = Layout(None, (len(value),), (1,)), value
+        layout, memory = ResultLayout(None, (len(value),), (1,)), value
     elif type(value) is np.ndarray and not value.dtype.hasobject and value.itemsize:
-        layout = Layout(value.dtype, value.shape, value.strides, value.flags.writeable)
+        layout = ResultLayout(value.dtype, value.shape, value.strides, value.flags.writeable)
         if min(value.strides, default=0) < 0 or _span(layout) % value.itemsize:
             return None
         count = _span(layout) // value.itemsize
         memory = np.lib.stride_tricks.as_strided(value, (count,), (value.itemsize,)).view(np.uint8)
     elif type(value) is torch.Tensor and value.is_cpu and not value.requires_grad:
         size = value.itemsize
-        layout = Layout(value.dtype, tuple(value.shape), tuple(n * size for n in value.stride()))
+        layout = ResultLayout(
+            value.dtype, tuple(value.shape), tuple(n * size for n in value.stride())
+        )
         memory = memory_of(value, _span(layout))
     else:
         return None
@@ -55,7 +57,7 @@ def _name_of(dtype: Any) -> Any:
     return dtype.str if is_plain else dtype
 
 
-def _empty(layout: Layout) -> tuple[Any, Any]:
+def _empty(layout: ResultLayout) -> tuple[Any, Any]:
     """A new result, and its memory as bytes."""
     dtype, shape, strides, _ = layout
     if isinstance(dtype, torch.dtype):
@@ -91,8 +93,8 @@ class Kept:
         )
 
     @property
-    def _layout(self) -> Layout:
-        return Layout(self.dtype, self.shape, self.strides, self._is_writeable)
+    def _layout(self) -> ResultLayout:
+        return ResultLayout(self.dtype, self.shape, self.strides, self._is_writeable)
 
     def read_into(self, buffer: Any, start: int = 0) -> bool:
         """Fill a contiguous array, tensor or buffer with the result's memory from byte `start`."""
@@ -117,7 +119,7 @@ class Kept:
         part = self._layout._replace(shape=tuple(shape))
         return self._read(part, start * self.strides[axis] if start < stop else 0)
 
-    def _read(self, layout: Layout, start: int) -> Any:
+    def _read(self, layout: ResultLayout, start: int) -> Any:
         if layout.dtype is None:
             data = bytearray(layout.shape[0])
             return bytes(data) if self.read_into(data, start) else None

@@ -15,7 +15,7 @@ from typing import Any
 from xxhash import xxh3_128_digest
 
 from stoker._file_cache import writers
-from stoker._file_cache.guards import Guard, Guards
+from stoker._file_cache.guards import FileGuards, Guard
 from stoker._file_cache.hash_table import HashTable, TableEntry, Tables
 from stoker._file_cache.reports import EVERYTHING, Reports
 from stoker._file_cache.sources import Source, Stamp
@@ -99,7 +99,7 @@ class Versions:
     def __init__(
         self, reports: Reports, known: Tables, stored: HashTable | None, outdated: HashTable
     ) -> None:
-        self.guards = Guards(reports)
+        self.guards = FileGuards(reports)
         self._known, self._stored, self._outdated = known, stored, outdated
         self.tables = [*known, outdated, *([] if stored is None else [stored])]
 

@@ -169,8 +169,9 @@ def _preprocess(self: Any, images: Any, kwargs: dict[str, Any]) -> Any:
     if not all(isinstance(one, float | int | None) for one in numbers):
         return scope.decline("image processor with unusual settings")
 
-    def scale(picture: Image.Image) -> Any:
-        return self.rescale_and_normalize(self.process_image(picture)[None], *scaling)[0]
+    def scale(pixels: np.ndarray) -> Any:
+        batch = torch.from_numpy(pixels.transpose(2, 0, 1)[None].copy())
+        return self.rescale_and_normalize(batch, *scaling)[0]
 
     table = tensors.table_of([scale], (kind, scaling), 3)
     if table is None or not table.values.is_floating_point():

@@ -29,7 +29,7 @@ _tables: dict[Hashable, LookupTable | None] = {}
 
 def _by_library(steps: Steps, pixels: np.ndarray) -> Any:
     with scope.libraries_alone():
-        value = as_image(pixels)
+        value: Any = pixels
         for step in steps:
             value = step(value)
     return value
@@ -57,7 +57,7 @@ def _make_table(steps: Steps, channels: int) -> LookupTable | None:
 
 
 def table_of(steps: Steps, settings: Hashable, channels: int) -> LookupTable | None:
-    """The table of some steps that begin with an image, made once for their `settings`."""
+    """The table of some steps that begin with an array of pixels, made once for their `settings`."""
     key = settings, channels, torch.get_default_dtype()
     if (table := _tables.get(key, NotImplemented)) is NotImplemented:
         if len(_tables) >= _MOST_TABLES:
@@ -77,6 +77,7 @@ def convert(
         return NotImplemented
     if (plan := image if isinstance(image, Plan) else plan_or_copy(image)) is None:
         return NotImplemented
+    steps = [as_image, *steps]
     if (table := table_of(steps, settings, plan.channels)) is None:
         return scope.decline("conversion to a tensor that no table can do")
     pixels = render(plan)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torchvision.transforms.functional import pil_to_tensor
 
 from stoker._speedups.libraries.pillow import images, tensors
 from stoker._speedups.libraries.torch.resize import TENSOR_RESIZE
@@ -123,8 +122,8 @@ def run(ending: Ending, transforms: Any, value: Any) -> tuple[Any, int]:
     return tensors.TO_TENSOR.checked(ours, by_library), len(moves) + len(rest)
 
 
-def _as_tensor(kind: Any, picture: Any) -> Any:
-    return pil_to_tensor(picture).as_subclass(kind)
+def _as_tensor(kind: Any, pixels: np.ndarray) -> Any:
+    return torch.from_numpy(pixels.transpose(2, 0, 1).copy()).as_subclass(kind)
 
 
 def _resized_crop(crop: Any, image: Any, top: int, left: int, height: int, width: int) -> Any:

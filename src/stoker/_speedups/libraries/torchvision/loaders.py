@@ -69,8 +69,13 @@ def _load(path: Any) -> Any:
             plan = _small_png(file)
         if plan is None or not images.is_usual(plan.size):
             return cached.untouched(Image.open(file)).convert("RGB")
-    image = deferred.derive(start, plan if plan.channels == 3 else Converted(plan, _TO_RGB, 3))
-    return FOLDER_LOADER.checked(image, lambda: _LOADER(path))
+        plan = plan if plan.channels == 3 else Converted(plan, _TO_RGB, 3)
+        return FOLDER_LOADER.checked(deferred.derive(start, plan), lambda: _by_pillow(file))
+
+
+def _by_pillow(file: Any) -> Image.Image:
+    with scope.libraries_alone(uses_cache=False):
+        return Image.open(file).convert("RGB")
 
 
 _LOADER: Any = hooks.hook(folder, "pil_loader", _load)
