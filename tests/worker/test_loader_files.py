@@ -182,6 +182,7 @@ def test_looking_for_the_file_does_not_replace_the_error(load):
 
 def test_openers_that_a_dataset_has_stored_are_still_recognized(load):
     def sample(index):
+        assert pickle.loads(pickle.dumps(opener)) is opener
         return {open: 1}[opener] + (pickle.loads(pickle.dumps(decoder)) is image.open)
 
     image = pytest.importorskip("PIL.Image")

@@ -21,7 +21,8 @@ class Patch:
 
     def __init__(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
         self._owner, self._name, self._make = owner, name, make
-        own = functools.partial(getattr, owner) if name == "__code__" else vars(owner).get
+        is_slot = name in ("__code__", "__module__")
+        own = functools.partial(getattr, owner) if is_slot else vars(owner).get
         self._read = functools.partial(own, name, _MISSING)
         self._found = self._made = object()
 

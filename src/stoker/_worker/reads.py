@@ -3,6 +3,7 @@
 It sees the calls that the libraries' modules declare as readers, Python's `open` among them.
 """
 
+import _io
 import inspect
 import os
 import sys
@@ -173,3 +174,5 @@ def _declare_openers() -> None:
 
 
 events.read_observers.append(_on_read)
+# pickle finds a stored `open` by its module, which before Python 3.12 is the patched `io`.
+hooks.READERS.add(Patch(_io.open, "__module__", lambda _: "_io"))
