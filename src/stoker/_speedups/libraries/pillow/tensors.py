@@ -57,7 +57,7 @@ def _make_table(steps: Steps, channels: int) -> LookupTable | None:
 
 
 def table_of(steps: Steps, settings: Hashable, channels: int) -> LookupTable | None:
-    """The table of some steps that begin with an array of pixels, made once for their `settings`."""
+    """The table of steps that begin with an array of pixels, made once for their `settings`."""
     key = settings, channels, torch.get_default_dtype()
     if (table := _tables.get(key, NotImplemented)) is NotImplemented:
         if len(_tables) >= _MOST_TABLES:
