@@ -16,7 +16,7 @@ from torchvision.transforms import functional as F
 from torchvision.transforms import v2
 
 import stoker
-from stoker._speedups.runtime import scope
+from stoker._speedups.runtime import paths, scope
 
 
 def picture(index=0):
@@ -34,6 +34,15 @@ def test_a_compiled_transform_works_while_the_hooks_are_in_place():
     recipe = v2.Compose([v2.CenterCrop(4), v2.Normalize([0.5] * 3, [0.2] * 3)])
     compiled = torch.compile(recipe, backend="eager")
     assert_same(*both(torch.rand(4, 3, 8, 8), collate_fn=lambda rows: compiled(torch.stack(rows))))
+
+
+def test_pillow_inside_a_compiled_function_is_left_alone():
+    @torch.compile(backend="eager")
+    def small(index):
+        return torch.from_numpy(np.array(picture(index).resize((9, 9)))) / 2
+
+    assert_same(*both(Calls(small, 2)))
+    assert not paths.switched_off
 
 
 def test_an_image_from_another_thread_brings_no_search_of_the_heap():

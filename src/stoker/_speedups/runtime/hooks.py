@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from stoker._inspect.libraries import is_own
@@ -17,6 +18,9 @@ from stoker._speedups.runtime import registry, scope, threads, watches
 from stoker._speedups.runtime.scope import current
 from stoker._util.events import on_read
 from stoker._util.patching import Patch, code_for, copy_of, unwrapped, wrapper_of
+
+# What would compile each function that is called now, as within a `torch.compile` between graphs.
+_compiler = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
 
 
 class PatchSet:
@@ -73,14 +77,19 @@ def hook(module: types.ModuleType, name: str, fast: Callable[..., Any], reads: b
     if handled.keys() - parameters.keys():
         return None
     is_on = "(_current.sample.is_fast or _cache())" if reads else "_current.sample.is_fast"
-    conditions = [is_on, "not _is_traced()"]
+    conditions = [is_on, "not (_is_traced() or _compiler())"]
     for key, each in parameters.items():
         if key not in handled:
             conditions.append(f"not {key}" if _stars(each) else f"{key} is _default({key!r})")
     conditions.append(f"(_result := _fast({', '.join(handled)})) is not NotImplemented")
     result = f"_result if {' and '.join(conditions)} else _original({{}})"
     default = {key: each.default for key, each in parameters.items()}.get
-    values = {"_current": current, "_cache": scope.cache, "_is_traced": is_dynamo_compiling}
+    values = {
+        "_current": current,
+        "_cache": scope.cache,
+        "_is_traced": is_dynamo_compiling,
+        "_compiler": _compiler,
+    }
     patches = SHARED if reads else FAST_PATHS
     return _swap_code(patches, function, result, **values, _fast=fast, _default=default)
 
@@ -121,7 +130,7 @@ def hook_by_name(owner: Any, name: str, fast: Callable[..., Any]) -> None:
     """
 
     def call(original: Any, /, *arguments: Any, **options: Any) -> Any:
-        if not current.sample.is_fast or is_dynamo_compiling():
+        if not current.sample.is_fast or is_dynamo_compiling() or _compiler():
             return original(*arguments, **options)
         return fast(original, *arguments, **options)
 
