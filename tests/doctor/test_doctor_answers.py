@@ -26,7 +26,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and read
 @pytest.fixture(autouse=True)
 def _short_jobs(monkeypatch):
     monkeypatch.setattr(verdict, "ENOUGH_SECONDS", 1)
-    monkeypatch.setattr(stalls, "HANG_SECONDS", 3)
+    monkeypatch.setattr(
+        stalls, "HANG_SECONDS", 200
+    )  # A busy machine can hold up a job for seconds.
 
 
 def on_both(job):
@@ -290,7 +292,8 @@ class SticksAt(cases.Items):
         return index
 
 
-def test_a_hang_report_counts_the_batches_that_came():
+def test_a_hang_report_counts_the_batches_that_came(monkeypatch):
+    monkeypatch.setattr(stalls, "HANG_SECONDS", 3)
     jobs = [lambda L=Loader: list(L(SticksAt(), 4, num_workers=1)) for Loader in LOADERS.values()]
     for report in examine(*jobs, until_hung=True):
         assert report.loaders[0]["batches"] == 7 and codes(report) == ["stuck-worker"]

@@ -57,7 +57,8 @@ def on_both_loaders(monkeypatch):
     def run(name, faulty):
         # The jobs are shorter than real evidence must be. Those about no speed get no such finding.
         monkeypatch.setattr(verdict, "ENOUGH_SECONDS", 1000 if name.startswith(UNTIMED) else 1)
-        monkeypatch.setattr(stalls, "HANG_SECONDS", 3)
+        # Only one job is meant to hang. A busy machine can hold up any other for seconds.
+        monkeypatch.setattr(stalls, "HANG_SECONDS", 3 if name == "stuck_worker" else 200)
         jobs = [functools.partial(getattr(cases, name), one, faulty) for one in LOADERS.values()]
         reports = examine(*jobs, until_hung=faulty and name == "stuck_worker")
         for engine, report in zip(LOADERS, reports, strict=True):

@@ -31,7 +31,6 @@ def brief_and_traceless(monkeypatch):
     monkeypatch.setattr(api, "SECONDS", 1.5)
     monkeypatch.setattr(forks, "CAN_FORK", False)  # No trials: they have tests of their own.
     monkeypatch.setattr(verdict, "ENOUGH_SECONDS", 1)
-    monkeypatch.setattr(stalls, "HANG_SECONDS", 3)
     before, children = state(), set(psutil.Process().children())
     yield
     assert state() == before
@@ -99,7 +98,8 @@ class Waiting(cases.Items):
 
 @pytest.mark.parametrize(("engine", "workers"), [("stock", 0), ("stoker", 1)])
 @pytest.mark.slow
-def test_it_comes_back_from_a_hang(engine, workers):
+def test_it_comes_back_from_a_hang(engine, workers, monkeypatch):
+    monkeypatch.setattr(stalls, "HANG_SECONDS", 3)
     started = time.monotonic()
     report = stoker.doctor(LOADERS[engine](Waiting(), num_workers=workers))
     assert report.verdict["seconds"] < time.monotonic() - started

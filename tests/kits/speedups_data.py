@@ -1,5 +1,6 @@
 """Picture datasets as people write them. Spawned workers and Ray's actors can import this."""
 
+import os
 import zlib
 
 import numpy as np
@@ -26,7 +27,7 @@ def recipe(is_random=True, side=64):
 
 def seed_and_load(path):
     """Gives a sample the same draws under torch's loader and stoker's."""
-    torch.default_generator.manual_seed(zlib.crc32(path.encode()))
+    torch.default_generator.manual_seed(zlib.crc32(os.path.basename(path).encode()))
     return default_loader(path)
 
 

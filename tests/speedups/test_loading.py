@@ -70,8 +70,7 @@ def load():
 def test_an_image_folder_gives_stocks_bits_and_draws(load, folder, options):
     loader = load(image_folder(folder), **options)
     taken = assert_as_stock(loader)
-    # The bits are exact. A path may still leave the odd sample to the library.
-    assert all(0.9 <= taken[name] / (2 * COUNT) <= 1 for name in (*IMAGE_PATHS, "random crop"))
+    assert {taken[name] for name in (*IMAGE_PATHS, "random crop")} == {2 * COUNT}
     assert loader.stats().slow_paths == {}
 
 

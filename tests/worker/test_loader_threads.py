@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ from loader_kit import (
     wait_until,
     worker_id,
 )
+
+from stoker._engine import watchdog
 
 any_workers = pytest.mark.parametrize("workers", [0, 2])
 
@@ -106,9 +109,11 @@ def test_a_stream_under_threads_is_refused_or_read_in_order(load, reports):
         assert items == flat(load(Shards(8, 8)))
 
 
-def test_no_thread_is_left_in_the_trainer(load):
+def test_no_thread_is_left_in_the_trainer(load, monkeypatch):
+    # An epoch that an earlier test left under way would rightly keep the watchdog running.
+    monkeypatch.setattr(watchdog, "_watches", weakref.WeakSet())
     before = set(threading.enumerate())
     loader = load(Numbers(), threads=4, num_workers=0)
     list(loader)
     next(iter(loader))
-    assert wait_until(lambda: set(threading.enumerate()) <= before, 10)
+    assert wait_until(lambda: set(threading.enumerate()) <= before, 10), threading.enumerate()
