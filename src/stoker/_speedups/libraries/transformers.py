@@ -14,12 +14,14 @@ from PIL import Image
 from transformers import image_processing_backends as backends
 from transformers import image_processing_utils
 
+from stoker._native import native
 from stoker._speedups.libraries.pillow import rendering, tensors
 from stoker._speedups.libraries.pillow.images import are_numbers, can_defer, cropped, plan_or_copy
 from stoker._speedups.libraries.torch import resize
 from stoker._speedups.libraries.torch.state import calls_are_redirected
 from stoker._speedups.libraries.torchvision.steps import kernels
 from stoker._speedups.pixels.plans import Box, Cropped, Plan, Size
+from stoker._speedups.pixels.tables import LookupTable
 from stoker._speedups.runtime import hooks, scope
 from stoker._speedups.runtime.paths import FastPath, are_same
 from stoker._speedups.runtime.watches import Calls, CodeWatch, has_own_methods
@@ -179,17 +181,32 @@ def _preprocess(self: Any, images: Any, kwargs: dict[str, Any]) -> Any:
     plans: list[Any] = [_plan(image, kwargs, is_qwen) for image in given]
     if None in plans:
         return scope.decline("image processor with unusual settings")
-    data: dict[str, Any] = {
-        "pixel_values": [table.apply(resize.RENDERER.render(plan)) for plan in plans]
-    }
+    if PROCESSOR.is_due():  # On one picture, since a call may have a whole batch of them.
+        with scope.libraries_alone():
+            theirs = _PREPROCESS(self, given[-1:], **kwargs)
+        if not _are_alike(_features(plans[-1:], table, kwargs, is_qwen), theirs):
+            PROCESSOR.switch_off()
+            return NotImplemented
+    scope.take(PROCESSOR.name)
+    return _features(plans, table, kwargs, is_qwen)
+
+
+def _features(
+    plans: list[Plan], table: LookupTable, settings: dict[str, Any], is_qwen: bool
+) -> Any:
+    kind, pixels = settings["return_tensors"], map(resize.RENDERER.render, plans)
+    data: dict[str, Any] = {}
     if is_qwen:
-        side, *more = (kwargs[f"{name}_size"] for name in ("patch", "merge", "temporal_patch"))
-        rows = [_patches(picture, side, *more) for picture in data["pixel_values"]]
+        side, *more = (settings[f"{name}_size"] for name in ("patch", "merge", "temporal_patch"))
+        rows = [_patches(table.apply(one), side, *more) for one in pixels]
         data["pixel_values"] = torch.cat(rows) if len(rows) > 1 else rows[0]
         grids = [[1, plan.size[1] // side, plan.size[0] // side] for plan in plans]
         data["image_grid_thw"] = torch.tensor(grids)
-    ours = backends.BatchFeature(data=data, tensor_type=kwargs["return_tensors"])
-    return PROCESSOR.checked(ours, lambda: _PREPROCESS(self, images, **kwargs), _are_alike)
+    elif kind == "pt" and len({plan.size for plan in plans}) == 1:  # Stacked as bytes, not floats.
+        data["pixel_values"] = table.apply(np.stack([native.pack(one, 3) for one in pixels]))
+    else:
+        data["pixel_values"] = list(map(table.apply, pixels))
+    return backends.BatchFeature(data=data, tensor_type=kind)
 
 
 def _are_alike(ours: Any, theirs: Any) -> bool:

@@ -1,6 +1,6 @@
 """From pixels to a tensor in one pass, through a table of each channel's 256 values."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,17 +20,26 @@ class LookupTable(NamedTuple):
     def apply(self, pixels: np.ndarray, rows: RowWriter | None = None) -> torch.Tensor:
         """The tensor of a picture, or of a clip whose frames lie along a first axis."""
         values, planar, kind = self
-        *frames, height, width, _ = pixels.shape
+        height, width = pixels.shape[-3:-1]
         channels, dtype = values.shape[0], values.dtype
-        shape, size = (*frames, channels, height, width), channels * height * width
-        result = rows.next_row(shape, dtype) if rows and planar and kind is torch.Tensor else None
-        if result is None:
-            strides = (height * width, width, 1) if planar else (1, width * channels, channels)
-            result = torch.empty_strided(shape, (size,) * len(frames) + strides, dtype=dtype)
+        shape: tuple[int, ...] = channels, height, width
+        strides: tuple[int, ...] = (
+            (height * width, width, 1) if planar else (1, width * channels, channels)
+        )
+        tables, item_size = values.data_ptr(), dtype.itemsize
+        if pixels.ndim == 4:
+            size = channels * height * width
+            result: Any = torch.empty_strided((len(pixels), *shape), (size, *strides), dtype=dtype)
+            for number, frame in enumerate(pixels):
+                target = result.data_ptr() + number * size * item_size
+                native.look_up(frame, channels, tables, item_size, planar, target)
         else:
-            scope.take("straight into the batch")
-        tables, item_size, target = values.data_ptr(), dtype.itemsize, result.data_ptr()
-        for frame in pixels if frames else (pixels,):
-            native.look_up(frame, channels, tables, item_size, planar, target)
-            target += size * item_size
+            result = (
+                rows.next_row(shape, dtype) if rows and planar and kind is torch.Tensor else None
+            )
+            if result is None:
+                result = torch.empty_strided(shape, strides, dtype=dtype)
+            else:
+                scope.take("straight into the batch")
+            native.look_up(pixels, channels, tables, item_size, planar, result.data_ptr())
         return result if kind is torch.Tensor else result.as_subclass(kind)

@@ -77,7 +77,7 @@ def convert(
         return NotImplemented
     if (plan := image if isinstance(image, Plan) else plan_or_copy(image)) is None:
         return NotImplemented
-    steps = [as_image, *steps]
+    steps = as_image, *steps
     if (table := table_of(steps, settings, plan.channels)) is None:
         return scope.decline("conversion to a tensor that no table can do")
     pixels = render(plan)

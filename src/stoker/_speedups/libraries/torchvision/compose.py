@@ -59,7 +59,7 @@ def run(transforms: Any, value: Any) -> Any:
     if type(transforms) not in (list, tuple):
         return NotImplemented
     kinds, done = tuple(map(type, transforms)), 0
-    if not isinstance(value, torch.Tensor):
+    if type(value) is Image.Image or not isinstance(value, torch.Tensor):
         if (fusion := _fusion(kinds)) is None:
             return NotImplemented
         value, done = _fused(transforms, fusion, value, rows)
@@ -77,22 +77,22 @@ def run(transforms: Any, value: Any) -> Any:
 def _fused(transforms: Any, fusion: _Fusion, value: Any, rows: RowWriter | None) -> tuple[Any, int]:
     """A result, and the position of the first transform that it has not been through."""
     plan = None  # While there is one, `value` only lends its `info` to the image.
-    holds = False  # Any transform that is called may patch something, so it is then asked again.
+    draws = None  # Any transform that is called may patch something, so it is then asked again.
     for transform, shortcut in zip(transforms, fusion.shortcuts, strict=False):
         if shortcut and (given := plan or _plain_plan(value)) and not is_customised(transform):
-            draws = global_draws() if (holds := holds or fusion.watch.holds()) else None
+            draws = draws or (global_draws() if fusion.watch.holds() else None)
             if draws and (result := geometry.apply(shortcut, transform, given, draws)):
                 if result is not given:  # Else the library returns the very image.
                     plan, value = result, Image.Image() if geometry.pads(transform) else value
                 continue
         value = transform(value if plan is None else deferred.derive(value, plan))
-        plan, holds = None, False
+        plan = draws = None
     converter = len(fusion.shortcuts)
     steps = transforms[converter:]
     if (
         fusion.attributes
         and isinstance(value, Image.Image)
-        and (holds or fusion.watch.holds())
+        and (draws or fusion.watch.holds())
         and (settings := tuple(takewhile(bool, map(settings_of, steps, fusion.attributes))))
     ):
         rows = rows if len(settings) == len(steps) else None
