@@ -88,6 +88,7 @@ def _installed_peers() -> dict[str, Make]:
 def windows() -> Contenders:
     import pandas as pd
 
+    torch.set_num_threads(1)  # A fork of a process that has used OpenMP hangs in it.
     frames = workloads.build("windows")
     prices = pd.DataFrame(np.random.default_rng(0).random((len(frames) + 60, 9)))
     sliding = partial(stoker.Windows, prices, 60, target=0)
