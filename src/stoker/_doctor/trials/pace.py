@@ -1,6 +1,7 @@
 """How quickly a loader delivers a whole epoch, from reading a part of one."""
 
 import math
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from stoker._system.host import available_memory, usable_cores
 Settings = dict[str, Any]
 _ENDLESS = 1000  # The batches that are assumed of a loader without a length.
 _STEADY_GROWTH = 0.9
+_LARGE_IMPORT = 100  # Modules.
 _LARGE_TENSOR, _PAGE = 1 << 20, 4096
 
 
@@ -93,7 +95,10 @@ def cache_bytes_for(times: float, sizes: list[int]) -> float:
 
 def _median(read: Callable[[], Pace], seconds: float, twin: Any) -> Pace:
     """Of as many readings as there is time for."""
+    modules = len(sys.modules)
     before, began, paces = _cpu_seconds(), time.perf_counter(), [read()]
+    if len(sys.modules) > modules + _LARGE_IMPORT:  # Later epochs do not pay for that.
+        return _median(read, seconds, twin)
     while (elapsed := time.perf_counter() - began) < seconds:
         paces.append(read())
     ours, idle, total = (now - then for now, then in zip(_cpu_seconds(), before, strict=True))
