@@ -10,8 +10,8 @@ from pathlib import Path
 
 from benchmarks.harness import Bench, Runs, median
 
-JOBS = ["imagenet", "photos", "hugging-face", "webdataset", "cifar"]
-JOBS += ["tensors", "clips", "features", "text", "windows"]
+JOBS = ["imagenet", "tensor-transforms", "processor", "segmentation", "super-resolution"]
+JOBS += ["cifar-png", "actions", "speech", "scans", "simulations"]
 # kind of contender -> its label and colour
 BARS = {
     "stoker": ("stoker", "#d9480f"),
@@ -66,7 +66,7 @@ def run(bench: Bench) -> None:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="690" height="{y}"',
         'font-family="sans-serif" font-size="12"><rect width="100%" height="100%" fill="#fff"/>',
         '<text x="10" y="18">Samples a second, each job on its own scale.',
-        "Each loader has its best number of workers.</text>",
+        "Each loader has the best of its runs.</text>",
         '<text x="10" y="35" fill="#495057">DALI, OpenCV and pyspng need a rewritten dataset.',
         "They and Pillow-SIMD may give other pixels.</text>",
         *shapes,
