@@ -243,8 +243,9 @@ def test_a_patch_that_begins_within_a_sample_or_a_recipe(monkeypatch):
             return first, early.getpixel((3, 3))
 
     assert {"crops and flips", "resize"} <= same_with_speedups(work)
-    monkeypatch.setattr(watches, "_Walk", None)  # It would take milliseconds for each sample.
     monkeypatch.setattr(paths, "CHECKED_EVERY", 1)
+    same_with_speedups(work)  # The checks meet the patches for the first time.
+    monkeypatch.setattr(watches, "_Walk", None)  # It would take milliseconds for each sample.
     assert "torchvision.transforms.functional.vflip has been replaced" in same_with_speedups(work)
 
 
