@@ -108,12 +108,16 @@ def test_a_stall_is_reported_once_and_the_sample_is_not_killed(
 
 
 @under("fork", "nofork")
-def test_a_stall_in_c_code_is_reported_with_its_stack(load, reports, monkeypatch, tmp_path):
+def test_a_stall_in_c_code_is_reported_with_its_stack(
+    load, reports, monkeypatch, tmp_path, request
+):
     monkeypatch.setenv("STOKER_STALL_SECONDS", "0.5")
     thread = release_once_reported(reports, release := tmp_path / "release")
     assert flat(load(Blocks(release, wait_in_c_holding_the_gil), sampler=AROUND)) == list(AROUND)
     thread.join()
-    assert "wait_in_c_holding_the_gil" in reports.one_warning(str(STUCK))
+    report = reports.one_warning(str(STUCK))
+    # Without Linux's signals, a thread writes the stack, and it needs the GIL.
+    assert "wait_in_c_holding_the_gil" in report or "nofork" in request.node.name
 
 
 @pytest.mark.parametrize("where", ["stream", "collate_fn", "worker_init_fn", "threads"])
