@@ -17,6 +17,7 @@ import cv2
 import numpy as np
 
 from stoker._native import native
+from stoker._speedups.libraries.opencv.arguments import array_flags, path_flags
 from stoker._speedups.pixels.plans import noise
 from stoker._speedups.pixels.png import END, START, Png, read_chunk, read_stream
 from stoker._speedups.runtime import hooks, scope
@@ -138,18 +139,16 @@ def _by_order(png: Png, pixel_bytes: int, probe: Callable[..., Any]) -> np.ndarr
     return result
 
 
-def _serve(open_source: Callable[[Any], Any]) -> Callable[..., Any]:
+def _serve(
+    flags_of: Callable[..., int | None], open_source: Callable[[Any], Any]
+) -> Callable[..., Any]:
     """The hook on a function whose first argument `open_source` makes a file of, or None."""
 
     def hook(original: Any, /, *arguments: Any, **options: Any) -> Any:
-        flags = (*arguments[1:], *options.values())
-        if not flags and open_source is _open_path:
-            flags = (cv2.IMREAD_COLOR,)
-        image = None
-        is_plain = len(flags) == 1 and type(flags[0]) is int and options.keys() <= {"flags"}
-        if is_plain and arguments and (file := open_source(arguments[0])) is not None:
+        image, flags = None, flags_of(arguments, options)
+        if flags is not None and (file := open_source(arguments[0])) is not None:
             with file, contextlib.suppress(OSError):
-                image = _decode(file, flags[0])
+                image = _decode(file, flags)
         if image is None:
             return original(*arguments, **options)
         return PNG.checked(image, lambda: original(*arguments, **options))
@@ -165,9 +164,8 @@ def _open_path(path: Any) -> Any:
 
 
 def _open_array(data: Any) -> Any:
-    is_flat = type(data) is np.ndarray and (data.dtype, data.strides) == (np.uint8, (1,))
-    return io.BytesIO(data.data) if is_flat and data[:4].tobytes() == START[:4] else None
+    return io.BytesIO(data.data) if data[:4].tobytes() == START[:4] else None
 
 
-hooks.hook_by_name(cv2, "imread", _serve(_open_path))
-hooks.hook_by_name(cv2, "imdecode", _serve(_open_array))
+hooks.hook_by_name(cv2, "imread", _serve(path_flags, _open_path))
+hooks.hook_by_name(cv2, "imdecode", _serve(array_flags, _open_array))
