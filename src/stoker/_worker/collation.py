@@ -59,5 +59,5 @@ def collation_error(
     # Under a custom collate, unlike samples are normal, and only a hint.
     if odd and rows and spec.collate_fn is default_collate:
         fix = "Change the sample, or pass a collate_fn that handles it."
-        return SampleError(error, f"It was raised while collating. {odd[1]} {fix}", rows[odd[0]])
+        return SampleError(error, f"It was raised while collating. {odd[1]} {fix}")
     return SampleError(error, f"{note} {odd[1]}" if odd else note)

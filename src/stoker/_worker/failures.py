@@ -17,9 +17,9 @@ _HOOKS = re.compile(r"stoker[/\\](_speedups|_util|_worker[/\\]sideways)")
 class SampleError(Exception):
     """Wraps the user's exception, which may be StopIteration, on its way out of generators."""
 
-    def __init__(self, error: Exception, note: str, row: int = 0) -> None:
+    def __init__(self, error: Exception, note: str) -> None:
         super().__init__(note)
-        self.error, self.note, self.row = error, note, row
+        self.error, self.note = error, note
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -275,7 +275,7 @@ class LogicalWorker:
                     del part.loose[row]
                     continue
                 note = collation_error(self.spec, error, [key], [sample], [0]).note
-                raise SampleError(error, note, row) from None
+                raise SampleError(error, note) from None
         if not (part.placed or part.loose):
             return Done(task.id, None), None
         done, segment = self._serialize(task, part, len(part.placed) + len(part.loose), space)

@@ -282,7 +282,7 @@ class MapSource(BatchSource):
             raise SampleError(error, self._while_loading(key, self.reads.current())) from None
 
     def _error(self, error: Exception, key: Any, task: Task, row: int) -> SampleError:
-        return SampleError(error, self._while_loading(key, self.reads.of(task.id, row)), row)
+        return SampleError(error, self._while_loading(key, self.reads.of(task.id, row)))
 
     def _while_loading(self, key: Any, files: str) -> str:
         sample = wrappers.describe_sample(self.spec.dataset, key)
